@@ -1,0 +1,40 @@
+"""What accelshard says to its user, and its own exit statuses."""
+
+import os
+import sys
+
+GAVE_UP = 75
+FAILED = 125
+CANNOT_RUN = 126
+NOT_FOUND = 127
+
+
+class Error(Exception):
+    """A problem that the user can fix. It is shown as one line; anything else is a bug."""
+
+    def __init__(self, message: str, status: int = FAILED) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def printable(text: str) -> str:
+    """One line with no terminal escapes: labels come from other users."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def counted(number: int, noun: str) -> str:
+    plural = "es" if noun.endswith("s") else "s"
+    return f"{number} {noun}{'' if number == 1 else plural}"
+
+
+def outcome(status: int) -> str:
+    return "passed" if not status else f"exit {status}" if status > 0 else f"signal {-status}"
+
+
+def say(message: str) -> None:
+    # With stderr closed at start, descriptor 2 is one of our own files.
+    if sys.__stderr__ is not None:
+        try:
+            os.write(2, f"accelshard: {printable(message)}\n".encode())
+        except OSError:
+            pass  # a reader that went away must not fail the test
