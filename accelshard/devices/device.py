@@ -1,0 +1,43 @@
+"""The Device record."""
+
+from accelshard.record import Record
+
+MIB = 1 << 20
+GIB = 1 << 30
+NO_INDEX = -1
+
+
+class Device(Record):
+    id: str = ""  # the same in every container, whatever else is plugged in or lost
+    vendor: str = ""
+    index: int = NO_INDEX  # as the vendor's runtime counts, with no mask
+    alias: str = ""  # what else a mask may call it, such as a UUID
+    name: str = ""
+    arch: str = ""
+    memory_bytes: int = 0  # 0: unknown
+    island: str = ""  # devices on one island have a fast link
+    parent: str = ""  # of a slice that a process cannot use together with another device
+    one_process: bool = False
+    integrated: bool = False
+    crowded: bool = False  # mostly filled by a process outside the pool
+    simulated: bool = False
+    assumed: bool = False  # not detected: only the scripts' variables say that it exists
+    reason: str = ""  # why it is left out
+    faulty: bool = False  # left out, yet its presence forbids falling back to the CPU
+
+    @property
+    def usable(self) -> bool:
+        return not self.reason
+
+    @property
+    def capability(self) -> int:
+        """The compute capability, as 90 for sm90; 0 for a device that has none."""
+        digits = self.arch.removeprefix("sm")
+        return int(digits) if digits.isdecimal() else 0
+
+    @property
+    def title(self) -> str:
+        return self.id if self.parent or self.index == NO_INDEX else f"{self.vendor}:{self.index}"
+
+    def with_fault(self, reason: str) -> "Device":
+        return self.replace(reason=reason, faulty=True)

@@ -1,0 +1,158 @@
+"""The host's devices, discovered once for all the wrappers that see the same ones."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from accelshard import __version__
+from accelshard.devices import sysfs
+from accelshard.devices.device import Device
+from accelshard.errors import Error
+from accelshard.record import Record
+from accelshard.statedir import StateDir, lock
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Container
+
+LIFETIME = 30
+# After failed tests, health is read again at most this often, once a burst is spent.
+RECHECK_INTERVAL = 3
+RECHECK_BURST = 3
+_SWEEP_AGE = 3600
+_NODE_DIRECTORIES = ("dev", "dev/dri", "dev/vfio", "dev/nvidia-caps")
+_LOADER_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "ROCM_HOME", "ROCM_PATH")
+
+
+class _Snapshot(Record):
+    taken: float = 0.0
+    expires: float = 0.0
+    rechecks_repaid: float = 0.0  # when the whole burst is available again
+    error: str = ""
+    devices: tuple[str, ...] = ()
+
+
+def sysroot(environ: dict[str, str]) -> str:
+    path = environ.get("ACCELSHARD_SYSROOT", "").strip() or "/"
+    if not os.path.isdir(path):
+        raise Error(f"ACCELSHARD_SYSROOT: {path!r} is not a directory; unset it to read /")
+    return os.path.abspath(path).rstrip("/")
+
+
+class Inventory:
+    def __init__(
+        self, state: StateDir, environ: dict[str, str], leased_ids: Callable[[], Container[str]]
+    ) -> None:
+        self._state = state
+        self._sysroot = sysroot(environ)
+        self._leased_ids = leased_ids
+        self._given: tuple[str, ...] = ()
+        self._stamp_seen = 0
+        self._name = f"inventory.{os.geteuid()}.{_view(self._sysroot, environ)}"
+
+    def devices(self, *, fresh: bool = False) -> list[Device]:
+        now = time.time()
+        self._stamp_seen, snapshot = self._stamp(), self._read()
+        if fresh or snapshot.error or not snapshot.taken <= time.time() < snapshot.expires:
+            snapshot = self._refresh(now, forget=fresh)
+        if snapshot.error:
+            raise Error(snapshot.error)
+        self._given = snapshot.devices
+        return [Device.decode(line) for line in snapshot.devices]
+
+    def has_changed(self) -> bool:
+        """Whether some wrapper has found other devices than `devices` last gave."""
+        if (stamp := self._stamp()) == self._stamp_seen:
+            return False
+        self._stamp_seen, snapshot = stamp, self._read()
+        return bool(snapshot.error) or snapshot.devices != self._given
+
+    def _stamp(self) -> int:
+        found = self._state.stat(self._name)
+        return found.st_mtime_ns if found else 0
+
+    def recheck(self) -> None:
+        """Read health again now or, if many tests are failing, soon."""
+        now = time.time()
+        snapshot = self._read()
+        allowed = snapshot.rechecks_repaid - (RECHECK_BURST - 1) * RECHECK_INTERVAL
+        if now >= allowed:
+            self._refresh(now, cost=RECHECK_INTERVAL)
+        elif snapshot.expires > allowed:
+            self._write(snapshot.replace(expires=allowed))
+
+    def _read(self) -> _Snapshot:
+        text = self._state.read(self._name, private=True)
+        try:
+            return _Snapshot.decode(text[:-1]) if text.endswith("\n") else _Snapshot()
+        except ValueError:
+            return _Snapshot()
+
+    def _write(self, snapshot: _Snapshot) -> None:
+        try:
+            self._state.write(self._name, snapshot.encode() + "\n", 0o600)
+        except OSError:
+            pass  # only a cache: the ledger reports an unusable directory
+
+    def _refresh(self, asked: float, *, forget: bool = False, cost: float = 0) -> _Snapshot:
+        from accelshard.devices import discovery
+
+        turn = None
+        try:
+            turn = self._state.open_own(f"{self._name}.lock", 0o600)
+            lock(turn, discovery.TIME_LIMIT + 2)
+        except OSError:
+            pass  # taking turns only saves work
+        try:
+            old = self._read()
+            if asked <= old.taken <= time.time():
+                return old
+            new = _Snapshot(rechecks_repaid=max(old.rechecks_repaid, asked) + cost)
+            try:
+                devices = self._reconcile(discovery.discover(self._sysroot), old, forget)
+                new = new.replace(devices=tuple(device.encode() for device in devices))
+            except Error as error:
+                new = new.replace(error=str(error), devices=old.devices)
+            new = new.replace(taken=time.time(), expires=time.time() + LIFETIME)
+            self._write(new)
+            self._sweep()
+            return new
+        finally:
+            if turn is not None:
+                os.close(turn)
+
+    def _reconcile(self, found: list[Device], old: _Snapshot, forget: bool) -> list[Device]:
+        before = [Device.decode(line) for line in old.devices]
+        if not found and not forget:
+            # The rest of a suite must not move to the CPU when its last device vanishes.
+            gone = "the driver no longer lists it; if it was removed, run `accelshard devices`"
+            return [d.with_fault(gone) for d in before if d.usable or d.faulty]
+        # On a leased device, the memory in use may be the pool's own.
+        ours = self._leased_ids() if any(device.crowded for device in found) else ()
+        was_crowded = {device.id for device in before if device.crowded}
+        return [
+            d.replace(crowded=False) if d.id in ours and d.id not in was_crowded else d
+            for d in found
+        ]
+
+    def _sweep(self) -> None:
+        for name in self._state.names():
+            if name.startswith("inventory.") and not name.startswith(self._name):
+                found = self._state.stat(name)
+                if found and time.time() - found.st_mtime > _SWEEP_AGE:
+                    self._state.remove(name)
+
+
+def _view(root: str, environ: dict[str, str]) -> str:
+    """A digest of what decides the devices that this process sees: containers differ."""
+    facts = [
+        __version__,
+        root,
+        os.stat(f"{root}/dev").st_dev if os.path.isdir(f"{root}/dev") else None,
+        sysfs.read("/proc/self/cgroup"),
+        [sysfs.names(f"{root}/{directory}") for directory in _NODE_DIRECTORIES],
+        [environ.get(name) for name in _LOADER_VARIABLES],
+    ]
+    # Modulo a prime, since hashlib is slow to import.
+    return f"{int.from_bytes(ascii(facts).encode(), 'big') % (2**64 - 59):016x}"

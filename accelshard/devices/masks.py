@@ -1,0 +1,62 @@
+"""Masks across vendors: reading those that were inherited, and writing a lease's."""
+
+from accelshard.devices.device import Device
+from accelshard.devices.vendors import vendor, vendor_names
+
+
+def mask_variables() -> list[str]:
+    return sorted({variable for name in vendor_names() for variable in vendor(name).MASK_VARIABLES})
+
+
+def describe_masks(variables: tuple[str, ...], environ: dict[str, str]) -> str:
+    return " ".join(f"{name}={environ[name]!r}" for name in variables if name in environ)
+
+
+def _by_vendor(devices: list[Device]) -> dict[str, list[Device]]:
+    groups: dict[str, list[Device]] = {}
+    for device in devices:
+        groups.setdefault(device.vendor, []).append(device)
+    return groups
+
+
+def apply_masks(devices: list[Device], environ: dict[str, str]) -> list[Device]:
+    """All devices: those shown, in their mask's order, and then the hidden, left out."""
+    shown: list[Device] = []
+    hidden: list[Device] = []
+    for name, group in _by_vendor(devices).items():
+        inside = vendor(name).read_mask(group, environ)
+        inside_ids = {device.id for device in inside}
+        mask = describe_masks(vendor(name).MASK_VARIABLES, environ)
+        shown += inside
+        hidden += [
+            device.replace(reason=device.reason or f"outside {mask}", faulty=False)
+            for device in group
+            if device.id not in inside_ids
+        ]
+    return shown + hidden
+
+
+def write_masks(
+    chosen: list[Device], devices: list[Device], environ: dict[str, str], ids: str
+) -> dict[str, str]:
+    """The variables that show `chosen`, of the host's `devices`, and nothing else."""
+    if not chosen:
+        return {k: v for name in vendor_names() for k, v in vendor(name).EMPTY_MASK.items()}
+    groups = _by_vendor(devices)
+    maker = chosen[0].vendor
+    variables = vendor(maker).write_mask(chosen, groups.pop(maker), environ, ids)
+    for name in groups:
+        variables |= vendor(name).EMPTY_MASK
+    if chosen[0].assumed:
+        # Nobody knows the vendor, so every runtime gets the indices, as under the scripts.
+        indices = ",".join(str(device.index) for device in chosen)
+        positions = ",".join(map(str, range(len(chosen))))
+        variables |= {"TPU_VISIBLE_CHIPS": indices, "ROCR_VISIBLE_DEVICES": indices}
+        variables |= {"HIP_VISIBLE_DEVICES": positions}
+    return variables
+
+
+def assume_devices(count: int) -> list[Device]:
+    """What the scripts take for granted. Only NVIDIA's can be present and yet undetected."""
+    blank = Device(vendor="nvidia", name="undetected device", assumed=True)
+    return [blank.replace(id=f"assumed-{index}", index=index) for index in range(count)]

@@ -1,0 +1,67 @@
+"""Reading what the kernel says of devices. Any file may be missing or unreadable."""
+
+import errno
+import os
+
+
+def read(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return file.read().decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def read_number(path: str) -> int:
+    try:
+        return int(read(path), 0)
+    except ValueError:
+        return 0
+
+
+def names(path: str) -> list[str]:
+    try:
+        return sorted(os.listdir(path))
+    except OSError:
+        return []
+
+
+def numbered(path: str, prefix: str = "") -> list[str]:
+    """The paths of a directory's entries that are `prefix` and a number, in numeric order."""
+    suffixes = [name.removeprefix(prefix) for name in names(path) if name.startswith(prefix)]
+    return [f"{path}/{prefix}{n}" for n in sorted(filter(str.isdecimal, suffixes), key=int)]
+
+
+def link_name(path: str) -> str:
+    return os.path.basename(os.path.realpath(path)) if os.path.islink(path) else ""
+
+
+def pci_functions(sysroot: str, vendor_id: int) -> list[str]:
+    bus = f"{sysroot}/sys/bus/pci/devices"
+    paths = [f"{bus}/{address}" for address in names(bus)]
+    return [path for path in paths if read_number(f"{path}/vendor") == vendor_id]
+
+
+def refusal(node: str) -> int:
+    """The error that a runtime would get from opening a device node, or 0."""
+    try:
+        os.close(os.open(node, os.O_RDWR))
+    except OSError as error:
+        # A real node opens even on a sandbox's read-only mount; a file under a sysroot does not.
+        return 0 if error.errno == errno.EROFS else error.errno or errno.EIO
+    return 0
+
+
+def mount_of(path: str) -> tuple[str, str, str, str]:
+    """The mount that holds a path: its mount point, the subtree mounted, its type and source."""
+    found = ("", "", "", "")
+    for line in read("/proc/self/mountinfo").splitlines():
+        mount, _, filesystem = (part.split(" ") for part in line.partition(" - "))
+        point = mount[4].replace(r"\040", " ")
+        if f"{path}/".startswith(f"{point.rstrip('/')}/") and len(point) >= len(found[0]):
+            found = (point, mount[3], filesystem[0], filesystem[1])
+    return found
+
+
+def host_memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,0 +1,232 @@
+"""AMD GPUs and partitions: KFD's sysfs gives ROCr's order, and amdsmi adds names and health."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from accelshard.devices import sysfs
+from accelshard.devices.device import NO_INDEX, Device
+from accelshard.errors import Error
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+MASK_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+EMPTY_MASK = {"ROCR_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+LIBRARY = ""
+MODELS = {
+    "mi100": ("AMD Instinct MI100", "gfx908", 32752),
+    "mi210": ("AMD Instinct MI210", "gfx90a", 65520),
+    "mi250": ("AMD Instinct MI250", "gfx90a", 65520),
+    "mi300x": ("AMD Instinct MI300X", "gfx942", 196592),
+    "mi355x": ("AMD Instinct MI355X", "gfx950", 294896),
+}
+
+_PCI_VENDOR = 0x1002
+_PCI_ACCELERATOR_CLASS = 0x12
+_DEVICE_HEAPS = (1, 2)
+# KFD describes a recent APU just as it does a discrete GPU.
+_APU_TARGETS = (90002, 90009, 90012, 100103, 100303, 100305, 100306, 100307, 110003)
+_APU_FAMILY = 1105
+
+
+def simulate(device: Device, serial: str) -> Device:
+    return device.replace(id=f"GPU-{serial}", alias=f"GPU-{serial}")
+
+
+def parse_properties(text: str) -> dict[str, int]:
+    rows = (line.split() for line in text.splitlines())
+    return {r[0]: int(r[1]) for r in rows if len(r) == 2 and r[1].isdecimal() and len(r[1]) <= 20}
+
+
+def _properties(directory: str) -> dict[str, int]:
+    return parse_properties(sysfs.read(f"{directory}/properties"))
+
+
+def discover(sysroot: str) -> list[Device]:
+    # A node that the device cgroup denies cannot be read, and ROCr skips it too.
+    paths = sysfs.numbered(f"{sysroot}/sys/class/kfd/kfd/topology/nodes")
+    nodes = {path: node for path in paths if (node := _properties(path)).get("simd_count")}
+    if not paths:
+        _refuse_driverless_cards(sysroot)
+    if not nodes:
+        return []
+    # Under a sysroot, the /dev/kfd that ROCr opens is not the one that we see.
+    lacks_kfd = not (_can_open(f"{sysroot}/dev/kfd") or sysroot)
+    devices: list[Device] = []
+    reports = None
+    for path, node in nodes.items():
+        device = _describe(path, node, sysroot)
+        if any(device.id == other.id for other in devices):
+            device = device.replace(id=f"{device.id}@{_address(node)}")
+        render_node = f"/dev/dri/renderD{node.get('drm_render_minor', 0)}"
+        if _can_open(sysroot + render_node):
+            reports = _ask_amdsmi() if reports is None else reports
+            report = reports.get(_address(node)) or reports.get(_address(node)[:-1] + "0", {})
+            device = _joined(device, report)
+            if lacks_kfd:
+                device = device.with_fault("/dev/kfd is missing (Docker: --device /dev/kfd)")
+            device = device.replace(index=sum(other.index != NO_INDEX for other in devices))
+        else:
+            device = device.replace(reason=f"{render_node} is not available to this process")
+        devices.append(device)
+    return devices
+
+
+def _refuse_driverless_cards(sysroot: str) -> None:
+    for path in sysfs.pci_functions(sysroot, _PCI_VENDOR):
+        if sysfs.read_number(f"{path}/class") >> 16 == _PCI_ACCELERATOR_CLASS:
+            address = os.path.basename(path)
+            raise Error(f"the AMD accelerator at {address} has no driver; load amdgpu")
+
+
+def _can_open(path: str) -> bool:
+    if (refusal := sysfs.refusal(path)) not in (0, errno.ENOENT, errno.EPERM):
+        # On any other error ROCr gives up on every device, not just this one.
+        raise Error(
+            f"the AMD driver cannot be used: {path}: {os.strerror(refusal)}; join the group that "
+            "owns it (usually render; Docker: --group-add)"
+        )
+    return not refusal
+
+
+def _address(node: dict[str, int]) -> str:
+    location = node.get("location_id", 0)
+    bus, slot, function = location >> 8 & 0xFF, location >> 3 & 0x1F, location & 7
+    return f"{node.get('domain', 0):04x}:{bus:02x}:{slot:02x}.{function}"
+
+
+def _describe(path: str, node: dict[str, int], sysroot: str) -> Device:
+    uuid = f"GPU-{node['unique_id']:016x}" if node.get("unique_id") else ""
+    partition = node.get("location_id", 0) & 7  # partitions share their GPU's UUID
+    target = node.get("gfx_target_version", 0)
+    arch = f"gfx{target // 10000}{target // 100 % 100:x}{target % 100:x}" if target else ""
+    drm = f"{sysroot}/sys/class/drm/renderD{node.get('drm_render_minor', 0)}/device"
+    banks = [_properties(bank) for bank in sysfs.numbered(f"{path}/mem_banks")]
+    own_banks = [bank for bank in banks if bank.get("heap_type") in _DEVICE_HEAPS]
+    vram = sysfs.read_number(f"{drm}/mem_info_vram_total")
+    integrated = target in _APU_TARGETS or target // 100 == _APU_FAMILY
+    return Device(
+        id=(f"{uuid}.{partition}" if partition else uuid) if uuid else f"amd-{_address(node)}",
+        vendor="amd",
+        alias=uuid,
+        name=sysfs.read(f"{drm}/product_name") or f"AMD {arch or 'GPU'}",
+        arch=arch,
+        # KFD's figure is the one that HIP uses; VRAM is only an APU's carve-out.
+        memory_bytes=sum(bank.get("size_in_bytes", 0) for bank in own_banks or banks) or vram,
+        island=str(node.get("hive_id") or uuid),
+        integrated=integrated or bool(node.get("cpu_cores_count")),
+        crowded=sysfs.read_number(f"{drm}/mem_info_vram_used") > vram / 2 > 0,
+    )
+
+
+def _ask_amdsmi() -> dict[str, dict[str, Any]]:
+    """amdsmi's answers by PCI address. Its own order is not ROCr's."""
+    os.environ["RSMI_MUTEX_THREAD_ONLY"] = "1"  # a killed discovery must not wedge its mutex
+    try:
+        import amdsmi
+    except Exception:  # KeyError with no ROCm, AttributeError with another release of it
+        return {}
+
+    def ask(query: str, *arguments: object) -> Any:
+        try:
+            return getattr(amdsmi, f"amdsmi_get_gpu_{query}")(*arguments)
+        except (amdsmi.AmdSmiException, AttributeError, ValueError):
+            return None
+
+    try:
+        amdsmi.amdsmi_init()
+        handles = amdsmi.amdsmi_get_processor_handles()
+    except amdsmi.AmdSmiException as error:
+        words = " ".join(str(error).split())
+        raise Error(f"the AMD driver is broken: {words}; see what amd-smi says") from None
+    reports = {}
+    for handle in handles:
+        answers = {
+            "name": (ask("asic_info", handle) or {}).get("market_name"),
+            "total": ask("memory_total", handle, amdsmi.AmdSmiMemoryType.VRAM),
+            "used": ask("memory_usage", handle, amdsmi.AmdSmiMemoryType.VRAM),
+            "errors": (ask("total_ecc_count", handle) or {}).get("uncorrectable_count"),
+        }
+        known = {key: value for key, value in answers.items() if value and value != "N/A"}
+        reports[ask("device_bdf", handle)] = known
+    return reports
+
+
+def _joined(device: Device, report: dict[str, Any]) -> Device:
+    if report.get("errors"):
+        device = device.with_fault(f"it needs a reset: {report['errors']} uncorrectable errors")
+    return device.replace(
+        name=report.get("name", device.name),
+        memory_bytes=device.memory_bytes or report.get("total", 0),
+        crowded=device.crowded or report.get("used", 0) > report.get("total", 0) / 2 > 0,
+    )
+
+
+def read_mask(devices: list[Device], environ: dict[str, str]) -> list[Device]:
+    shown = _shown_by_rocr(devices, environ)
+    mask = environ.get("HIP_VISIBLE_DEVICES", environ.get("CUDA_VISIBLE_DEVICES"))
+    if mask is None:
+        return shown
+    picked: list[Device] = []
+    for entry in mask.split(","):
+        named = [
+            device
+            for position, device in enumerate(shown)
+            if entry == str(position) or (entry[:4] == "GPU-" and device.alias.startswith(entry))
+        ]
+        if not named:
+            break
+        if named[0] not in picked:
+            picked.append(named[0])
+    return picked
+
+
+def _shown_by_rocr(devices: list[Device], environ: dict[str, str]) -> list[Device]:
+    devices = [device for device in devices if device.index != NO_INDEX]
+    if "ROCR_VISIBLE_DEVICES" not in environ:
+        return devices
+    shown: list[Device] = []
+    for entry in environ["ROCR_VISIBLE_DEVICES"].upper().split(","):
+        entry = entry.strip()
+        if entry.startswith("GPU-") and len(entry) > 4:
+            named = [device for device in devices if device.alias.upper().startswith(entry)]
+        else:
+            named = [device for device in devices if device.index == _c_integer(entry)]
+        if len(named) != 1 or named[0] in shown:
+            break
+        shown += named
+    return shown
+
+
+def _c_integer(text: str) -> int | None:
+    """As strtol with base 0 reads the whole of `text`: 010 is eight."""
+    digits = text.removeprefix("+")
+    base = 16 if digits.startswith("0X") else 8 if digits.startswith("0") else 10
+    try:
+        return int(digits, base) if digits.isascii() and digits.isalnum() else None
+    except ValueError:
+        return None
+
+
+def write_mask(
+    chosen: list[Device], devices: list[Device], environ: dict[str, str], ids: str
+) -> dict[str, str]:
+    if ids == "index":
+        shown = [device.id for device in _shown_by_rocr(devices, environ)]
+        positions = ",".join(str(shown.index(device.id)) for device in chosen)
+        return {"HIP_VISIBLE_DEVICES": positions, "CUDA_VISIBLE_DEVICES": positions}
+    uuids = [device.alias for device in devices if device.alias and device.index != NO_INDEX]
+    if ids == "uuid" and any(uuids.count(device.alias) != 1 for device in chosen):
+        raise Error("--ids uuid: these AMD devices have no UUID of their own; use --ids auto")
+    # HIP counts within what ROCr shows. vLLM and Ray insist on all three variables.
+    positions = ",".join(map(str, range(len(chosen))))
+    return {
+        "ROCR_VISIBLE_DEVICES": ",".join(
+            d.alias if ids == "uuid" else str(d.index) for d in chosen
+        ),
+        "HIP_VISIBLE_DEVICES": positions,
+        "CUDA_VISIBLE_DEVICES": positions,
+    }

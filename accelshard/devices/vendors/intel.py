@@ -1,0 +1,93 @@
+"""Intel GPUs, from DRM's sysfs. Each tile of a card is a device, as Level Zero counts them."""
+
+import errno
+import os
+
+from accelshard.devices import sysfs
+from accelshard.devices.device import NO_INDEX, Device
+from accelshard.errors import Error
+
+MASK_VARIABLES = ("ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY", "ZE_ENABLE_PCI_ID_DEVICE_ORDER")
+EMPTY_MASK = {"ZE_AFFINITY_MASK": "9999"}  # an empty value would show every device
+LIBRARY = ""
+MODELS = {"max1100": ("Intel Data Center GPU Max 1100", "pvc", 49152)}
+
+_PCI_VENDOR = 0x8086
+_ARCHITECTURES = {0x0B: "pvc", 0x56: "dg2", 0xE2: "bmg"}  # by the PCI device's first byte
+_INTEGRATED_ADDRESS = "0000:00:02.0"
+
+
+def simulate(device: Device, serial: str) -> Device:
+    return device.replace(id=f"intel-{serial}", alias=f"{device.index}.0")
+
+
+def discover(sysroot: str) -> list[Device]:
+    cards = {
+        sysfs.link_name(f"{path}/device") or os.path.basename(path): path
+        for path in sysfs.numbered(f"{sysroot}/sys/class/drm", "card")
+        if sysfs.read_number(f"{path}/device/vendor") == _PCI_VENDOR
+        and sysfs.link_name(f"{path}/device/driver") in ("i915", "xe")
+    }
+    devices: list[Device] = []
+    opened_cards = opened_tiles = 0
+    for address in sorted(cards, key=lambda address: (address == _INTEGRATED_ADDRESS, address)):
+        nodes = sysfs.numbered(f"{cards[address]}/device/drm", "renderD")
+        node = f"/dev/dri/{os.path.basename(nodes[0])}" if nodes else ""
+        tiles = _tiles(address, cards[address])
+        if node and (refusal := sysfs.refusal(sysroot + node)):
+            reason = f"{node} is not available to this process"
+            denied = refusal == errno.EACCES and address != _INTEGRATED_ADDRESS
+            devices += [tile.replace(reason=reason, faulty=denied) for tile in tiles]
+            continue
+        for number, tile in enumerate(tiles):
+            devices.append(tile.replace(index=opened_tiles, alias=f"{opened_cards}.{number}"))
+            opened_tiles += 1
+        opened_cards += 1
+    return devices
+
+
+def _tiles(address: str, path: str) -> list[Device]:
+    model = sysfs.read_number(f"{path}/device/device")
+    arch = _ARCHITECTURES.get(model >> 8, f"{model:04x}")
+    card = Device(id=f"intel-{address}", vendor="intel", name=f"Intel GPU {model:04x}", arch=arch)
+    if address == _INTEGRATED_ADDRESS:  # nearly every laptop has one
+        return [card.replace(integrated=True, reason="integrated graphics")]
+    tiles = sysfs.numbered(f"{path}/device", "tile")  # xe has these; i915 has gt/
+    count = len(tiles or sysfs.numbered(f"{path}/gt", "gt")) or 1
+    memory = sysfs.read_number(f"{path}/device/tile0/physical_vram_size_bytes")
+    memory = memory or sysfs.read_number(f"{path}/lmem_total_bytes") // count
+    ids = [f"{card.id}.{tile}" for tile in range(count)] if count > 1 else [card.id]
+    return [card.replace(id=tile_id, memory_bytes=memory, island=address) for tile_id in ids]
+
+
+def _entries(device: Device, devices: list[Device], environ: dict[str, str]) -> list[str]:
+    """The mask entries that show a device, the narrowest first."""
+    card, _, tile = device.alias.partition(".")
+    index = device.index
+    by_address = environ.get("ZE_ENABLE_PCI_ID_DEVICE_ORDER") == "1"
+    if by_address and any(other.integrated and other.index != NO_INDEX for other in devices):
+        # The integrated GPU then comes first, not last.
+        card, index = ("0", 0) if device.integrated else (str(int(card) + 1), index + 1)
+    if environ.get("ZE_FLAT_DEVICE_HIERARCHY") != "COMPOSITE":
+        return [str(index)]
+    has_siblings = device.island and sum(other.island == device.island for other in devices) > 1
+    return [f"{card}.{tile}", card] if has_siblings else [card, f"{card}.0"]
+
+
+def read_mask(devices: list[Device], environ: dict[str, str]) -> list[Device]:
+    entries = {entry.strip() for entry in environ.get("ZE_AFFINITY_MASK", "").split(",")}
+    if entries in ({""}, {"default"}):
+        return devices
+    opened = [device for device in devices if device.index != NO_INDEX]
+    return [device for device in opened if entries & set(_entries(device, devices, environ))]
+
+
+def write_mask(
+    chosen: list[Device], devices: list[Device], environ: dict[str, str], ids: str
+) -> dict[str, str]:
+    if ids == "uuid":
+        raise Error("--ids uuid: Intel's mask takes no UUIDs; use --ids auto")
+    variables = {"ZE_AFFINITY_MASK": ",".join(_entries(d, devices, environ)[0] for d in chosen)}
+    if any(device.alias.endswith(".1") for device in devices):  # the default varies by driver
+        variables["ZE_FLAT_DEVICE_HIERARCHY"] = environ.get("ZE_FLAT_DEVICE_HIERARCHY", "FLAT")
+    return variables

@@ -1,0 +1,237 @@
+"""NVIDIA GPUs and MIG instances, through NVML."""
+
+from __future__ import annotations
+
+from accelshard.devices import sysfs
+from accelshard.devices.device import NO_INDEX, Device
+from accelshard.errors import Error
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+MASK_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+EMPTY_MASK = {"CUDA_VISIBLE_DEVICES": ""}
+LIBRARY = "libnvidia-ml.so.1"
+MODELS = {
+    "p100": ("Tesla P100", "sm60", 16384),
+    "v100": ("Tesla V100", "sm70", 16384),
+    "t4": ("Tesla T4", "sm75", 15360),
+    "a100": ("NVIDIA A100-SXM4-40GB", "sm80", 40960),
+    "l4": ("NVIDIA L4", "sm89", 23034),
+    "l40s": ("NVIDIA L40S", "sm89", 46068),
+    "h100": ("NVIDIA H100 80GB HBM3", "sm90", 81559),
+    "h200": ("NVIDIA H200", "sm90", 143771),
+    "b200": ("NVIDIA B200", "sm100", 183359),
+    "gb200": ("NVIDIA GB200", "sm100", 189471),
+    "gb300": ("NVIDIA GB300", "sm103", 284208),
+}
+
+_RECOVERY_ACTION_FIELD = 230  # older bindings have no name for it
+_FABRIC_ONLY_ACTIONS = (3, 5)  # draining peer traffic or an IMEX domain: the GPU itself works
+
+
+def simulate(device: Device, serial: str) -> Device:
+    uuid = f"GPU-{serial[:8]}-0000-0000-0000-0000{serial[8:]}"
+    return device.replace(id=uuid, alias=uuid)
+
+
+def discover(sysroot: str) -> list[Device]:
+    import pynvml as nvml
+
+    try:
+        nvml.nvmlInit()
+        count = nvml.nvmlDeviceGetCount()
+    except nvml.NVMLError_LibraryNotFound:
+        if not sysfs.numbered(f"{sysroot}/dev", "nvidia"):
+            return []
+        raise Error(
+            f"this host has NVIDIA devices but {LIBRARY} cannot be loaded; put its directory on "
+            "LD_LIBRARY_PATH (Bazel: --test_env), or give the container the 'utility' capability"
+        ) from None
+    except nvml.NVMLError as error:
+        raise Error(f"the NVIDIA driver is broken: {error}; see what nvidia-smi says") from None
+
+    gpus = [_Gpu(nvml, position) for position in range(count)]
+    if all(gpu.address for gpu in gpus):
+        gpus.sort(key=lambda gpu: gpu.address)
+    devices = []
+    counted = [gpu for gpu in gpus if not gpu.forbidden]  # CUDA skips what it may not open
+    for gpu in gpus:
+        devices += gpu.devices(counted.index(gpu) if gpu in counted else NO_INDEX, gpus)
+    return devices
+
+
+class _Gpu:
+    """One physical GPU. Any query may be unsupported, or find that the GPU is gone."""
+
+    def __init__(self, nvml: Any, position: int) -> None:
+        self.nvml = nvml
+        self.position = position
+        self.fault = ""
+        self.forbidden = False
+        self.handle = None
+        try:
+            self.handle = nvml.nvmlDeviceGetHandleByIndex(position)
+        except nvml.NVMLError as error:
+            self.fault = str(error)
+            self.forbidden = error.value == nvml.NVML_ERROR_NO_PERMISSION
+        self.uuid = self.ask("UUID") or ""
+        pci = self.ask("PciInfo")
+        self.address = (pci.domain, pci.bus, pci.device) if pci else ()
+
+    def ask(self, query: str, *arguments: object, of: object = None) -> Any:
+        nvml = self.nvml
+        if self.handle is None:
+            return None
+        try:
+            return getattr(nvml, f"nvmlDeviceGet{query}")(of or self.handle, *arguments)
+        except nvml.NVMLError as error:
+            if error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED):
+                self.fault = str(error)
+            return None
+
+    def devices(self, index: int, gpus: list[_Gpu]) -> list[Device]:
+        capability = self.ask("CudaComputeCapability")
+        memory = self._memory(self.handle)
+        mode = self.ask("ComputeMode")
+        address = "{:04x}:{:02x}:{:02x}".format(*self.address) if self.address else ""
+        gpu = Device(
+            id=self.uuid or f"nvidia-{address or self.position}",
+            vendor="nvidia",
+            index=index,
+            alias=self.uuid,
+            name=self.ask("Name") or "NVIDIA GPU",
+            arch="sm{}{}".format(*capability) if capability else "",
+            # A unified-memory part has no memory query: it uses the host's.
+            memory_bytes=memory.total if memory else sysfs.host_memory_bytes(),
+            island=next((peer.uuid for peer in gpus if self._links_to(peer)), ""),
+            one_process=mode == self.nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+            crowded=bool(memory and memory.used > memory.total / 2),
+        )
+        if fault := self._health(mode):
+            return [gpu.with_fault(fault).replace(memory_bytes=memory.total if memory else 0)]
+        if (self.ask("MigMode") or [False])[0]:
+            return self._instances(gpu) or [gpu.with_fault("MIG is on, but has no instances")]
+        return [gpu]
+
+    def _memory(self, handle: object) -> Any:
+        # Only the second version leaves the driver's own reserve out of `used`.
+        second_version = self.ask("MemoryInfo", self.nvml.nvmlMemory_v2, of=handle)
+        return second_version or self.ask("MemoryInfo", of=handle)
+
+    def _links_to(self, peer: _Gpu) -> bool:
+        if peer is self or peer.handle is None:
+            return peer is self
+        try:
+            status = self.handle and self.nvml.nvmlDeviceGetP2PStatus(
+                self.handle, peer.handle, self.nvml.NVML_P2P_CAPS_INDEX_NVLINK
+            )
+        except self.nvml.NVMLError:  # not through `ask`: it may be the peer that is lost
+            return False
+        return bool(status == self.nvml.NVML_P2P_STATUS_OK)
+
+    def _health(self, mode: int | None) -> str:
+        if mode == self.nvml.NVML_COMPUTEMODE_PROHIBITED:
+            return "its compute mode is Prohibited"
+        rows = self.ask("RemappedRows")
+        if rows and rows[3]:
+            return "row remapping has failed"
+        for field in self.ask("FieldValues", [_RECOVERY_ACTION_FIELD]) or ():
+            if not field.nvmlReturn and field.value.uiVal not in (0, *_FABRIC_ONLY_ACTIONS):
+                return "it needs a reset"
+        return self.fault
+
+    def _instances(self, gpu: Device) -> list[Device]:
+        slots = range(self.ask("MaxMigDeviceCount") or 0)
+        handles = list(filter(None, (self.ask("MigDeviceHandleByIndex", slot) for slot in slots)))
+        owners = [self.ask("GpuInstanceId", of=handle) for handle in handles]
+        instances = []
+        for handle, owner in zip(handles, owners, strict=True):
+            if uuid := self.ask("UUID", of=handle):
+                memory = self._memory(handle)
+                # The compute instances of one GPU instance share its memory.
+                sharers = 1 if owner is None else owners.count(owner)
+                instance = gpu.replace(
+                    id=uuid,
+                    alias=uuid,
+                    parent=gpu.id,
+                    name=self.ask("Name", of=handle) or f"{gpu.name} MIG",
+                    memory_bytes=memory.total // sharers if memory else 0,
+                    crowded=bool(memory and memory.used > memory.total / 2),
+                )
+                instances.append(instance)
+        return instances
+
+
+def read_mask(devices: list[Device], environ: dict[str, str]) -> list[Device]:
+    mask = environ.get("CUDA_VISIBLE_DEVICES")
+    if mask is None:
+        return devices
+    by_uuid = mask.startswith(("GPU-", "MIG-"))
+    shown: list[Device] = []
+    for entry in mask.split(","):
+        named = _by_uuid(devices, entry, shown) if by_uuid else _by_index(devices, entry)
+        if not named:
+            break
+        if named[0] in shown:
+            return []
+        shown += named
+    if not by_uuid and 0 < len(shown) < len(devices) and _order_is_unknown(devices, environ):
+        raise Error(
+            f"CUDA_VISIBLE_DEVICES={mask} is ambiguous on a host with several GPU models, which "
+            "CUDA numbers by speed; set CUDA_DEVICE_ORDER=PCI_BUS_ID too, or list UUIDs"
+        )
+    return shown
+
+
+def _by_index(devices: list[Device], entry: str) -> list[Device]:
+    entry = entry.lstrip()
+    sign, entry = (entry[0], entry[1:]) if entry.startswith(("+", "-")) else ("", entry)
+    digits = entry[: len(entry) - len(entry.lstrip("0123456789"))]  # CUDA ignores what follows
+    index = int(sign + digits) if 0 < len(digits) < 20 else NO_INDEX
+    return [device for device in devices if device.index == index != NO_INDEX]
+
+
+def _canonical(uuid: str) -> str:
+    """CUDA ignores a UUID's dashes and letter case, and whatever follows its last digit."""
+    return uuid.replace("-", "").lower()[: len("gpu") + 32]
+
+
+def _by_uuid(devices: list[Device], entry: str, shown: list[Device]) -> list[Device]:
+    prefix = _canonical(entry)
+    if not (entry.startswith(("GPU-", "MIG-")) and prefix[3:]):
+        return []
+    if entry.startswith("MIG-GPU-"):
+        raise Error(f"CUDA_VISIBLE_DEVICES has {entry}; use the MIG UUID from `nvidia-smi -L`")
+    uuids = {u for d in devices for u in (d.alias, d.parent) if _canonical(u).startswith(prefix)}
+    if not uuids:
+        # A lost GPU cannot tell its UUID. Ending the list here would send tests to the CPU.
+        return [d for d in devices if d.faulty and not d.alias and d not in shown][:1]
+    return [d for d in devices if len(uuids) == 1 and uuids & {d.alias, d.parent}]
+
+
+def _order_is_unknown(devices: list[Device], environ: dict[str, str]) -> bool:
+    models = {d.name for d in devices if not (d.simulated or d.faulty or d.parent)}
+    return len(models) > 1 and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+
+
+def write_mask(
+    chosen: list[Device], devices: list[Device], environ: dict[str, str], ids: str
+) -> dict[str, str]:
+    indices_are_certain = (
+        not any(device.faulty or device.parent for device in devices)
+        and environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID") == "PCI_BUS_ID"
+        and "CUDA_MPS_PIPE_DIRECTORY" not in environ  # an MPS daemon renumbers devices
+    )
+    has_uuids = all(device.alias for device in chosen)
+    if ids == "uuid" or (ids == "auto" and has_uuids and not indices_are_certain):
+        if not has_uuids:
+            raise Error("--ids uuid: the driver gives no UUID for these GPUs; use --ids auto")
+        return {"CUDA_VISIBLE_DEVICES": ",".join(device.alias for device in chosen)}
+    if any(device.parent for device in chosen):
+        raise Error("--ids index: a MIG instance has no index; use --ids auto")
+    return {
+        "CUDA_VISIBLE_DEVICES": ",".join(str(device.index) for device in chosen),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    }
