@@ -1,0 +1,48 @@
+"""How many tests a host can run at once."""
+
+import os
+
+from accelshard.devices import sysfs
+from accelshard.devices.device import GIB
+
+HOST_MEMORY_PER_TEST = 6 * GIB  # JAX's CI allows this much
+
+
+def job_count(seats: int | None, jobs: int, sysroot: str) -> int:
+    """The least of the devices' `seats` and either the user's `jobs` or what the host bears."""
+    most = jobs or min(cores(sysroot), max(1, memory_bytes(sysroot) // HOST_MEMORY_PER_TEST))
+    return min(most, seats or most)
+
+
+def cores(sysroot: str) -> int:
+    limits = [len(os.sched_getaffinity(0))]
+    for group in _control_groups(sysroot, "cpu"):
+        quota, _, period = sysfs.read(f"{group}/cpu.max").partition(" ")
+        if not quota:
+            quota = sysfs.read(f"{group}/cpu.cfs_quota_us")
+            period = sysfs.read(f"{group}/cpu.cfs_period_us")
+        if quota.isdecimal() and period.isdecimal() and int(period):
+            limits.append(max(1, -(-int(quota) // int(period))))
+    return min(limits)
+
+
+def memory_bytes(sysroot: str) -> int:
+    limits = [
+        sysfs.read_number(f"{group}/{file}")
+        for group in _control_groups(sysroot, "memory")
+        for file in ("memory.max", "memory.limit_in_bytes")
+    ]
+    return min([sysfs.host_memory_bytes(), *filter(None, limits)])
+
+
+def _control_groups(sysroot: str, controller: str) -> list[str]:
+    """This process's groups and their ancestors, under either version of cgroups."""
+    top = f"{sysroot}/sys/fs/cgroup"
+    groups = [top, f"{top}/{controller}"]
+    for line in sysfs.read("/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            parts = path.strip("/").split("/")
+            base = f"{top}/{controller}" if controllers else top
+            groups += ["/".join([base, *parts[: depth + 1]]) for depth in range(len(parts))]
+    return groups
