@@ -1,0 +1,1 @@
+"""A project's needs and exclusions: the file, and their form for each test framework."""

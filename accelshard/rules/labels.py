@@ -1,0 +1,53 @@
+"""Bazel labels and target patterns."""
+
+import re
+
+from accelshard.rules.globs import glob_matches
+
+_WHOLE_PACKAGE = ("all", "*", "all-targets")
+_PATTERN = re.compile(
+    r"(?P<repo>@@?[\w.~+-]*)?//(?P<package>[^\s:*\\]*)(?::(?P<name>[^\s:\\]+))?", re.ASCII
+)
+
+
+def normalize(text: str) -> str:
+    """A pattern in its one spelling, `[@repo]//package:name`. Raises ValueError with the fix."""
+    parts = _PATTERN.fullmatch(text.strip())
+    if not parts or not parts[0].isascii() or not parts[0].isprintable():
+        raise ValueError("write //package:name, //package:all or //package/..., in ASCII")
+    repo, package, name = parts["repo"] or "", parts["package"].removesuffix("/"), parts["name"]
+    folders = package.split("/") if package else []
+    recursive = folders[-1:] == ["..."]
+    if any(not folder.strip(".") for folder in folders[: -1 if recursive else None]):
+        raise ValueError("a package has no empty or dotted parts, and ... comes last")
+    if recursive and name not in (None, *_WHOLE_PACKAGE):
+        raise ValueError("no name can follow ...")
+    if not (name or folders):
+        raise ValueError("name a target, or write //... for all")
+    repo = repo if repo.strip("@") else ""
+    return f"{repo}//{package}" if recursive else f"{repo}//{package}:{name or folders[-1]}"
+
+
+def is_bazel_pattern(pattern: str) -> bool:
+    """Bazel knows no * inside a name."""
+    name = pattern.partition(":")[2]
+    return name == "*" or "*" not in name
+
+
+def matches(pattern: str, label: str) -> bool:
+    """Whether a normalized pattern covers a label."""
+    repo, _, rest = pattern.partition("//")
+    package, _, name = rest.partition(":")
+    its_repo, is_label, rest = label.partition("//")
+    its_package, _, its_name = rest.partition(":")
+    if not is_label or _module(repo) != _module(its_repo):
+        return False
+    if package.endswith("...") and not name:
+        return f"{its_package}/".startswith(package.removesuffix("..."))
+    its_name = its_name or its_package.rpartition("/")[2]
+    return package == its_package and (name in _WHOLE_PACKAGE or glob_matches(name, its_name))
+
+
+def _module(repo: str) -> str:
+    """Under bzlmod a test knows @xla as @@xla+ or @@xla~, and an extension's as @@a++b+xla."""
+    return re.split("[+~]", repo.lstrip("@").rstrip("+~"))[-1]
