@@ -1,0 +1,67 @@
+"""Being a test's parent, from its start until the last process that it leaked is gone."""
+
+from __future__ import annotations
+
+import ctypes
+import signal
+import time
+
+from accelshard.errors import Error, counted, say
+from accelshard.pool.pool import Lease
+from accelshard.pool.queue import RENEW_INTERVAL
+from accelshard.run import launch, processes
+from accelshard.run.relay import Relay
+
+_PR_SET_CHILD_SUBREAPER = 36
+# Helpers such as multiprocessing's leave by themselves, just after their parent.
+_LEAK_STEPS = ((None, 0.2), (signal.SIGTERM, 2.0), (signal.SIGKILL, 10.0))
+
+
+def supervise(
+    program: str, command: list[str], environ: dict[str, str], lease: Lease | None
+) -> tuple[int, int]:
+    """Run the test. Gives its exit status and how many processes it leaked."""
+    # Orphans come to us rather than to init, even from a session of their own.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    # A shell that execs us leaves us its children, such as the tee of `> >(tee log)`.
+    earlier = processes.descendants() if processes.has_children() else []
+    relay = Relay()
+    try:
+        test = relay.fork()
+    except OSError as error:
+        raise Error(f"cannot start the test: {error.strerror}") from None
+    if not test:
+        launch.become(program, command, environ, lease.claim.fd if lease else None)
+    while not (ended := relay.wait(RENEW_INTERVAL)):
+        if lease:
+            lease.renew()
+    relay.dismiss_witness()
+    return ended[test], _end_leaks(relay, lease, frozenset(process.pid for process in earlier))
+
+
+def _end_leaks(relay: Relay, lease: Lease | None, spared: frozenset[int]) -> int:
+    leaks: dict[int, str] = {}
+    for number, patience in _LEAK_STEPS:
+        deadline = time.monotonic() + patience
+        signalled = set()
+        while time.monotonic() < deadline:
+            if not (processes.has_children() and (running := processes.descendants(spared))):
+                _report("ended", leaks)
+                return len(leaks)
+            for process in running:
+                if number and process.pid not in signalled:
+                    signalled.add(process.pid)
+                    leaks[process.pid] = process.name
+                    processes.send(process.pid, number)
+                    processes.send(process.pid, signal.SIGCONT)
+            relay.wait(0.05)
+            if lease:
+                lease.renew()
+    _report("could not end all of", leaks)
+    return len(leaks)
+
+
+def _report(outcome: str, leaks: dict[int, str]) -> None:
+    if leaks:
+        names = ", ".join(f"{name} (pid {pid})" for pid, name in list(leaks.items())[:5])
+        say(f"{outcome} {counted(len(leaks), 'process')} that the test leaked: {names}")
