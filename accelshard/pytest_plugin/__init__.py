@@ -1,0 +1,108 @@
+"""The pytest plugin. It is loaded into every pytest run, and does nothing until it is active."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import pytest
+
+from accelshard.errors import Error
+
+if TYPE_CHECKING:
+    from accelshard.devices.device import Device
+
+_LEASE_VARIABLE = "ACCELSHARD_LEASE"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("accelshard")
+    group.addoption(
+        "--accelshard",
+        action="store_true",
+        help="lease accelerators as `accelshard exec -- pytest` does",
+    )
+    group.addoption(
+        "--accelshard-store-durations",
+        action="store_true",
+        help="record how long each case takes, to balance later shards",
+    )
+    group.addoption(
+        "--accelshard-durations",
+        metavar="PATH",
+        help="the durations file (default: .accelshard-durations.json)",
+    )
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Show our errors as pytest shows its own: one line and no traceback."""
+    try:
+        yield
+    except Error as error:
+        raise pytest.UsageError(f"accelshard: {error}") from None
+
+
+def _is_outermost() -> bool:
+    """A pytest that a test starts must not shard again: that would drop cases in silence."""
+    return "ACCELSHARD_PYTEST" not in os.environ
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    # Around the other plugins: before a conftest can start CUDA, and before output is captured.
+    if (
+        early_config.known_args_namespace.accelshard
+        and _LEASE_VARIABLE not in os.environ
+        and _is_outermost()
+    ):
+        from accelshard.pytest_plugin.leases import lease_for_session
+
+        with reported():
+            lease_for_session(early_config)
+    yield
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_xdist_auto_num_workers() -> int | None:
+    if (
+        _LEASE_VARIABLE in os.environ
+        and _is_outermost()
+        and "PYTEST_XDIST_AUTO_NUM_WORKERS" not in os.environ
+    ):
+        from accelshard.pytest_plugin.leases import worker_count
+
+        with reported():
+            return worker_count()
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "accelerator(gpus=1, vendor=None, min_capability=None): under accelshard, skip unless "
+        "the lease has such devices",
+    )
+    if hasattr(config, "workerinput"):
+        active = config.workerinput.get("accelshard", False)
+    else:
+        active = _is_outermost() and (
+            _LEASE_VARIABLE in os.environ or config.option.accelshard_store_durations
+        )
+    if active:
+        from accelshard.pytest_plugin.session import activate
+
+        with reported():
+            activate(config)
+
+
+@pytest.fixture(scope="session")
+def accelerators() -> list[Device]:
+    """The leased devices, each with id, vendor, index, name, arch and memory_bytes."""
+    from accelshard.run.environment import Grant
+
+    grant = Grant.inherited(dict(os.environ))
+    return grant.leased_devices() if grant else []
