@@ -1,0 +1,1 @@
+"""What Bazel must be told before it starts: filters, configs, and the one-command driver."""

@@ -1,0 +1,109 @@
+"""The value of --test_tag_filters for a config on a host.
+
+The rule: leave out each known tag that the hardware does not meet. Bazel ORs positive tags and
+obeys every negative one, so positive tags only say what a config is about.
+"""
+
+from __future__ import annotations
+
+from accelshard.bazel.host import Host
+from accelshard.bazel.presets import Selection
+from accelshard.bazel.vocabulary import MULTI_GPU_TAGS, Requirement, known_tags, requirement_of
+from accelshard.devices.device import Device
+from accelshard.errors import Error
+
+CONFIGS = ("single_gpu", "multi_gpu", "cpu")
+
+
+def obstacle(host: Host, config: str) -> str:
+    """Why a config cannot run on this host, or ""."""
+    if config == "multi_gpu" and host.is_described:
+        return "needs the number of devices, which --simulate gives"
+    least = {"single_gpu": 1, "multi_gpu": 2}.get(config, 0)
+    if host.width < least:
+        return f"needs {least} or more devices, but this host has {host.width}"
+    return ""
+
+
+def tag_filter(host: Host, config: str | None) -> list[str]:
+    """With no config: every test that the host can run."""
+    if config and (reason := obstacle(host, config)):
+        raise Error(f"{config} {reason}; see `accelshard devices`")
+    own = host.tags
+    if config == "multi_gpu":  # OR-ed in, a positive tag would admit single-GPU tests
+        own = [tag for tag in own if tag.startswith("-")]
+    return list(dict.fromkeys(own + hardware_filter(host, config)))
+
+
+def hardware_filter(host: Host, config: str | None) -> list[str]:
+    devices = [] if config == "cpu" else host.main_devices
+    if host.choices.preset:
+        return _preset_filter(host, config, devices)
+    width = 1 if config == "single_gpu" else host.width
+    tags = ["-no_gpu"] if config in ("single_gpu", "multi_gpu") else []
+    for tag in known_tags():
+        if not _meets(host, tag, devices, width):
+            tags.append(f"-{tag}")
+        elif config == "multi_gpu" and _requirement(tag).gpus > 1:
+            tags.append(tag)
+    return tags
+
+
+def warnings_for(host: Host, config: str | None) -> list[str]:
+    lines = []
+    if config == "multi_gpu" and (dropped := [tag for tag in host.tags if tag[0] != "-"]):
+        lines.append(f"multi_gpu drops {','.join(dropped)}, which would admit single-GPU tests")
+    if config != "cpu" and len({device.arch for device in host.devices}) > 1:
+        lines.append(
+            f"with mixed devices, a filter keeps only what every {host.main_devices[0].vendor} "
+            "device can run; `accelshard bazel test` uses them all"
+        )
+    return lines
+
+
+def passes(tags: list[str], entries: list[str]) -> bool:
+    """Bazel's own reading of a filter."""
+    positives = [entry for entry in entries if entry[:1] not in ("-", "") and entry != "manual"]
+    wanted = not positives or any(tag in positives for tag in tags)
+    return wanted and not any(f"-{tag}" in entries for tag in tags)
+
+
+def _requirement(tag: str) -> Requirement:
+    requirement = requirement_of(tag)
+    assert requirement, tag
+    return requirement
+
+
+def _meets(host: Host, tag: str, devices: list[Device], width: int) -> bool:
+    """A test may land on any of the devices, so all must do."""
+    requirement = _requirement(tag)
+    enough = requirement.gpus <= min(width, len(devices))
+    return enough and all(host.admits(requirement, device) for device in devices)
+
+
+def _preset_filter(host: Host, config: str | None, devices: list[Device]) -> list[str]:
+    kind = devices[0].vendor if devices else "cpu"
+    if kind not in host.preset.selections:
+        raise Error(f"--preset {host.choices.preset} has no job for {kind} devices; leave it out")
+    selection = host.preset.selections[kind]
+    judged = selection.judged.split()
+    level = host.capability or min((device.capability for device in devices), default=0)
+    unmet = [tag for tag in judged if not _meets(host, tag, devices, host.width)]
+    if config == "multi_gpu" and host.preset.multi_gpu_own_level_only:
+        unmet += [tag for tag in judged if _requirement(tag).capability not in (0, level)]
+    levels = [
+        t for t in judged if t not in unmet and _requirement(t).capability and "-only" not in t
+    ]
+    levels.append(f"requires-gpu-sm{level}-only")
+    added = _added_by(selection, config, host.width).format(met_levels=" ".join(levels)).split()
+    return [f"-{tag}" for tag in selection.skipped.split() + unmet] + added
+
+
+def _added_by(selection: Selection, config: str | None, width: int) -> str:
+    if config == "multi_gpu":
+        return selection.multi_gpu
+    if config or width < 2:
+        return selection.single_gpu
+    single = [tag for tag in selection.single_gpu.split() if tag[1:] not in MULTI_GPU_TAGS]
+    multi = [tag for tag in selection.multi_gpu.split() if tag[0] != "-"]
+    return " ".join(single + multi if any(tag[0] != "-" for tag in single) else single)

@@ -1,0 +1,99 @@
+"""The Bazel flags that put the wrapper around each test and carry settings to it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import accelshard
+from accelshard.bazel.host import Host
+from accelshard.devices.masks import mask_variables
+from accelshard.devices.vendors import vendor
+from accelshard.errors import Error, say
+from accelshard.pool.request import SETTINGS, variable_for
+from accelshard.run import environment
+from accelshard.run.settings import SCRIPT_VARIABLES
+from accelshard.statedir import state_path
+
+LABEL = "@accelshard"
+_OLD_SCRIPTS = ("parallel_accelerator_execute", "parallel_gpu_execute")
+_FORWARDED = (*map(variable_for, SETTINGS), "ACCELSHARD_STATE_DIR", "ACCELSHARD_SYSROOT")
+
+
+def wrapper_of(host: Host) -> str:
+    """By absolute path, since Bazel 9 gives tests a PATH of system directories only."""
+    if host.choices.remote or "BUILD_WORKSPACE_DIRECTORY" in host.environ:  # `bazel run`
+        return LABEL
+    script = shutil.which("accelshard", path=os.path.dirname(sys.executable))
+    if Path(sys.argv[0]).name != "__main__.py":
+        script = sys.argv[0]
+    if not script:
+        raise Error("Bazel needs the accelshard command; install the package with pip or pipx")
+    return os.path.abspath(script)
+
+
+def is_wrapper(run_under: str) -> bool:
+    words = split_words(run_under)
+    return bool(words) and (words[0].startswith(LABEL) or Path(words[0]).name == "accelshard")
+
+
+def is_old_script(run_under: str) -> bool:
+    return any(script in run_under for script in _OLD_SCRIPTS)
+
+
+def split_words(run_under: str) -> list[str]:
+    try:
+        return shlex.split(run_under)
+    except ValueError as error:
+        raise Error(f"cannot read the wrapper {run_under!r}: {error}") from None
+
+
+def run_under_flag(host: Host, other: str = "") -> str:
+    wrapper = wrapper_of(host)
+    if is_old_script(other):
+        say(f"leaving out {other}, which accelshard replaces: it would overwrite the lease's mask")
+    if is_old_script(other) or not split_words(other):
+        return f"--run_under={shlex.quote(wrapper)}"
+    if not split_words(other)[0].startswith(("//", "@")):
+        return f"--run_under={shlex.quote(wrapper)} exec -- {other}"
+    if wrapper == LABEL:
+        raise Error(f"Bazel takes one label in --run_under, so {other} must be a command or path")
+    return f"--run_under={other} {shlex.quote(wrapper)}"  # only the first word can be a label
+
+
+def environment_flags(host: Host) -> list[str]:
+    """Bazel clears a test's environment."""
+    environ = host.environ
+    names = [name for name in (*_FORWARDED, *SCRIPT_VARIABLES) if environ.get(name, "").strip()]
+    if host.choices.remote:
+        return [f"--test_env={n}={environ[n].strip()}" for n in names if n != "ACCELSHARD_SIMULATE"]
+    # By name, so that the mask in force when Bazel runs is the one obeyed.
+    inherited = [*mask_variables(), environment.LEASE_VARIABLE]
+    libraries = {vendor(device.vendor).LIBRARY for device in host.devices if not device.simulated}
+    folders = filter(None, environ.get("LD_LIBRARY_PATH", "").split(":"))
+    if any(Path(folder, library).is_file() for folder in folders for library in libraries):
+        names.append("LD_LIBRARY_PATH")
+    return [
+        *(f"--test_env={name}={environ[name].strip()}" for name in names),
+        *(f"--test_env={name}" for name in inherited),
+        *_sandbox_flags(host),
+    ]
+
+
+def inherited_masks(host: Host) -> dict[str, str]:
+    return {name: host.environ[name] for name in mask_variables() if name in host.environ}
+
+
+def _sandbox_flags(host: Host) -> list[str]:
+    """The sandbox hides /tmp, and makes everything but /dev/shm read-only."""
+    state = state_path(host.environ)
+    needed = [state, host.environ.get("ACCELSHARD_SYSROOT", "")]
+    if (wrapper := wrapper_of(host)) != LABEL:
+        needed += [os.path.dirname(wrapper), sys.prefix, sys.base_prefix, accelshard.__path__[0]]
+    hidden = sorted({path for path in needed if path.startswith("/tmp/")})
+    outermost = [path for path in hidden if not any(path.startswith(f"{p}/") for p in hidden)]
+    flags = [f"--sandbox_add_mount_pair={path}".replace(":", r"\:") for path in outermost]
+    return flags + [f"--sandbox_writable_path={state}"] * (not state.startswith("/dev/shm/"))

@@ -1,0 +1,68 @@
+"""Reading a workspace's rc files in Bazel's order, for `doctor`."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+_ROOT_FILES = ("MODULE.bazel", "REPO.bazel", "WORKSPACE", "WORKSPACE.bazel")
+_IMPORTS = ("import", "try-import", "try-import-if-bazel-version")  # whichever version runs
+_REACHES_TESTS = ("common", "always", "build", "test", "coverage")
+
+
+@dataclass(frozen=True)
+class Flag:
+    file: Path
+    line: int
+    config: str
+    name: str
+    value: str
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def workspace_root() -> Path | None:
+    folders = [Path.cwd(), *Path.cwd().parents]
+    return next((f for f in folders if any((f / name).is_file() for name in _ROOT_FILES)), None)
+
+
+def read_flags(root: Path) -> list[Flag]:
+    files = [Path("/etc/bazel.bazelrc"), root / ".bazelrc", Path.home() / ".bazelrc"]
+    seen: set[Path] = set()
+    return [flag for file in files for flag in _flags(file, root, seen)]
+
+
+def _words(line: str) -> list[str]:
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split = True
+    words: list[str] = []
+    try:
+        words.extend(lexer)
+    except ValueError:  # Bazel closes an open quote at the end of the line
+        words.append(lexer.token)
+    return words
+
+
+def _flags(file: Path, root: Path, seen: set[Path]) -> Iterator[Flag]:
+    if file.resolve() in seen or not file.is_file():
+        return
+    seen.add(file.resolve())
+    pending = ""
+    for number, line in enumerate(file.read_text(errors="replace").splitlines(), 1):
+        line, pending = pending + line, ""
+        if line.endswith("\\"):
+            pending = line[:-1]
+            continue
+        head, *words = _words(line) or [""]
+        command, _, config = head.partition(":")
+        if command in _IMPORTS and words:
+            yield from _flags(root / words[-1].replace("%workspace%", str(root)), root, seen)
+        elif command in _REACHES_TESTS:
+            for word, following in zip(words, [*words[1:], ""], strict=False):
+                name, equals, value = word.partition("=")
+                if name.startswith("--"):
+                    yield Flag(file, number, config, name[2:], value if equals else following)

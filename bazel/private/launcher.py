@@ -1,0 +1,21 @@
+#!/usr/bin/env -S python3 -I -B
+"""Runs accelshard from Bazel's runfiles. Wheels are imported as they are, as zip files."""
+
+import os
+import sys
+
+if sys.version_info < (3, 10):  # noqa: UP036 (this is whichever python3 the machine has)
+    print(f"accelshard: needs Python 3.10 or later, and {sys.executable} is older", file=sys.stderr)
+    sys.exit(125)
+
+own = sys.argv[0] + ".runfiles"
+runfiles = own if os.path.isdir(own) else os.environ["TEST_SRCDIR"]
+paths = "{paths}"  # filled in by launcher.bzl
+sys.path[:0] = [os.path.abspath(os.path.join(runfiles, path)) for path in paths.split(":")]
+
+if "TEST_SRCDIR" not in os.environ:  # `bazel run @accelshard -- bazelrc`
+    os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
+
+from accelshard.__main__ import main  # noqa: E402
+
+main()
