@@ -1,0 +1,46 @@
+"""`accelshard bazel`."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from accelshard.bazel.driver import Driver
+from accelshard.bazel.host import Host
+from accelshard.cli import options
+from accelshard.run import launch
+
+
+class _PassThrough(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # click would swallow Bazel's `--`, which negative patterns need.
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta["tail"] = args[end:]
+        return super().parse_args(ctx, args[:end])
+
+
+@click.command(
+    "bazel",
+    cls=_PassThrough,
+    context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
+)
+@options.selection
+@options.settings("slots-per-device", "ids")
+@click.argument("words", metavar="test [BAZEL ARG]...", nargs=-1, type=click.UNPROCESSED)
+@click.pass_context
+def command(context: click.Context, /, words: tuple[str, ...], **values: Any) -> None:
+    """Run a whole Bazel suite, each test on the devices that it needs.
+
+    Bazel is `bazel` from PATH, or ACCELSHARD_BAZEL. It gets every argument not listed here.
+
+    \b
+    Examples:
+      accelshard bazel test //...
+      accelshard bazel test --preset jax --config=cuda -- //tests/... -//tests:slow_test
+    """
+    host = Host(options.choices(**values), dict(os.environ))
+    with tempfile.TemporaryDirectory(prefix="accelshard-") as folder:
+        status = Driver(host, [*words, *context.meta["tail"]], Path(folder)).run()
+    launch.exit_like(status)

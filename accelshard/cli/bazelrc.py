@@ -1,0 +1,64 @@
+"""`accelshard bazelrc`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from accelshard.bazel import filters, flags
+from accelshard.bazel.bazelrc import HEADER, Recipe, render
+from accelshard.bazel.host import Host
+from accelshard.cli import options
+from accelshard.errors import Error, say
+
+
+@click.command("bazelrc")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write this file. [default: stdout]",
+)
+@click.option("--prefix", default="", help="Put this before each config's name, as in gpu_.")
+@click.option("--remote", is_flag=True, help="Configs for the workers that --simulate describes.")
+@click.option("--run-under", default="", metavar="COMMAND", help="Chain a second wrapper.")
+@click.option(
+    "--no-patterns", is_flag=True, help="Omit target patterns, for --target_pattern_file."
+)
+@options.selection
+@options.settings("slots-per-device", "ids")
+def command(
+    output: Path | None, prefix: str, run_under: str, no_patterns: bool, **values: Any
+) -> None:
+    """Write Bazel configs single_gpu, multi_gpu and cpu for this host.
+
+    \b
+    Example:
+      echo 'try-import %workspace%/accelshard.bazelrc' >> .bazelrc
+      accelshard bazelrc -o accelshard.bazelrc
+      bazel test --config=single_gpu //...
+    """
+    if flags.is_old_script(run_under):
+        raise Error("--run-under: accelshard replaces that script, which would overwrite its mask")
+    recipe = Recipe(options.choices(**values), prefix.strip(), run_under, not no_patterns)
+    host = Host(recipe.choices, dict(os.environ))
+    text = render(recipe, host)
+    if output and str(output) != "-":
+        _write(output, text)
+        say(f"wrote {output.absolute()}, with {host.rules.path or 'no accelshard.toml found'}")
+    else:
+        click.echo(text, nl=False)
+    for warning in filters.warnings_for(host, "multi_gpu" if host.width > 1 else "single_gpu"):
+        say(f"warning: {warning}")
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        existing = path.read_text(errors="replace") if path.is_file() else ""
+        if existing.strip() and not existing.startswith(HEADER):
+            raise Error(f"{path} was not written by accelshard; name a new file and try-import it")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,75 @@
+"""`accelshard devices`."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import click
+
+from accelshard.cli import display, options
+from accelshard.devices.device import NO_INDEX, Device
+from accelshard.pool.request import Request
+
+
+@click.command("devices")
+@options.as_json
+@options.settings("simulate", "slots-per-device")
+def command(as_json: bool, **values: Any) -> None:
+    """List the accelerators, and why any is left out.
+
+    \b
+    Examples:
+      accelshard devices
+      accelshard devices --simulate 2xh100,1xl4 --json
+    """
+    pool = options.pool_for(values)
+    devices = sorted(pool.devices(fresh=True), key=lambda device: (device.vendor, device.index))
+    if as_json:
+        described = [_describe(device, pool.request) for device in devices]
+        click.echo(json.dumps({"version": 1, "devices": described}, indent=2))
+    elif devices:
+        rows = [
+            (
+                d.title,
+                d.name,
+                d.arch,
+                display.size(d.memory_bytes),
+                _slots(d, pool.request),
+                notes(d),
+            )
+            for d in devices
+        ]
+        headings = ("device", "name", "arch", "memory", "slots", "notes")
+        display.console().print(display.table(headings, rows))
+    else:
+        click.echo("No accelerators: tests run on the CPU. To pretend, add --simulate 4xh100.")
+
+
+def _slots(device: Device, request: Request) -> int:
+    return request.slots(device) if device.usable else 0
+
+
+def notes(device: Device) -> str:
+    remarks = {
+        "simulated": device.simulated,
+        "one process at a time": device.one_process,
+        "mostly filled from outside the pool, so used last": device.crowded,
+        f"left out: {device.reason}": device.reason,
+    }
+    return "; ".join(remark for remark, applies in remarks.items() if applies)
+
+
+def _describe(device: Device, request: Request) -> dict[str, object]:
+    return {
+        "id": device.id,
+        "vendor": device.vendor,
+        "index": None if device.index == NO_INDEX else device.index,
+        "name": device.name,
+        "arch": device.arch,
+        "memory_bytes": device.memory_bytes,
+        "slots": _slots(device, request),
+        "usable": device.usable,
+        "reason": device.reason or None,
+        "simulated": device.simulated,
+    }

@@ -1,0 +1,39 @@
+"""Tables and figures for people to read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from accelshard.devices.device import GIB
+from accelshard.errors import printable
+
+
+def console() -> Console:
+    # In a log, a folded row cannot be searched for.
+    return Console(highlight=False, width=None if Console().is_terminal else 1000)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    grid = Table(box=None, pad_edge=False)
+    for heading in headings:
+        grid.add_column(heading.upper(), overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))  # Text: no markup is read
+    return grid
+
+
+def size(memory_bytes: int) -> str:
+    return f"{memory_bytes / GIB:.1f} GiB" if memory_bytes else "unknown"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return (
+        f"{minutes} m {seconds:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} m"
+    )

@@ -1,0 +1,106 @@
+"""Checks of the configuration, the state directory and the devices."""
+
+from __future__ import annotations
+
+import difflib
+import fcntl
+import os
+from collections import Counter
+from collections.abc import Iterator
+
+from accelshard.cli.doctor.finding import Finding
+from accelshard.devices import sysfs
+from accelshard.devices.inventory import sysroot
+from accelshard.devices.masks import describe_masks, mask_variables
+from accelshard.errors import counted
+from accelshard.pool.ledger import NESTED, Entry, Ledger
+from accelshard.pool.placement import Demand
+from accelshard.pool.pool import Pool
+from accelshard.pool.request import SETTINGS, variable_for
+from accelshard.rules.rules import Rules, project_rules
+from accelshard.run import settings, wrapper
+from accelshard.statedir import StateDir, lock
+
+_OTHER_VARIABLES = ("STATE_DIR", "SYSROOT", "BAZEL", "LEASE", "RULES", "PYTEST")
+_LOW_SPACE = 16 << 20
+
+
+def check_configuration(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]:
+    known = [*map(variable_for, SETTINGS), *(f"ACCELSHARD_{name}" for name in _OTHER_VARIABLES)]
+    for name in environ:
+        if name.upper().startswith("ACCELSHARD_") and name not in known:
+            [nearest] = difflib.get_close_matches(name.upper(), known, 1, 0)
+            yield Finding(
+                "warning", "configuration", f"{name} is not read", f"did you mean {nearest}?"
+            )
+    rules = project_rules()
+    rules.encode()
+    settings.resolve(options, environ, rules)
+    contents = f"{counted(len(rules.needs), 'need')}, {counted(len(rules.exclusions), 'exclusion')}"
+    yield Finding("ok", "configuration", f"{rules.path}: {contents}" if rules.path else "defaults")
+
+
+def check_state_directory(_: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]:
+    state = StateDir(environ)
+    try:
+        lock(state.fd, 0)
+        fcntl.flock(state.fd, fcntl.LOCK_UN)
+        Ledger(state).publish(NESTED, Entry()).close()  # it names no device, so it blocks nobody
+    except OSError as error:
+        raise state.unusable(error) from None
+    problems = dict(_state_problems(state, environ))
+    yield from (Finding("warning", "state directory", *problem) for problem in problems.items())
+    if not problems:
+        yield Finding("ok", "state directory", f"{state.path} can be locked, and is shared")
+
+
+def _state_problems(state: StateDir, environ: dict[str, str]) -> Iterator[tuple[str, str]]:
+    path = state.path
+    if _is_private_to_container(path, sysroot(environ)):
+        yield (
+            f"{path} is private to this container, so tests outside it will not see its leases",
+            f"start the container with `-v {path}:{path}`, or with --ipc=host",
+        )
+    if f"{path}/".startswith("/tmp/"):
+        yield (
+            f"Bazel's sandbox gives each test its own {path}",
+            "unset ACCELSHARD_STATE_DIR, or use `accelshard bazelrc`, whose configs mount it",
+        )
+    if os.fstat(state.fd).st_mode & 0o777 != 0o777:
+        yield f"other users cannot take leases in {path}", f"chmod 777 {path}"
+    space = os.fstatvfs(state.fd)
+    if space.f_blocks and space.f_bavail * space.f_frsize < _LOW_SPACE:
+        yield f"the file system of {path} is nearly full", "free some space, or raise --shm-size"
+
+
+def _is_private_to_container(path: str, root: str) -> bool:
+    """Container engines name their own /dev/shm "shm", and the root is an overlay."""
+    _, subtree, kind, source = sysfs.mount_of(path)
+    in_container = any(os.path.exists(f"{root}/{f}") for f in (".dockerenv", "run/.containerenv"))
+    return (source == "shm" and subtree == "/") or (in_container and kind == "overlay")
+
+
+def check_devices(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]:
+    request = settings.resolve(options, environ, Rules())
+    devices = Pool(request, environ).devices(fresh=True)
+    usable = [device for device in devices if device.usable]
+    for (name, simulated), count in Counter((d.name, d.simulated) for d in usable).items():
+        yield Finding("ok", "devices", f"{count} x {name}{' (simulated)' * simulated}")
+    for device in devices:
+        if device.faulty:
+            fix = "reset or repair it; it rejoins the pool by itself"
+            yield Finding("warning", "devices", f"{device.title} is left out: {device.reason}", fix)
+        elif device.crowded and device.usable:
+            text = f"{device.title} is mostly filled by a process outside the pool"
+            yield Finding("warning", "devices", text, "end it, or start it under `accelshard exec`")
+    masks = describe_masks(tuple(mask_variables()), environ)
+    hidden = [device for device in devices if device.reason.startswith("outside ")]
+    if hidden and usable:
+        yield Finding("ok", "masks", f"{masks} leaves {len(usable)} and hides {len(hidden)}")
+    elif hidden:
+        fix = "if that is not meant, unset it, or list indices from `accelshard devices`"
+        yield Finding("warning", "masks", f"{masks} hides every device", fix)
+    if request.gpus and not wrapper.runs_on_cpu(request, devices):
+        Demand(request, devices)
+    elif not usable:
+        yield Finding("ok", "devices", "no accelerator in use; tests run on the CPU")

@@ -1,0 +1,133 @@
+"""Checks of the Bazel workspace around the working directory."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from accelshard.bazel import filters, flags, rcfiles
+from accelshard.bazel.bazelrc import HEADER, Recipe, render
+from accelshard.bazel.host import Choices, Host
+from accelshard.bazel.rcfiles import Flag
+from accelshard.cli.doctor.finding import Finding
+from accelshard.devices import sysfs
+from accelshard.errors import counted
+from accelshard.pool.placement import Demand
+from accelshard.run.settings import resolve
+from accelshard.statedir import state_path
+
+_BAZEL_9_PATH = "/bin:/usr/bin:/usr/local/bin"
+_REPLACED_FLAGS = {
+    "run_under": "chain it with `accelshard bazelrc --run-under`",
+    "test_tag_filters": "move those tags to `tags` in accelshard.toml",
+}
+
+
+def check(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]:
+    if not (root := rcfiles.workspace_root()):
+        return
+    found = rcfiles.read_flags(root)
+    files = {flag.file for flag in found} | {*root.glob("*.bazelrc"), *root.glob(".*bazelrc*")}
+    recipes = {file: recipe for file in sorted(files) if (recipe := _recipe(file))}
+    theirs = [flag for flag in found if flag.file not in recipes]
+    findings = [*_sandbox_and_path(theirs, root, environ), *_job_counts(theirs, options, environ)]
+    for file, recipe in recipes.items():
+        findings += _generated_file(file, recipe, found, environ)
+    if not shutil.which(environ.get("ACCELSHARD_BAZEL") or "bazel"):
+        fix = "install it, or set ACCELSHARD_BAZEL"
+        findings.append(Finding("warning", "bazel", "bazel is not on PATH", fix))
+    yield from findings or [
+        Finding("ok", "bazel", f"{root}: {counted(len(recipes), 'generated file')}")
+    ]
+
+
+def _recipe(file: Path) -> Recipe | None:
+    text = sysfs.read(str(file))
+    return Recipe.of(text) if text.startswith(HEADER) else None
+
+
+def _sandbox_and_path(found: list[Flag], root: Path, environ: dict[str, str]) -> Iterator[Finding]:
+    major = sysfs.read(str(root / ".bazelversion")).partition(".")[0]
+    passes_path = any(f.name == "test_env" and f.value.split("=")[0] == "PATH" for f in found)
+    short_path = not (passes_path or (major.isdecimal() and int(major) < 9))
+    for flag in found:
+        if flag.name == "sandbox_tmpfs_path" and Path(state_path(environ)).is_relative_to(
+            flag.value
+        ):
+            text = (
+                f"{flag.where} gives each test its own {flag.value}, so none sees another's lease"
+            )
+            yield Finding("error", "bazel", text, "remove that --sandbox_tmpfs_path")
+        if flag.name == "run_under" and flags.is_old_script(flag.value):
+            text = f"{flag.where} runs tests under {flag.value}, which takes no lease"
+            yield Finding("warning", "bazel", text, "remove that flag; accelshard replaces it")
+        if flag.name == "run_under" and flags.is_wrapper(flag.value):
+            program = flags.split_words(flag.value)[0]
+            path = _BAZEL_9_PATH if short_path else None
+            if not program.startswith("@") and not shutil.which(program, path=path):
+                text = f"{flag.where}: {program} is not found on the PATH that Bazel gives tests"
+                yield Finding(
+                    "error", "bazel", text, "give its absolute path, as `accelshard bazelrc` does"
+                )
+
+
+def _job_counts(
+    found: list[Flag], options: dict[str, str], environ: dict[str, str]
+) -> Iterator[Finding]:
+    counts = [flag for flag in found if flag.name == "local_test_jobs" and flag.value.isdecimal()]
+    if not counts or not (host := Host(Choices(options), environ)).devices:
+        return
+    for flag in counts:
+        entries = [f.value for f in found if f.name == "test_env" and f.config in ("", flag.config)]
+        test_env = dict(entry.split("=", 1) for entry in entries if "=" in entry)
+        request = resolve(options, environ | test_env, host.rules)
+        if request.gpus and int(flag.value) > (seats := Demand(request, host.devices).seats()):
+            text = f"{flag.where} runs {flag.value} tests at once on {counted(seats, 'slot')}"
+            fix = f"waiting spends a test's timeout, so lower --local_test_jobs to {seats}"
+            yield Finding("warning", "bazel", text, fix)
+
+
+def _generated_file(
+    file: Path, recipe: Recipe, found: list[Flag], environ: dict[str, str]
+) -> Iterator[Finding]:
+    if file.read_text() != render(recipe, Host(recipe.choices, environ)):
+        text = f"{file} is stale: the hardware, rules, settings or installation have changed"
+        yield Finding("error", "bazel", text, f"run `accelshard bazelrc -o {file}` again")
+    ours = [position for position, flag in enumerate(found) if flag.file == file]
+    if not ours:
+        fix = f"add `try-import %workspace%/{file.name}` to .bazelrc"
+        yield Finding("warning", "bazel", f"no rc file imports {file}", fix)
+        return
+    names = {recipe.config_name(config) for config in filters.CONFIGS}
+    for position, flag in enumerate(found):
+        if flag.file == file or flag.name not in _REPLACED_FLAGS:
+            continue
+        fix = "remove it" if flags.is_old_script(flag.value) else _REPLACED_FLAGS[flag.name]
+        if flag.config in names and position > ours[0]:
+            text = f"{flag.where} overrides the --{flag.name} of our config {flag.config}"
+            yield Finding("error", "bazel", text, f"{fix}, or rename ours with --prefix")
+        elif flag.name != "run_under" or not flags.is_wrapper(flag.value):
+            scope = f"config {flag.config}" if flag.config else "every run"
+            text = f"{flag.where} sets --{flag.name} for {scope}; Bazel keeps only it or ours"
+            yield Finding("warning", "bazel", text, fix)
+    yield from _flags_after_patterns(file, found)
+    clashes = {f.config: f.where for f in found if f.config in names and f.file != file}
+    for config, where in clashes.items():
+        text = f"{where} also defines {config}, and Bazel adds the two together"
+        yield Finding(
+            "warning", "bazel", text, "if that is not meant, use `accelshard bazelrc --prefix`"
+        )
+
+
+def _flags_after_patterns(file: Path, found: list[Flag]) -> Iterator[Finding]:
+    # A flag with no name is the `--` before our excluded targets.
+    endings = [flag for flag in found if flag.file == file and not flag.name]
+    ours = {flag.config for flag in endings}
+    ended: set[str] = set()
+    for flag in found:
+        if flag.config and flag.config in ended:
+            text = f"{flag.where}: --{flag.name} follows our excluded targets, so is read as one"
+            yield Finding("error", "bazel", text, "put it before our config, or use --no-patterns")
+        if flag in endings or (flag.name == "config" and flag.value in ours):
+            ended.add(flag.config)

@@ -1,0 +1,58 @@
+"""`accelshard exec`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from accelshard.cli import options
+from accelshard.errors import Error
+from accelshard.run import launch, wrapper
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@options.settings(*options.RUN_SETTINGS)
+@click.option("--shards", metavar="N|auto", help="Run all N shards here, each on its own lease.")
+@click.option("--shard", metavar="I/N", help="Run only shard I of N, counting from 0.")
+@click.option(
+    "--junit-xml",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="With shards: write their results as one JUnit file.",
+)
+@click.argument("words", metavar="-- COMMAND [ARG]...", nargs=-1, type=click.UNPROCESSED)
+@click.pass_obj
+def command(
+    misplaced: list[str],
+    /,
+    words: tuple[str, ...],
+    shards: str | None,
+    shard: str | None,
+    junit_xml: Path | None,
+    **values: Any,
+) -> None:
+    """Run a command on leased devices.
+
+    Each run option is also a variable: --gpus is ACCELSHARD_GPUS.
+
+    \b
+    Examples:
+      accelshard exec -- pytest -n auto
+      accelshard exec --gpus 2 --exclusive -- ./allreduce_benchmark
+      accelshard exec --shards auto --junit-xml report.xml -- ./sort_test
+    """
+    if not words:
+        raise Error("give a command, as in `accelshard exec -- pytest`")
+    if words[0] in misplaced:
+        raise Error(f"options go after the command; see `accelshard {words[0]} --help`")
+    environ = launch.original_environment()
+    if shards is not None or shard is not None:
+        from accelshard.cli.sharded import run_shards
+
+        status = run_shards(list(words), options.given(values), environ, shards, shard, junit_xml)
+    elif junit_xml:
+        raise Error("--junit-xml merges shards' results; add --shards N or --shard I/N")
+    else:
+        status = wrapper.run_test(list(words), options.given(values), environ)
+    launch.exit_like(status)

@@ -1,0 +1,42 @@
+"""`accelshard merge-durations`."""
+
+from pathlib import Path
+
+import click
+
+from accelshard.errors import Error, counted, say
+from accelshard.run import durations
+
+
+@click.command("merge-durations")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default=durations.FILE_NAME,
+    show_default=True,
+    help="The durations file to update.",
+)
+@click.argument("sources", nargs=-1, type=click.Path(exists=True, path_type=Path))
+def command(output: Path, sources: tuple[Path, ...]) -> None:
+    """Merge the durations that shards recorded into one file.
+
+    SOURCES are files, or directories to search. With none, the parts beside the output file
+    are merged and then removed.
+
+    \b
+    Examples:
+      accelshard merge-durations
+      accelshard merge-durations bazel-testlogs/tests
+    """
+    if not output.name:
+        raise Error("--output is empty; give a file's name")
+    beside = [] if sources else durations.parts_beside(output)
+    parts = [part for source in sources or beside for part in durations.read_parts(source)]
+    if not parts:
+        raise Error("found no recorded durations; run the shards with --accelshard-store-durations")
+    recorded = {case: seconds for part in parts for case, seconds in part.items()}
+    durations.update(output, recorded)
+    for path in beside:
+        path.unlink()
+    say(f"merged {counted(len(recorded), 'case')} from {counted(len(parts), 'file')} into {output}")

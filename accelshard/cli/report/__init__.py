@@ -1,0 +1,90 @@
+"""`accelshard report`."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from datetime import datetime
+
+import click
+
+from accelshard.cli import display
+from accelshard.cli.report import page
+from accelshard.cli.report.summary import Summary
+from accelshard.errors import Error, printable
+from accelshard.pool import history
+from accelshard.statedir import StateDir
+
+_UNITS = {
+    spelling: seconds
+    for seconds, spellings in {
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
+
+
+@click.command("report")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "markdown", "json", "html"], case_sensitive=False),
+    default="text",
+    show_default=True,
+)
+@click.option("--since", metavar="WHEN", help="Start here: 30m, 2h, 1d, or 2026-01-31 09:00.")
+def command(form: str, since: str | None) -> None:
+    """Show where this host's device time went.
+
+    \b
+    Examples:
+      accelshard report --since 2h
+      accelshard report --format markdown >> "$GITHUB_STEP_SUMMARY"
+      accelshard report --format html > timeline.html
+    """
+    start = _moment(since) if since is not None else 0
+    runs = [run for run in history.read(StateDir(dict(os.environ))) if run.ended >= start]
+    summary = Summary(runs, start)
+    if form == "json":
+        click.echo(json.dumps(summary.document(), indent=2))
+    elif form == "html":
+        click.echo(page.render(summary))
+    elif form == "markdown":
+        click.echo(_markdown(summary))
+    else:
+        console = display.console()
+        click.echo(summary.headline())
+        for title, headings, rows in summary.tables():
+            console.print(f"\n{title}", style="bold")
+            console.print(display.table(headings, rows))
+
+
+def _moment(text: str) -> float:
+    ago = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([a-z]+)(?: ago)?", text.strip().lower())
+    if ago and ago[2] in _UNITS:
+        return time.time() - float(ago[1]) * _UNITS[ago[2]]
+    try:
+        return datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00")).timestamp()
+    except (ValueError, OverflowError):
+        raise Error(
+            f"--since: {text!r} is not valid; give an age such as 30m, 2h or 1d, or a date with "
+            "the year first, as in 2026-01-31 or 2026-01-31 09:00"
+        ) from None
+
+
+def _markdown(summary: Summary) -> str:
+    def line(cells: tuple[object, ...]) -> str:
+        escaped = (re.sub(r"([\\`*_\[\]<>|&~$@#])", r"\\\1", printable(str(c))) for c in cells)
+        return f"| {' | '.join(escaped)} |"
+
+    lines = ["## accelshard report", "", summary.headline()]
+    for title, headings, rows in summary.tables():
+        lines += ["", f"### {title}", "", line(headings), "|---" * len(headings) + "|"]
+        lines += map(line, rows)
+    return "\n".join(lines)

@@ -1,0 +1,134 @@
+"""The figures of a report, whatever its format."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from datetime import datetime
+
+from accelshard.cli.display import duration
+from accelshard.errors import counted, outcome
+from accelshard.pool.history import Run
+from accelshard.pool.request import WHOLE
+
+Table = tuple[str, tuple[str, ...], list[tuple[object, ...]]]
+_TOP = 10
+
+
+@dataclass
+class Use:
+    """One device over the window."""
+
+    id: str
+    name: str
+    runs: int = 0
+    failures: int = 0
+    busy_seconds: float = 0  # with any lease
+    leased_seconds: float = 0  # each weighted by its share
+
+
+def clock(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M:%S}"
+
+
+def _natural(text: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), text)
+
+
+class Summary:
+    def __init__(self, runs: list[Run], since: float) -> None:
+        """`runs` are in the order in which they started."""
+        self.runs = runs
+        self.start = max(since, runs[0].started) if runs else 0
+        self.end = max((run.ended for run in runs), default=0)
+        self.span = max(self.end - self.start, 1e-3)
+        self.waited = sum(run.waited for run in runs)
+        self.failures = sum(bool(run.status) for run in runs)
+        uses: dict[str, Use] = {}
+        busy_until: dict[str, float] = {}
+        for run in runs:
+            started = max(run.started, self.start)
+            for (device, share), title in zip(run.shares.items(), run.titles, strict=True):
+                use = uses.setdefault(device, Use(device, title + " (simulated)" * run.simulated))
+                use.runs += 1
+                use.failures += bool(run.status)
+                use.leased_seconds += (run.ended - started) * int(share) / WHOLE
+                use.busy_seconds += max(0, run.ended - max(started, busy_until.get(device, 0)))
+                busy_until[device] = max(run.ended, busy_until.get(device, 0))
+        self.uses = sorted(uses.values(), key=lambda use: _natural(use.name))
+        self.slowest = self._top(lambda run: run.ended - run.started)
+        self.longest_waiting = self._top(lambda run: run.waited if run.waited >= 0.1 else 0)
+        self.leaking = self._top(lambda run: run.leaks)
+
+    def _top(self, measure: Callable[[Run], float]) -> list[Run]:
+        return sorted(filter(measure, self.runs), key=measure, reverse=True)[:_TOP]
+
+    def headline(self) -> str:
+        if not self.runs:
+            return "No runs were recorded in this window."
+        return (
+            f"{counted(len(self.runs), 'run')} in {duration(self.span)} from {clock(self.start)}: "
+            f"{self.failures} failed, and {duration(self.waited)} went to waiting."
+        )
+
+    def tables(self) -> Iterator[Table]:
+        if self.uses:
+            rows: list[tuple[object, ...]] = [
+                (
+                    u.name,
+                    f"{u.busy_seconds / self.span:.0%}",
+                    f"{u.leased_seconds / self.span:.0%}",
+                    u.runs,
+                    u.failures,
+                )
+                for u in self.uses
+            ]
+            yield "Devices", ("Device", "Busy", "Leased", "Runs", "Failed"), rows
+        for title, runs in (
+            ("Slowest", self.slowest),
+            ("Longest waits", self.longest_waiting),
+            ("Leaked processes", self.leaking),
+        ):
+            if runs:
+                rows = [
+                    (
+                        r.label,
+                        duration(r.ended - r.started),
+                        duration(r.waited),
+                        len(r.shares),
+                        r.leaks,
+                        outcome(r.status),
+                    )
+                    for r in runs
+                ]
+                yield title, ("Test", "Ran", "Waited", "Devices", "Leaks", "Result"), rows
+
+    def document(self) -> dict[str, object]:
+        def described(runs: list[Run]) -> list[dict[str, object]]:
+            return [
+                {
+                    "label": run.label,
+                    "started": run.started,
+                    "seconds": run.ended - run.started,
+                    "waited_seconds": run.waited,
+                    "status": run.status,
+                    "leaks": run.leaks,
+                    "devices": list(run.shares),
+                    "simulated": run.simulated,
+                }
+                for run in runs
+            ]
+
+        return {
+            "version": 1,
+            "start": self.start,
+            "end": self.end,
+            "failures": self.failures,
+            "waited_seconds": self.waited,
+            "devices": [asdict(use) for use in self.uses],
+            "slowest": described(self.slowest),
+            "longest_waiting": described(self.longest_waiting),
+            "leaking": described(self.leaking),
+            "runs": described(self.runs),
+        }

@@ -1,0 +1,134 @@
+"""`accelshard status`."""
+
+from __future__ import annotations
+
+import json
+import pwd
+import signal
+import time
+from contextlib import suppress
+from typing import Any
+
+import click
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from accelshard.cli import display, options
+from accelshard.cli.devices import notes
+from accelshard.errors import Error
+from accelshard.pool.ledger import LEASE, TICKET, Entry, pid_namespace, total_loads
+from accelshard.pool.pool import Pool
+from accelshard.pool.request import WHOLE
+
+_BAR_WIDTH = 20
+
+
+@click.command("status")
+@options.as_json
+@click.option("--watch", is_flag=True, help="Keep the view up to date until Ctrl-C.")
+@options.settings("simulate")
+def command(as_json: bool, watch: bool, **values: Any) -> None:
+    """Show who holds which device, and who waits.
+
+    \b
+    Examples:
+      accelshard status --watch
+      accelshard status --json
+    """
+    pool = options.pool_for(values)
+    console = display.console()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # to give the terminal back
+    with suppress(KeyboardInterrupt):
+        if watch and console.is_terminal and not as_json:
+            with Live(console=console, screen=True, auto_refresh=False) as live:
+                while True:
+                    live.update(_view(pool), refresh=True)
+                    time.sleep(1)
+        while True:
+            if as_json:
+                click.echo(json.dumps(_document(pool), indent=None if watch else 2))
+            else:
+                console.print(_view(pool))
+            if not watch:
+                return
+            time.sleep(1)
+
+
+def _entries(pool: Pool) -> tuple[list[Entry], list[Entry]]:
+    pool.ledger.state.reattach()
+    return list(pool.ledger.live(LEASE).values()), list(pool.ledger.live(TICKET).values())
+
+
+def _document(pool: Pool) -> dict[str, object]:
+    def describe(entry: Entry) -> dict[str, object]:
+        return {
+            "label": entry.label,
+            "user": _user(entry),
+            "pid": entry.pid,
+            "since": entry.since,
+            "gpus": entry.count,
+            "devices": list(entry.shares),
+            "share": _share(entry),
+            "simulated": entry.simulated,
+        }
+
+    leases, tickets = _entries(pool)
+    return {"version": 1, "leases": [*map(describe, leases)], "waiting": [*map(describe, tickets)]}
+
+
+def _view(pool: Pool) -> RenderableType:
+    leases, tickets = _entries(pool)
+    parts: list[RenderableType] = []
+    try:
+        devices = pool.devices()
+    except Error as error:  # who holds what matters most just when the driver is in trouble
+        devices = []
+        parts.append(Text(f"Devices unknown: {error}\n"))
+    loads = total_loads(leases, [device.id for device in devices])
+    if devices:
+        rows = [(d.title, d.name, _bar(loads.get(d.id, 0) / WHOLE), notes(d)) for d in devices]
+        parts += [display.table(("device", "name", "leased", "notes"), rows), ""]
+    titles = {device.id: device.title for device in devices}
+
+    def row(entry: Entry, devices: object) -> tuple[object, ...]:
+        label = entry.label + " (simulated)" * entry.simulated
+        age = display.duration(max(0, time.time() - entry.since))
+        return (label, devices, f"{_share(entry):.0%}", _user(entry), _process(entry), age)
+
+    columns = ("devices", "share", "user", "process", "for")
+    held = [row(entry, ", ".join(titles.get(d, d) for d in entry.shares)) for entry in leases]
+    parts.append(display.table(("holder", *columns), held) if held else "No leases.")
+    if tickets:
+        parts += ["", display.table(("waiting", *columns), [row(t, t.count) for t in tickets])]
+    return Group(*parts)
+
+
+def _share(entry: Entry) -> float:
+    return max(map(int, entry.shares.values()), default=WHOLE) / WHOLE
+
+
+def _bar(load: float) -> str:
+    filled = min(_BAR_WIDTH, round(load * _BAR_WIDTH + 0.499))
+    return f"{'#' * filled:.<{_BAR_WIDTH}} {load:4.0%}"
+
+
+def _user(entry: Entry) -> str:
+    try:
+        return pwd.getpwuid(entry.uid).pw_name
+    except KeyError:
+        return str(entry.uid)
+
+
+def _process(entry: Entry) -> str:
+    if entry.pid_namespace != pid_namespace():
+        return "in a sandbox or container"
+    try:
+        import psutil  # compiled, so the Bazel module does not carry it
+    except ImportError:
+        return str(entry.pid)
+    try:
+        stopped = psutil.Process(entry.pid).status() == psutil.STATUS_STOPPED
+    except (psutil.Error, ValueError, OverflowError):
+        return f"{entry.pid} (gone; its test runs on)"
+    return f"{entry.pid}{' (stopped)' * stopped}"
