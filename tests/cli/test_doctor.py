@@ -1,0 +1,99 @@
+"""`accelshard doctor`."""
+
+import pytest
+
+from support.stand_ins import LOST
+
+
+def findings(machine, **variables):
+    """The exit status, and everything that is not "ok"."""
+    result = machine.run("doctor", **variables)
+    assert result.stderr == ""
+    lines = [line for line in result.stdout.splitlines() if not line.startswith("ok")]
+    assert all("fix: " in line for line in lines[1::2])
+    return result.returncode, "\n".join(lines)
+
+
+@pytest.fixture
+def project(machine):
+    machine.nvidia({}, {})
+    machine.env["ACCELSHARD_BAZEL"] = "true"
+    machine.write("MODULE.bazel", "")
+    machine.write("accelshard.toml", "[[exclude]]\ntargets = ['//a']\nreason = 'r'")
+    machine.write(".bazelrc", "try-import %workspace%/accelshard.bazelrc\n")
+    machine.ok("bazelrc", "-o", "accelshard.bazelrc", "--tags=-no_oss", "--preset=jax")
+    return machine
+
+
+def test_a_sound_workspace_has_no_findings(project):
+    assert "bazel:" not in findings(project)[1]
+    assert project.run("doctor").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("test:single_gpu --test_tag_filters=gpu", 1, "overrides the --test_tag_filters"),
+        ("test:multi_gpu --test_env=A=b", 1, "also defines multi_gpu"),
+        ("test:ci --config=cpu --keep_going", 1, "follows our excluded targets"),
+        ("build:asan --run_under //tools:asan", 0, "sets --run_under for config asan"),
+        ("test --run_under=build/parallel_gpu_execute.sh", 0, "accelshard replaces it"),
+        ("test --run_under=accelshard", 1, "not found on the PATH that Bazel gives tests"),
+        ("test \\\n --local_test_jobs=65", 0, "65 tests at once on 64 slots"),
+        ("build --sandbox_tmpfs_path=/dev/shm", 1, "its own /dev/shm"),
+        ("build '--sandbox_tmpfs_path=/dev/shm", 1, "its own /dev/shm"),
+    ],
+)
+def test_flags_that_work_against_ours_are_found(project, line, status, words):
+    with (project.cwd / ".bazelrc").open("a") as rc:
+        rc.write(line)
+    found_status, text = findings(project)
+    assert found_status == status
+    assert words in text
+
+
+def test_an_import_that_depends_on_bazels_version_is_followed(project):
+    project.write(".bazelrc", "try-import-if-bazel-version >=9.0.0 %workspace%/accelshard.bazelrc")
+    assert "bazel:" not in findings(project)[1]
+
+
+def test_a_generated_file_that_is_stale_or_not_imported(project):
+    project.nvidia({})
+    project.write(".bazelrc", "")
+    status, text = findings(project)
+    assert status == 1
+    assert "is stale" in text
+    assert "no rc file imports" in text
+
+
+@pytest.mark.parametrize(
+    ("gpus", "driver", "variables", "status", "words"),
+    [
+        ([{}], {"init": 18}, {}, 1, "version mismatch"),
+        ([{"failing": LOST}, {}], {}, {}, 0, "GPU is lost"),
+        ([{"failing": LOST}], {}, {}, 1, "GPU is lost"),
+        ([{"used": 70000}], {}, {}, 0, "outside the pool"),
+        ([{}], {}, {"CUDA_VISIBLE_DEVICES": "4"}, 0, "hides every device"),
+        ([{}], {}, {"ACCELSHARD_GPU": "2"}, 0, "did you mean ACCELSHARD_GPUS"),
+        ([{}], {}, {"ACCELSHARD_GPUS": "many"}, 1, "'many' is not valid"),
+        ([{}], {}, {"ACCELSHARD_STATE_DIR": "/proc/leases"}, 1, "cannot keep leases"),
+    ],
+)
+def test_problems_of_the_host(machine, gpus, driver, variables, status, words):
+    machine.nvidia(*gpus, **driver)
+    found_status, text = findings(machine, **variables)
+    assert found_status == status
+    assert words in text
+
+
+def test_a_bad_configuration_is_reported_once(project):
+    project.write("accelshard.toml", "job = 3")
+    status, text = findings(project)
+    assert (status, text.count("unknown key 'job'")) == (1, 1)
+
+
+def test_a_containers_own_shared_memory_is_pointed_out_with_the_mount_to_add(machine, as_root):
+    del machine.env["ACCELSHARD_STATE_DIR"]
+    script = "mount -t tmpfs shm /dev/shm && accelshard doctor"
+    output = machine.call("unshare", "--mount", "sh", "-c", script).stdout
+    assert "-v /dev/shm/accelshard:/dev/shm/accelshard" in output

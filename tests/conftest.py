@@ -1,0 +1,73 @@
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support import bazel, stand_ins
+from support.machine import Machine
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# `nohup` and a shell's `&` ignore these, and the processes under test would inherit that.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    if not shutil.which("cc"):
+        bazel.unavailable("the stand-in drivers need a C compiler")
+    return stand_ins.compile_libraries(tmp_path_factory.mktemp("libraries"))
+
+
+@pytest.fixture
+def machine(tmp_path, request):
+    """A host with no accelerators and a pool of its own."""
+    # Where the default is, and one that Bazel's sandbox shares.
+    state = Path(tempfile.mkdtemp(prefix="accelshard-test-", dir="/dev/shm"))
+    state.chmod(0o777)
+    machine = Machine(tmp_path, state / "state", lambda: request.getfixturevalue("libraries"))
+    yield machine
+    machine.stop_all()
+    shutil.rmtree(state)
+
+
+@pytest.fixture(scope="session")
+def googletest(tmp_path_factory):
+    binary = tmp_path_factory.mktemp("googletest") / "sort_test"
+    source = Path(__file__).parent / "support/sort_test.cc"
+    if not (shutil.which("g++") and Path("/usr/include/gtest").is_dir()):
+        bazel.unavailable("g++ and googletest (Debian: libgtest-dev) are not installed")
+    subprocess.run(["g++", source, "-o", binary, "-lgtest_main", "-lgtest", "-pthread"], check=True)
+    return binary
+
+
+@pytest.fixture(scope="session", params=bazel.VERSIONS)
+def bazel_version(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def bazel_servers(bazel_version):
+    servers = bazel.Servers(bazel_version)
+    yield servers
+    servers.shut_down()
+
+
+@pytest.fixture
+def workspace(bazel_servers, machine):
+    """An empty workspace, which is the machine's working directory."""
+    return bazel_servers.workspace(machine)
+
+
+@pytest.fixture
+def as_root():
+    if os.geteuid() or subprocess.run(["unshare", "--mount", "true"]).returncode:
+        pytest.skip("needs root, for other users and for mounts")

@@ -1,0 +1,106 @@
+"""Discovery as a whole: sharing, failure, health, and simulation."""
+
+import shutil
+
+import pytest
+
+from support import sysfs
+from support.machine import PATIENCE, assert_refused, eventually
+from support.stand_ins import LOST
+
+
+def test_a_host_with_no_accelerator_runs_on_the_cpu_and_says_so(machine):
+    result = machine.run("--exclusive", "/bin/echo", "ran")
+    assert (result.returncode, result.stdout) == (0, "ran\n")
+    assert "running on the CPU" in result.stderr
+    assert machine.devices() == []
+    assert_refused(machine.run("--gpus", "1", "/bin/echo"), "no accelerator")
+
+
+@pytest.mark.parametrize(
+    ("driver", "words"),
+    [({"init": 18}, "version mismatch"), ({"init": 9}, "Not Loaded"), ({"crash": 1}, "last words")],
+)
+def test_a_broken_driver_is_an_error_in_its_own_words(machine, driver, words):
+    machine.nvidia({}, **driver)
+    assert_refused(machine.run("/bin/echo"), words)
+    assert machine.mask("--gpus", "0") == ""
+    machine.nvidia({})
+    assert machine.mask() == "0"
+
+
+def test_device_nodes_without_their_library_are_an_error(machine):
+    sysfs.put(machine.sysroot / "dev/nvidia0")
+    assert_refused(machine.run("/bin/echo"), "LD_LIBRARY_PATH")
+
+
+def test_a_hung_driver_is_given_up_on_once_for_everyone(machine):
+    machine.nvidia({}, hang=1)
+    for wrapper in [machine.start("/bin/echo") for _ in range(3)]:
+        assert wrapper.wait(PATIENCE) == 125
+        assert b"did not answer in 20 s" in wrapper.stderr.read()
+    assert machine.discoveries() == 1
+
+
+def test_64_wrappers_starting_together_cause_one_discovery(machine):
+    machine.nvidia({}, {})
+    wrappers = [machine.start("/bin/true") for _ in range(64)]
+    assert [wrapper.wait(PATIENCE) for wrapper in wrappers] == [0] * 64
+    assert machine.discoveries() == 1
+
+
+def test_a_gpu_that_dies_under_a_test_gets_no_more(machine):
+    uuids = machine.nvidia({}, {})
+    assert machine.mask() == "0"
+    machine.nvidia({"no_handle": LOST}, {})
+    assert machine.run("/bin/false").returncode == 1
+    assert machine.mask() == uuids[1]
+
+
+def test_many_failures_cause_few_health_checks_yet_a_death_is_noticed(machine):
+    uuids = machine.nvidia({}, {})
+    wrappers = [machine.start("/bin/false") for _ in range(40)]
+    assert {wrapper.wait(PATIENCE) for wrapper in wrappers} == {1}
+    assert machine.discoveries() < 15
+    machine.nvidia({"failing": LOST}, {})
+    machine.run("/bin/false")
+    eventually(lambda: machine.mask() == uuids[1])
+
+
+def test_waiters_fail_when_their_request_can_no_longer_fit(machine):
+    machine.nvidia({}, {})
+    machine.hold("--gpus", "2", "--exclusive")
+    first, second = machine.request().queued(), machine.request("--gpus", "2").queued()
+    machine.nvidia({}, {"remap_failed": 1})
+    machine.devices()
+    assert second.process.wait(PATIENCE) == 125
+    assert b"row remapping has failed" in second.process.stderr.read()
+    assert first.process.poll() is None
+
+
+def test_with_every_gpu_bad_tests_fail_and_do_not_move_to_the_cpu(machine):
+    machine.nvidia({"failing": LOST}, {"mode": 2})
+    assert_refused(machine.run("/bin/echo"), "GPU is lost", "Prohibited")
+    assert_refused(machine.run("tags"), "GPU is lost")
+
+
+def test_a_last_device_that_vanishes_mid_run_does_not_mean_the_cpu(machine):
+    sysfs.kfd(machine.sysroot, {})
+    machine.ok("/bin/true")
+    shutil.rmtree(machine.sysroot / sysfs.TOPOLOGY / "nodes/1")
+    machine.run("/bin/false")
+    assert_refused(machine.run("/bin/echo"), "no longer lists")
+
+
+def test_simulated_devices_are_marked_everywhere(machine):
+    machine.simulate(" 2 X H100, l4")
+    assert [(d["arch"], d["slots"], d["simulated"]) for d in machine.devices()] == [
+        ("sm90", 32, True),
+        ("sm90", 32, True),
+        ("sm89", 11, True),
+    ]
+    assert "simulated" in machine.run("/bin/true").stderr
+    machine.hold()
+    assert machine.status()["leases"][0]["simulated"]
+    for command in ("devices", "status", "report", "doctor"):
+        assert "simulated" in machine.ok(command)

@@ -1,0 +1,140 @@
+"""On a host with a real NVIDIA GPU, PyTorch and JAX. Skipped anywhere else."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.machine import PATIENCE, read_line
+
+pytestmark = pytest.mark.skipif(
+    not (Path("/dev/nvidiactl").exists() and all(map(importlib.util.find_spec, ("torch", "jax")))),
+    reason="needs an NVIDIA GPU, PyTorch and JAX",
+)
+
+TORCH = """
+import torch
+assert torch.ones(8, device="cuda").sum().item() == 8
+print(torch.cuda.device_count(), torch.cuda.get_device_properties(0).uuid, flush=True)
+"""
+JAX = """
+import jax
+assert jax.numpy.ones(8).sum() == 8
+[device] = jax.devices("gpu")
+stats = device.memory_stats()
+print(stats["bytes_limit"], stats["pool_bytes"], flush=True)
+"""
+COUNT = """
+import ctypes
+cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+cuda.cuInit(0), cuda.cuDeviceGetCount(ctypes.byref(count))
+print(count.value)
+"""
+MASKS = (
+    "|0| 0|0 |0,|0,1|1,0|0,0|-1|0,-1|0x|00|+0|-0|a,0|,0|0.5|all|GPU-|{whole}|{upper}|"
+    "{lower}|{bare}|{short}|{whole},0|0,{whole}| {whole}|{whole} |"
+    "{whole}x|{whole},{whole}|GPU-{digits}"
+)
+CUPY = "import cupy; a = cupy.ones(1 << 30, 'int8'); print('fits'); cupy.ones(2 << 30, 'int8')"
+STAY = "import sys; sys.stdin.read()"
+
+
+@pytest.fixture
+def host(machine):
+    machine.env = os.environ | {"ACCELSHARD_STATE_DIR": str(machine.state)}
+    machine.env.pop("XLA_PYTHON_CLIENT_PREALLOCATE", None)
+    return machine
+
+
+def test_devices_agree_with_nvidia_smi(host):
+    query = ["--query-gpu=uuid,name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
+    rows = subprocess.check_output(["nvidia-smi", *query], text=True).splitlines()
+    assert rows == [
+        f"{d['id']}, {d['name']}, {d['memory_bytes'] >> 20}, {int(d['arch'][2:]) / 10}"
+        for d in host.devices()
+    ]
+
+
+@pytest.mark.parametrize("mask", MASKS.split("|"))
+def test_a_mask_shows_as_many_devices_as_the_driver_counts(host, mask):
+    uuid = host.devices()[0]["id"]
+    forms = {"whole": uuid, "upper": uuid.upper(), "lower": uuid.lower(), "bare": uuid[4:]}
+    mask = mask.format(**forms, short=uuid[:8], digits=uuid[4:].replace("-", ""))
+    host.env["CUDA_VISIBLE_DEVICES"] = mask
+    counted = host.call(sys.executable, "-c", COUNT).stdout
+    assert sum(device["usable"] for device in host.devices()) == int(counted)
+
+
+@pytest.mark.parametrize("ids", ["auto", "uuid"])
+def test_pytorch_sees_exactly_the_leased_gpu(host, ids):
+    output = host.ok("exec", "--ids", ids, "--", sys.executable, "-c", TORCH)
+    assert output.split() == ["1", host.runs()[0]["devices"][0].removeprefix("GPU-")]
+
+
+def test_no_lease_shows_no_gpu(host):
+    code = "import torch; print(torch.cuda.is_available())"
+    assert host.ok("exec", "--gpus", "0", "--", sys.executable, "-c", code) == "False\n"
+
+
+def test_jax_and_pytorch_share_a_gpu_and_the_next_test_waits(host):
+    host.env |= {"ACCELSHARD_SLOTS_PER_DEVICE": "6", "CUDA_VISIBLE_DEVICES": "0"}
+    tests = [host.start("exec", "--", sys.executable, "-c", c + STAY) for c in (JAX, TORCH) * 3]
+    lines = [read_line(test.stdout).split() for test in tests]
+    assert all(int(pool_bytes) < 1 << 30 for _, pool_bytes in lines[::2])
+    assert [count for count, _ in lines[1::2]] == ["1"] * 3
+    waiter = host.request().queued()
+    tests[0].stdin.close()
+    assert tests[0].wait(PATIENCE) == 0
+    waiter.granted()
+
+
+def test_memory_caps_jax(host):
+    code = JAX + "jax.numpy.ones(6 << 30, 'int8').block_until_ready()"
+    result = host.run("exec", "--memory", "4GiB", "--", sys.executable, "-c", code)
+    assert int(result.stdout.split()[0]) == pytest.approx(4 << 30, rel=0.05)
+    assert "RESOURCE_EXHAUSTED" in result.stderr
+
+
+def test_memory_caps_cupy(host):
+    pytest.importorskip("cupy")
+    result = host.run("exec", "--memory", "2GiB", "--", sys.executable, "-c", CUPY)
+    assert result.stdout == "fits\n"
+    assert "OutOfMemoryError" in result.stderr
+
+
+def test_a_leaked_process_has_left_the_gpu_when_the_lease_ends(host):
+    fill = "import torch, time; x = torch.ones(8 << 30, dtype=torch.int8, device='cuda')"
+    script = f'(setsid "$0" -c "{fill}; print(flush=True); time.sleep(600)" &) | head -n 1'
+    assert "leaked" in host.run("exec", "--", "sh", "-c", script, sys.executable).stderr
+    query = ["--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=0"]
+    assert json.loads(subprocess.check_output(["nvidia-smi", *query])) < 1024
+
+
+def test_a_gpu_filled_from_outside_is_noticed(host):
+    fill = "import torch; x = torch.empty(torch.cuda.mem_get_info()[0] // 5, device='cuda');"
+    outsider = host.spawn(sys.executable, "-c", fill + "print('full', flush=True);" + STAY)
+    assert read_line(outsider.stdout) == "full"
+    assert "mostly filled" in host.ok("devices")
+
+
+def test_xdist_workers_each_compute_on_the_gpu(host):
+    host.write(
+        "test_gpu.py",
+        """
+        import pytest, torch
+
+        @pytest.mark.accelerator(vendor="nvidia", min_capability="6.0")
+        @pytest.mark.parametrize("n", range(16))
+        def test_sum(n, accelerators):
+            assert torch.ones(n, device="cuda").sum() == n
+            assert accelerators[0].id.endswith(str(torch.cuda.get_device_properties(0).uuid))
+        """,
+    )
+    options = ["--slots-per-device", "4", "--", sys.executable, "-m", "pytest", "-n", "6"]
+    output = host.ok("exec", *options, CUDA_VISIBLE_DEVICES="0")
+    assert "lowered to 4" in output
+    assert "16 passed" in output

@@ -1,0 +1,73 @@
+"""The marker, the fixture and excluded cases."""
+
+import pytest
+
+from support import suites
+from support.suites import cases_in
+
+MARKED = """
+import pytest
+
+@pytest.mark.accelerator(gpus=2)
+def test_pair(accelerators):
+    assert [(d.vendor, d.index) for d in accelerators] == [("nvidia", 0), ("nvidia", 1)]
+
+@pytest.mark.accelerator(vendor="amd")
+def test_rocm(): assert False
+
+@pytest.mark.accelerator(vendor="NVIDIA", min_capability="9.0")
+def test_hopper(): pass
+
+@pytest.mark.accelerator(min_capability=10.0)
+def test_blackwell(): assert False
+
+@pytest.mark.multiaccelerator
+def test_jax_style(): pass
+"""
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_cases_that_the_lease_cannot_serve_are_skipped_with_the_reason(machine, workers):
+    machine.simulate("2xh100").write("test_marked.py", MARKED)
+    output = machine.ok("exec", "--", "pytest", "-rs", "-n", workers)
+    for words in (
+        "needs 2 devices, and the lease has 1",
+        "not made by amd",
+        "below capability 10.0",
+    ):
+        assert words in output
+    assert "2 multi-device cases ran or skipped with one device" in output
+    output = machine.ok("exec", "--gpus", "2", "--", "pytest", "-n", workers)
+    assert "3 passed, 2 skipped" in output
+    assert "multi-device" not in output
+
+
+def test_on_the_cpu_every_marked_case_is_skipped(machine):
+    machine.write("test_marked.py", MARKED)
+    assert "1 passed, 4 skipped" in machine.ok("exec", "--", "pytest")
+
+
+def test_a_mistyped_marker_is_an_error_not_a_skip(machine):
+    machine.write("test_marked.py", MARKED.replace("gpus=2", "gpu=2"))
+    result = machine.run("exec", "--", "pytest")
+    assert result.returncode == 1
+    assert "takes only gpus=" in result.stdout
+
+
+def test_excluded_cases_are_skipped_with_their_reason(machine):
+    machine.simulate("1xh100").write("test_suite.py", suites.PYTEST_SUITE)
+    machine.write(
+        "accelshard.toml",
+        """
+        [[exclude]]
+        cases = ["TestSort.*", "test_plain[1]", "test_suite.test_plain[2]"]
+        reason = "known to hang"
+        [[exclude]]
+        cases = ["test_plain"]
+        when = { vendor = "amd" }
+        reason = "not here"
+        """,
+    )
+    output = machine.ok("exec", "--", "pytest", "-srs")
+    assert cases_in(output) == ["test_plain[0]", "test_plain[3]", "test_plain[4]"]
+    assert "excluded: known to hang" in output

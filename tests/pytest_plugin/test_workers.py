@@ -1,0 +1,128 @@
+"""xdist workers, each on its own lease."""
+
+import re
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from support import suites
+from support.machine import ACCELSHARD
+from support.workflows import run_steps
+
+CONFTEST = """
+import os
+if "PYTEST_XDIST_WORKER" in os.environ:
+    with open("seen", "a") as log:
+        print(os.getenv("ROCR_VISIBLE_DEVICES") or os.environ["CUDA_VISIBLE_DEVICES"], file=log)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _suite(machine):
+    machine.write("conftest.py", CONFTEST)
+    machine.write("test_suite.py", suites.PYTEST_SUITE)
+    machine.env["RAN"] = "ran"
+
+
+def workers(machine):
+    return Counter((machine.cwd / "seen").read_text().split())
+
+
+@pytest.mark.parametrize(
+    "command", [[ACCELSHARD, "exec", "--", "pytest"], ["pytest", "--accelshard"]]
+)
+def test_two_workers_on_each_device_as_a_conftest_sees_at_import(machine, command):
+    result = machine.simulate("4xh100", slots=2).call(*command, "-n", "8")
+    assert "7 passed" in result.stdout
+    assert workers(machine) == dict.fromkeys("0123", 2)
+    assert (machine.status()["leases"], len(machine.runs())) == ([], 8)
+
+
+def test_the_rocm_workflow(machine):
+    summary = machine.cwd / "summary.md"
+    machine.simulate("4xmi210").env["GITHUB_STEP_SUMMARY"] = str(summary)
+    run_steps(machine, "rocm_pytest.yml")
+    assert workers(machine) == dict.fromkeys("0123", 2)
+    assert "8 runs" in summary.read_text()
+
+
+def test_workers_are_lowered_to_the_leases_that_are_free(machine):
+    machine.simulate("4xh100").hold("--exclusive")
+    options = ["--slots-per-device", "1", "--", "pytest", "-n", "8"]
+    output = machine.ok("exec", *options, CUDA_VISIBLE_DEVICES="0,1,3")
+    assert "-n 8 lowered to 2" in output
+    assert "7 passed" in output
+    assert workers(machine) == {"1": 1, "3": 1}
+
+
+def test_a_crashed_workers_replacement_inherits_its_lease(machine):
+    machine.write(
+        "test_suite.py",
+        """
+        import os, pytest
+        @pytest.mark.parametrize("n", range(8))
+        def test_crash(n):
+            if os.environ["PYTEST_XDIST_WORKER"] == "gw1":
+                os._exit(1)
+        """,
+    )
+    result = machine.simulate("2xh100", slots=1).run("exec", "--", "pytest", "-n", "2")
+    assert "1 failed, 7 passed" in result.stdout
+    assert workers(machine) == {"0": 1, "1": 2}
+
+
+@pytest.mark.parametrize("configuration", ["", "jobs = 3", "jobs = 64"])
+def test_auto_is_the_job_count_of_the_bazelrc(machine, configuration):
+    machine.simulate("2xh100", slots=2).write("accelshard.toml", configuration)
+    jobs = re.search(r"single_gpu --local_test_jobs=(\d+)", machine.ok("bazelrc"))[1]
+    assert "lowered" not in machine.ok("exec", "--", "pytest", "-n", "auto")
+    assert workers(machine).total() == int(jobs)
+
+
+def test_auto_obeys_the_job_count_on_the_cpu_too(machine):
+    machine.write("accelshard.toml", "jobs = 3")
+    machine.ok("exec", "--gpus", "0", "--", "pytest", "-n", "auto")
+    assert (machine.cwd / "seen").read_text() == "\n" * 3
+
+
+def test_workers_of_a_nested_run_stay_within_the_parents_share(machine):
+    inner = ["accelshard", "exec", "--", "pytest", "-n", "3"]
+    machine.simulate("2xh100", slots=4)
+    assert "lowered to 2" in machine.ok("exec", "--memory", "50%", "--", *inner)
+    assert workers(machine) == {"0": 2}
+
+
+@pytest.mark.parametrize("wrapper", [[], ["accelshard", "exec", "--"]])
+def test_discovery_inside_pytest_imports_nothing_of_the_tests(machine, wrapper):
+    machine.nvidia({}, {})
+    machine.write("pynvml.py", "raise SystemExit('shadowed')")
+    forget = 'rm -f "$ACCELSHARD_STATE_DIR"/inventory.*; python -m pytest --accelshard -n 2'
+    assert "7 passed" in machine.call(*wrapper, "sh", "-c", forget).stdout
+    assert workers(machine) == {"0": 1, "1": 1}
+
+
+def test_merely_installing_the_plugin_changes_no_run(machine):
+    variables = {"TEST_TOTAL_SHARDS": "2", "TEST_SHARD_INDEX": "0", "XML_OUTPUT_FILE": "out.xml"}
+    assert "7 passed" in machine.simulate("1xh100").call("pytest", **variables).stdout
+    assert not machine.state.exists()
+    assert not (machine.cwd / "out.xml").exists()
+
+
+def test_the_plugin_reaches_a_python_that_lacks_accelshard(machine):
+    other = machine.folder / "other"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", other], check=True)
+    [site] = other.glob("lib/*/site-packages")
+    [ours] = {path.parent for path in map(type(site), pytest.__path__)}
+    wanted = (
+        "*pytest pytest-* pytest_xdist* xdist execnet pluggy* iniconfig packaging pygments py.py"
+    )
+    for pattern in f"{wanted} tomli exceptiongroup typing_extensions.py *mypyc*".split():
+        for path in ours.glob(pattern):
+            (site / path.name).symlink_to(path)
+    python = other / "bin/python"
+    assert machine.call(python, "-c", "import accelshard").returncode == 1
+    machine.nvidia({}, {})
+    machine.ok("exec", "--exclusive", "--", python, "-m", "pytest", "-n", "2", "-W", "error")
+    assert workers(machine) == {"0": 1, "1": 1}

@@ -1,0 +1,1 @@
+"""What the tests share: a pretend host, stand-in drivers, and a real Bazel."""

@@ -1,0 +1,107 @@
+"""Whatever a parser is given, it gives a result or a clear error."""
+
+import contextlib
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from accelshard.bazel.vocabulary import requirement_of
+from accelshard.devices.masks import apply_masks, mask_variables, write_masks
+from accelshard.devices.simulation import simulate
+from accelshard.devices.vendors.amd import parse_properties
+from accelshard.errors import Error
+from accelshard.pool.ledger import Entry
+from accelshard.pool.request import SETTINGS, WHOLE, Request, parse_setting
+from accelshard.rules import labels
+from accelshard.rules.globs import glob_matches, glob_regex
+from accelshard.rules.rules import Exclusion, Rules
+
+
+def near(*pieces):
+    """Text made mostly of a grammar's own pieces, which gets further than random text does."""
+    piece = st.sampled_from([*pieces, " ", "²", "٣", "9" * 5000]) | st.text(max_size=2)
+    return st.lists(piece, max_size=8).map("".join)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@given(text=near("0", "1", "10", ".", ",", "%", "GiB", "m", "x", "h100", "all", "sm", "-"))
+def test_settings(setting, text):
+    try:
+        request = Request(**parse_setting(setting, text, "SOURCE"))
+    except Error as error:
+        assert re.match(r"SOURCE: .* is not valid; (give|write|simulate)", str(error), re.S)  # noqa: PT017
+    else:
+        assert 0 <= request.memory_share <= WHOLE
+        assert request.wait >= 0
+        assert Request.decode(request.encode()) == request
+
+
+@pytest.mark.parametrize("spec", ["3xh100", "3xmi210", "4xv6e", "3xmax1100", "2xl4,2xmi210"])
+@given(
+    masks=st.dictionaries(
+        st.sampled_from(mask_variables()),
+        near("0", "1", "2", ",", "-", ".", "GPU-", "GPU-01", "0x"),
+    ),
+    ids=st.sampled_from(["auto", "index"]),
+)
+def test_a_mask_written_inside_any_masks_shows_only_its_device(spec, masks, ids):
+    devices = simulate(spec)
+    with contextlib.suppress(Error):
+        read = apply_masks(devices, masks)
+        assert sorted(device.id for device in read) == sorted(device.id for device in devices)
+        for device in (device for device in read if device.usable):
+            inner = masks | write_masks([device], devices, masks, ids)
+            assert [d.id for d in apply_masks(devices, inner) if d.usable] == [device.id]
+
+
+@given(near("//", "@", "@@", "a", "/", ":", "...", "*", "all"), near("//", "a", ":", "@@x+"))
+def test_labels(text, label):
+    try:
+        pattern = labels.normalize(text)
+    except ValueError:
+        return
+    assert labels.normalize(pattern) == pattern
+    assert pattern.isascii()
+    assert labels.matches(pattern, label) in (True, False)
+
+
+@given(st.text("ab.*?[]|(\\$", max_size=6), st.text("ab.[]|(\\$", max_size=6))
+def test_a_glob_and_its_regular_expression_agree(glob, name):
+    assert bool(re.search(glob_regex(glob), name)) == glob_matches(glob, name)
+
+
+@given(near("simd_count", "\n", "12", "-1"))
+def test_kfd_properties(text):
+    assert all(value >= 0 for value in parse_properties(text).values())
+
+
+@given(near("requires-gpu", "-sm", "90", "-only", ":", "2", "-amd"))
+def test_tags(text):
+    requirement = requirement_of(text)
+    assert requirement is None or requirement.gpus >= 0
+
+
+@given(near("format=1;", "uid=0;", "shares=", "a=", "5", ",", ";", "\\", "since=", "nan", "\n"))
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_ledger_entries(text):
+    shares = Entry.parse(f"{text}\n").shares_of(["device"])
+    assert shares
+    assert all(0 < share <= WHOLE for share in shares.values())
+
+
+@given(st.text(st.characters()))
+def test_any_label_survives_the_ledger(label):
+    entry = Entry(format=1, uid=0, label=label, shares={"a": "1"})
+    assert Entry.parse(entry.encode() + "\n") == entry
+
+
+@given(st.lists(st.text(min_size=1), min_size=1), st.text())
+def test_any_rule_survives_its_journey_as_printable_ascii(cases, reason):
+    rules = Rules()
+    rules.exclusions = [Exclusion(cases=tuple(cases), reason=reason)]
+    text = rules.encode()
+    assert text.isascii()
+    assert text.isprintable()
+    assert Rules.decode(text).exclusions == rules.exclusions
