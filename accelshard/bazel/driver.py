@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from accelshard.bazel import flags
+from accelshard.bazel import coverage, flags
 from accelshard.bazel.bazelrc import pattern_line
 from accelshard.bazel.events import Events
 from accelshard.bazel.host import Host
@@ -59,11 +59,14 @@ class Driver:
             return self._invoke(self._startup, [*self._options, _SELECT_NO_TEST])
         settings = [entry.partition("=") for entry in suite.values("test_env")]
         self._host = self._host.as_tests_see_it({k: v for k, equals, v in settings if equals})
+        self._options += coverage.filter_flags(answer.stderr)
         plan = Plan(self._host, suite.tests)
         for reason, labels in plan.left_out.items():
             say(f"left out {_some(labels)}: {reason}")
         statuses: list[int] = []
         results: dict[str, str] = {}
+        joins_coverage = "--collect_code_coverage" in suite.options and len(plan.batches) > 1
+        report = coverage.CombinedReport(suite) if joins_coverage else None
         for number, batch in enumerate(plan.batches, 1):
             results |= dict.fromkeys(batch.labels, "NO_STATUS")
             if _INTERRUPTED in statuses or (self._relay and self._relay.stopped_by):
@@ -71,6 +74,10 @@ class Driver:
             status, events = self._run_batch(suite, batch, number, len(plan.batches))
             statuses.append(status)
             results |= {label: events.results.get(label, "NO_STATUS") for label in batch.labels}
+            if report:
+                report.take_part()
+        if report:
+            report.write()
         _summarize(results, plan)
         if len(statuses) < len(plan.batches):
             return _INTERRUPTED
@@ -88,6 +95,7 @@ class Driver:
             "--build_tests_only",
             "--keep_going",
             "--bes_backend=",
+            "--ui_event_filters=+info",  # the default coverage filter is told nowhere else
             *(f"--{option}={self._folder / option}" for option in _REPORTS),
             *(f"--{option}=" for option in _EXECUTION_LOGS),  # Bazel allows only one
             f"--{_EVENTS}={path}",

@@ -11,6 +11,7 @@ from typing import Any
 class Events:
     def __init__(self, path: Path) -> None:
         self.workspace = ""
+        self.execution_root = ""
         self.is_complete = False
         self.options: list[str] = []  # with rc files and configs expanded
         self.patterns: list[str] = []
@@ -26,6 +27,8 @@ class Events:
         self.is_complete |= "finished" in event
         if "started" in event:
             self.workspace = event["started"].get("workspaceDirectory", "")
+        elif "workspaceInfo" in event:
+            self.execution_root = event["workspaceInfo"].get("localExecRoot", "")
         elif "optionsParsed" in event:
             self.options = event["optionsParsed"].get("cmdLine", [])
         elif kind == "pattern":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -111,6 +112,30 @@ def test_a_failure_stops_nothing_and_each_batch_has_its_own_files(workspace, mac
     assert len(list(workspace.path.glob("spawns*"))) == 2
     assert all(json.loads(path.read_text().splitlines()[0]) for path in files)
     assert (workspace.path / "bazel-bin/g.txt").exists()
+
+
+def test_coverage_spans_the_batches(workspace, machine):
+    # Bazel's own report generator is a download. This one lists the files that it is given.
+    workspace.build_file(
+        """genrule(name = "g", srcs = ["test.sh"], outs = ["generator"], cmd = "cp $< $@",
+            executable = True, visibility = ["//visibility:public"])
+        exports_files(["test.sh"])""",
+        'case $1 in --reports_file=*) cp "${1#*=}" "${2#*=}";; esac',
+    )
+    for package, tag in (("narrow", "gpu"), ("wide", "multi_gpu")):
+        machine.write(
+            f"{package}/BUILD",
+            f'load("//:macros.bzl", "test")\ntest("t", src = "//:test.sh", tags = ["{tag}"])',
+        )
+    options = [f"--coverage_{kind}_generator=//:g" for kind in ("report", "output")]
+    options += ["--combined_report=lcov", "--build_event_json_file=events.json"]
+    machine.simulate("2xh100")
+    for _ in ("fresh", "cached"):
+        machine.ok("bazel", "coverage", *options, "//narrow:t", "//wide:t")
+        report = (workspace.path / "bazel-out/_coverage/_coverage_report.dat").read_text()
+        assert re.findall(r"(\w+)/t/coverage.dat", report) == ["wide", "narrow"]
+    for batch in (1, 2):
+        assert "^//narrow[/:],^//wide[/:]" in (workspace.path / f"events.{batch}.json").read_text()
 
 
 @pytest.mark.parametrize("wrapper", ["env CHAINED=yes", "//:chain.sh"])
