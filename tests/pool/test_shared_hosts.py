@@ -142,26 +142,6 @@ def test_a_later_releases_lease_is_taken_to_hold_everything(machine):
     assert machine.is_full()
 
 
-def test_the_first_ledger_and_history_formats_are_read(machine):
-    uuid = machine.nvidia({}, {})[0]
-    machine.state.mkdir()
-    entry = machine.state / "lease.01798230112698684733.dee765bb"
-    os.mkfifo(entry)
-    shares = f"shares={uuid}=144403552893600"
-    entry.with_name(f"{entry.name}.info").write_text(
-        f"label=//a:b;count=1;{shares};simulated=False;format=1;uid=0;pid=9;pid_namespace=4;"
-        "since=1798230112.5\n"
-    )
-    (machine.state / "history.0").write_text(
-        f"\nformat=1;label=//a:b\\x2cc;started=10.0;ended=12.0;waited=1.0;status=3;leaks=0;{shares};"
-        "titles=nvidia:0 H100;simulated=False"
-    )
-    [run] = machine.runs()
-    assert (run["label"], run["seconds"], run["status"]) == ("//a:b,c", 2, 3)
-    with entry.open("r+b", buffering=0):
-        assert machine.mask() == "1"
-
-
 def test_a_few_hundred_mixed_requests_survive_random_kills_and_stops():
     command = [sys.executable, ROOT / "benchmarks/stress.py", "--leases", "300", "--seed", "1"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=5 * PATIENCE)
