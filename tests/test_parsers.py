@@ -1,10 +1,9 @@
 """Whatever a parser is given, it gives a result or a clear error."""
 
-import contextlib
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from accelshard.bazel.vocabulary import requirement_of
@@ -46,25 +45,65 @@ def test_settings(setting, text):
     ),
     ids=st.sampled_from(["auto", "index"]),
 )
+@example(masks={}, ids="auto")
+@example(masks={}, ids="index")
 def test_a_mask_written_inside_any_masks_shows_only_its_device(spec, masks, ids):
     devices = simulate(spec)
-    with contextlib.suppress(Error):
-        read = apply_masks(devices, masks)
-        assert sorted(device.id for device in read) == sorted(device.id for device in devices)
-        for device in (device for device in read if device.usable):
-            inner = masks | write_masks([device], devices, masks, ids)
-            assert [d.id for d in apply_masks(devices, inner) if d.usable] == [device.id]
+    # The one refusal that simulated devices can meet: MIG's old spelling.
+    assume("MIG-GPU-" not in masks.get("CUDA_VISIBLE_DEVICES", ""))
+    read = apply_masks(devices, masks)
+    assert sorted(device.id for device in read) == sorted(device.id for device in devices)
+    shown = [device for device in read if device.usable]
+    assert masks or shown == devices
+    for device in shown:
+        inner = masks | write_masks([device], devices, masks, ids)
+        assert [d.id for d in apply_masks(devices, inner) if d.usable] == [device.id]
+
+
+@pytest.mark.parametrize(
+    ("spec", "variable"),
+    [
+        ("3xh100", "CUDA_VISIBLE_DEVICES"),
+        ("3xmi210", "ROCR_VISIBLE_DEVICES"),
+        ("3xmi210", "HIP_VISIBLE_DEVICES"),
+        ("3xv6e", "TPU_VISIBLE_CHIPS"),
+        ("3xmax1100", "ZE_AFFINITY_MASK"),
+    ],
+)
+@given(indices=st.sets(st.integers(0, 2), min_size=1))
+def test_a_plain_mask_shows_the_devices_that_it_lists(spec, variable, indices):
+    read = apply_masks(simulate(spec), {variable: ",".join(map(str, indices))})
+    assert {device.index for device in read if device.usable} == indices
 
 
 @given(near("//", "@", "@@", "a", "/", ":", "...", "*", "all"), near("//", "a", ":", "@@x+"))
-def test_labels(text, label):
+@example("//a", "")
+def test_a_pattern_has_one_spelling_and_matches_only_labels(text, label):
     try:
         pattern = labels.normalize(text)
     except ValueError:
         return
     assert labels.normalize(pattern) == pattern
     assert pattern.isascii()
-    assert labels.matches(pattern, label) in (True, False)
+    assert "//" in label or not labels.matches(pattern, label)
+
+
+packages = st.lists(st.sampled_from(["a", "ab", "b"]), max_size=3)
+names = st.sampled_from(["a", "ab", "t"])
+
+
+@given(packages, names, packages, names)
+@example(["a"], "t", ["a"], "t")
+@example(["a"], "t", ["ab"], "t")
+def test_a_pattern_matches_the_labels_that_bazel_would(package, name, its_package, its_name):
+    label = f"//{'/'.join(its_package)}:{its_name}"
+    expected = {
+        f"//{'/'.join(package)}:{name}": (package, name) == (its_package, its_name),
+        f"//{'/'.join(package)}:all": package == its_package,
+        f"//{'/'.join([*package, '...'])}": package == its_package[: len(package)],
+        f"@other//{'/'.join([*package, '...'])}": False,
+    }
+    assert {text: labels.matches(labels.normalize(text), label) for text in expected} == expected
 
 
 @given(st.text("ab.*?[]|(\\$", max_size=6), st.text("ab.[]|(\\$", max_size=6))
