@@ -12,9 +12,14 @@ NOT_FOUND = 127
 class Error(Exception):
     """A problem that the user can fix. It is shown as one line; anything else is a bug."""
 
-    def __init__(self, message: str, status: int = FAILED) -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, fix: str, status: int = FAILED) -> None:
+        super().__init__(cause, fix, status)
+        self.cause = cause
+        self.fix = fix
         self.status = status
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.fix}"
 
 
 def printable(text: str) -> str:

@@ -21,7 +21,7 @@ _MAX_RECORD_BYTES = 1 << 18
 def state_path(environ: dict[str, str]) -> str:
     path = environ.get("ACCELSHARD_STATE_DIR", "").strip() or DEFAULT_PATH
     if not os.path.isabs(path):
-        raise Error(f"ACCELSHARD_STATE_DIR: {path!r} is relative; give an absolute path")
+        raise Error(f"ACCELSHARD_STATE_DIR: {path!r} is relative", "give an absolute path")
     return os.path.normpath(path)
 
 
@@ -48,8 +48,9 @@ class StateDir:
     def unusable(self, error: OSError) -> Error:
         cause = "it is a symbolic link" if os.path.islink(self.path) else error.strerror
         return Error(
-            f"cannot keep leases in {self.path}: {cause}; mend that, or point "
-            "ACCELSHARD_STATE_DIR at a local directory that every test on this host can write"
+            f"cannot keep leases in {self.path}: {cause}",
+            "mend that, or point ACCELSHARD_STATE_DIR at a local directory that "
+            "every test on this host can write",
         )
 
     def _open_directory(self) -> int:

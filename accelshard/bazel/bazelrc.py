@@ -46,7 +46,7 @@ class Recipe:
 
 def render(recipe: Recipe, host: Host) -> str:
     if not re.fullmatch(r"[\w.-]*", recipe.prefix, re.ASCII):
-        raise Error(f"--prefix: {recipe.prefix!r} is not valid; use letters, digits and _")
+        raise Error(f"--prefix: {recipe.prefix!r} is not valid", "use letters, digits and _")
     if host.choices.remote:  # the workers' description may have come from the environment
         settings = host.choices.settings | {"simulate": host.request.simulate}
         described = {key: text for key, text in settings.items() if text}
@@ -64,7 +64,9 @@ def render(recipe: Recipe, host: Host) -> str:
 def quote(word: str) -> str:
     """One word, as Bazel reads an rc file."""
     if not word.isprintable():
-        raise Error(f"a bazelrc cannot hold the line break or control character in {word!r}")
+        raise Error(
+            f"a bazelrc cannot hold the line break or control character in {word!r}", "remove it"
+        )
     if re.fullmatch(r"[\w@%+=:,./-]+", word, re.ASCII):
         return word
     return '"' + word.replace("\\", "\\\\").replace('"', '\\"') + '"'

@@ -35,7 +35,7 @@ class Driver:
     def __init__(self, host: Host, arguments: list[str], folder: Path) -> None:
         verb = next((n for n, word in enumerate(arguments) if word in ("test", "coverage")), None)
         if verb is None:
-            raise Error("say what Bazel should do, as in `accelshard bazel test //...`")
+            raise Error("Bazel was given nothing to test", "write `accelshard bazel test //...`")
         self._host = host
         self._folder = folder
         self._environ = launch.original_environment()
@@ -43,7 +43,9 @@ class Driver:
         try:
             self._bazel = launch.find_program(name, self._environ)
         except Error as error:
-            raise Error(f"{error}; install Bazel, or set ACCELSHARD_BAZEL", error.status) from None
+            raise Error(
+                error.cause, "install Bazel, or set ACCELSHARD_BAZEL", error.status
+            ) from None
         end = arguments.index("--") if "--" in arguments else len(arguments)
         self._startup, self._options = arguments[:verb], arguments[verb:end]
         self._tail = arguments[end + 1 :]

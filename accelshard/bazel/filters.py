@@ -28,7 +28,7 @@ def obstacle(host: Host, config: str) -> str:
 def tag_filter(host: Host, config: str | None) -> list[str]:
     """With no config: every test that the host can run."""
     if config and (reason := obstacle(host, config)):
-        raise Error(f"{config} {reason}; see `accelshard devices`")
+        raise Error(f"{config} {reason}", "see `accelshard devices`")
     own = host.tags
     if config == "multi_gpu":  # OR-ed in, a positive tag would admit single-GPU tests
         own = [tag for tag in own if tag.startswith("-")]
@@ -84,7 +84,7 @@ def _meets(host: Host, tag: str, devices: list[Device], width: int) -> bool:
 def _preset_filter(host: Host, config: str | None, devices: list[Device]) -> list[str]:
     kind = devices[0].vendor if devices else "cpu"
     if kind not in host.preset.selections:
-        raise Error(f"--preset {host.choices.preset} has no job for {kind} devices; leave it out")
+        raise Error(f"--preset {host.choices.preset} has no job for {kind} devices", "leave it out")
     selection = host.preset.selections[kind]
     judged = selection.judged.split()
     level = host.capability or min((device.capability for device in devices), default=0)

@@ -31,7 +31,7 @@ def wrapper_of(host: Host) -> str:
     if Path(sys.argv[0]).name != "__main__.py":
         script = sys.argv[0]
     if not script:
-        raise Error("Bazel needs the accelshard command; install the package with pip or pipx")
+        raise Error("Bazel needs the accelshard command", "install the package with pip or pipx")
     return os.path.abspath(script)
 
 
@@ -48,7 +48,7 @@ def split_words(run_under: str) -> list[str]:
     try:
         return shlex.split(run_under)
     except ValueError as error:
-        raise Error(f"cannot read the wrapper {run_under!r}: {error}") from None
+        raise Error(f"cannot read the wrapper {run_under!r}: {error}", "mend its quotes") from None
 
 
 def run_under_flag(host: Host, other: str = "") -> str:
@@ -60,7 +60,7 @@ def run_under_flag(host: Host, other: str = "") -> str:
     if not split_words(other)[0].startswith(("//", "@")):
         return f"--run_under={shlex.quote(wrapper)} exec -- {other}"
     if wrapper == LABEL:
-        raise Error(f"Bazel takes one label in --run_under, so {other} must be a command or path")
+        raise Error("Bazel takes one label in --run_under", f"give {other} as a command or path")
     return f"--run_under={other} {shlex.quote(wrapper)}"  # only the first word can be a label
 
 

@@ -50,12 +50,15 @@ class Host:
         if self.is_described:
             self.devices = [Device(id="worker", vendor="nvidia", arch=f"sm{self.capability}")]
         if self.capability and not any(device.capability for device in self.devices):
-            raise Error("--capability: these devices have no compute capability; leave it out")
+            raise Error("--capability: these devices have no compute capability", "leave it out")
 
     def _usable_devices(self) -> list[Device]:
         if self.choices.remote:
             if not (self.request.simulate or self.capability):
-                raise Error("--remote: describe the workers, as in --simulate 4xh100")
+                raise Error(
+                    "--remote: the workers are unknown",
+                    "describe the workers, as in --simulate 4xh100",
+                )
             return simulate(self.request.simulate) if self.request.simulate else []
         devices = Pool(self.request, self.environ).devices(fresh=True)
         if any(device.faulty for device in devices):

@@ -94,7 +94,7 @@ class Plan:
         try:
             demand = Demand(request, devices)
         except Error as error:
-            raise _LeftOutError(str(error)) from None
+            raise _LeftOutError(error.cause) from None
         if demand.count < 2 and set(tags) & set(MULTI_GPU_TAGS) and need.get("gpus") == "all":
             raise _LeftOutError(
                 "the test needs several devices, and this host or ACCELSHARD_GPUS gives 1"

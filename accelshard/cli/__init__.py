@@ -26,8 +26,9 @@ class _Commands(click.Group):
 
             [nearest] = difflib.get_close_matches(cmd_name, _COMMANDS.split(), 1) or ["--help"]
             raise Error(
-                f"no command {cmd_name!r}; try `accelshard {nearest}`, or run a program with "
-                f"`accelshard exec -- {cmd_name}`"
+                f"no command {cmd_name!r}",
+                f"try `accelshard {nearest}`, or run a program with "
+                f"`accelshard exec -- {cmd_name}`",
             )
         module = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}")
         command: click.Command = module.command
@@ -62,5 +63,5 @@ def main(arguments: list[str]) -> None:
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "accelshard"
         message = error.format_message().removesuffix(".")
-        raise Error(f"{message} (see `{command} --help`)") from None
+        raise Error(message, f"see `{command} --help`") from None
     sys.exit(status)

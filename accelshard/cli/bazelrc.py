@@ -40,7 +40,10 @@ def command(
       bazel test --config=single_gpu //...
     """
     if flags.is_old_script(run_under):
-        raise Error("--run-under: accelshard replaces that script, which would overwrite its mask")
+        raise Error(
+            "--run-under: accelshard replaces that script, which would overwrite its mask",
+            "leave it out",
+        )
     recipe = Recipe(options.choices(**values), prefix.strip(), run_under, not no_patterns)
     host = Host(recipe.choices, dict(os.environ))
     text = render(recipe, host)
@@ -57,8 +60,12 @@ def _write(path: Path, text: str) -> None:
     try:
         existing = path.read_text(errors="replace") if path.is_file() else ""
         if existing.strip() and not existing.startswith(HEADER):
-            raise Error(f"{path} was not written by accelshard; name a new file and try-import it")
+            raise Error(
+                f"{path} was not written by accelshard", "name a new file and try-import it"
+            )
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+        raise Error(
+            f"cannot write {path}: {error.strerror}", "mend that, or name another file"
+        ) from None

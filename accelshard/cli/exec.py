@@ -43,16 +43,16 @@ def command(
       accelshard exec --shards auto --junit-xml report.xml -- ./sort_test
     """
     if not words:
-        raise Error("give a command, as in `accelshard exec -- pytest`")
+        raise Error("there is nothing to run", "give a command, as in `accelshard exec -- pytest`")
     if words[0] in misplaced:
-        raise Error(f"options go after the command; see `accelshard {words[0]} --help`")
+        raise Error("options go after the command", f"see `accelshard {words[0]} --help`")
     environ = launch.original_environment()
     if shards is not None or shard is not None:
         from accelshard.cli.sharded import run_shards
 
         status = run_shards(list(words), options.given(values), environ, shards, shard, junit_xml)
     elif junit_xml:
-        raise Error("--junit-xml merges shards' results; add --shards N or --shard I/N")
+        raise Error("--junit-xml merges shards' results", "add --shards N or --shard I/N")
     else:
         status = wrapper.run_test(list(words), options.given(values), environ)
     launch.exit_like(status)

@@ -33,7 +33,7 @@ def run_shards(
     junit_xml: Path | None,
 ) -> int:
     if count is not None and position is not None:
-        raise Error("give --shards to run them all, or --shard to run one; not both")
+        raise Error("give --shards to run them all, or --shard to run one", "not both")
     with tempfile.TemporaryDirectory(prefix="accelshard-") as folder:
         stopped_by = 0
         if position is not None:
@@ -68,8 +68,8 @@ def _position(text: str) -> tuple[int, int]:
     numbers = re.fullmatch(r"(\d{1,9})/(\d{1,9})", "".join(text.split()))
     if not numbers or not int(numbers[1]) < int(numbers[2]) <= MAX_SHARDS:
         raise Error(
-            f"--shard: {text!r} is not valid; write I/N with I from 0 to N-1, as in 0/4, and N up "
-            f"to {MAX_SHARDS}"
+            f"--shard: {text!r} is not valid",
+            f"write I/N with I from 0 to N-1, as in 0/4, and N up to {MAX_SHARDS}",
         )
     return int(numbers[1]), int(numbers[2])
 
@@ -79,7 +79,7 @@ def _count(text: str, command: list[str], options: dict[str, str], environ: dict
     text = text.strip().lower()
     if text != "auto" and not (re.fullmatch(r"\d{1,9}", text) and 1 <= int(text) <= MAX_SHARDS):
         raise Error(
-            f"--shards: {text!r} is not valid; give a number from 1 to {MAX_SHARDS}, or auto"
+            f"--shards: {text!r} is not valid", f"give a number from 1 to {MAX_SHARDS}, or auto"
         )
     rules = rules_for_test(environ)
     request = settings.resolve(options, environ, rules)

@@ -23,6 +23,7 @@ class Device(Record):
     simulated: bool = False
     assumed: bool = False  # not detected: only the scripts' variables say that it exists
     reason: str = ""  # why it is left out
+    masked: bool = False  # left out only because the inherited mask hides it
     faulty: bool = False  # left out, yet its presence forbids falling back to the CPU
 
     @property

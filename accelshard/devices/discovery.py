@@ -1,5 +1,7 @@
 """Asking every vendor for its devices, in a child process: their libraries hang and crash."""
 
+from __future__ import annotations
+
 import os
 import subprocess
 import sys
@@ -7,13 +9,20 @@ import sys
 import accelshard
 from accelshard.devices.device import Device
 from accelshard.devices.vendors import vendor, vendor_names
-from accelshard.errors import FAILED, Error
+from accelshard.errors import Error
+from accelshard.record import Record
 
 TIME_LIMIT = 20
 _CHILD = (
     "import sys; _, sysroot, *paths = sys.argv; sys.path += paths; "
     "from accelshard.devices.discovery import report; report(sysroot)"
 )
+
+
+class _Answer(Record):
+    devices: tuple[str, ...] = ()
+    cause: str = ""  # of an error
+    fix: str = ""
 
 
 def discover(sysroot: str) -> list[Device]:
@@ -27,33 +36,35 @@ def discover(sysroot: str) -> list[Device]:
         errors="replace",
     )
     try:
-        answer, noise = child.communicate(timeout=TIME_LIMIT)
+        output, noise = child.communicate(timeout=TIME_LIMIT)
     except subprocess.TimeoutExpired:
         child.kill()  # and no wait: it may be stuck in the driver for good
         raise Error(
-            f"the driver did not answer in {TIME_LIMIT} s; a device may be hung, so look at dmesg"
+            f"the driver did not answer in {TIME_LIMIT} s", "a device may be hung, so look at dmesg"
         ) from None
-    if child.returncode == FAILED:
-        raise Error(answer)
-    if child.returncode or not answer.endswith("end\n"):
+    if child.returncode or not output.endswith("\n"):
         words = noise.strip().rpartition("\n")[2] or "no message"
-        raise Error(f"device discovery crashed with status {child.returncode}: {words}")
-    return [Device.decode(line) for line in answer.splitlines()[:-1]]
+        raise Error(
+            f"device discovery crashed with status {child.returncode}: {words}",
+            "see what the vendor's own tool says, such as nvidia-smi",
+        )
+    answer = _Answer.decode(output[:-1])
+    if answer.cause:
+        raise Error(answer.cause, answer.fix)
+    return [Device.decode(line) for line in answer.devices]
 
 
 def report(sysroot: str) -> None:
     """The child's side."""
-    status = 0
-    with open(os.dup(1), "w") as answer:
+    with open(os.dup(1), "w") as output:
         os.dup2(2, 1)  # the libraries print
         try:
             devices = [d for name in vendor_names() for d in vendor(name).discover(sysroot)]
-            lines = [device.encode() for device in _prefer_discrete(devices)]
-            print(*lines, "end", sep="\n", file=answer)
+            answer = _Answer(devices=tuple(d.encode() for d in _prefer_discrete(devices)))
         except Error as error:
-            answer.write(str(error))
-            status = FAILED
-    os._exit(status)  # a library's exit handlers can hang too
+            answer = _Answer(cause=error.cause, fix=error.fix)
+        print(answer.encode(), file=output)
+    os._exit(0)  # a library's exit handlers can hang too
 
 
 def _prefer_discrete(devices: list[Device]) -> list[Device]:

@@ -16,6 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Container
 
+_FORMAT = 2  # in the file's name, so that releases never read each other's
 LIFETIME = 30
 # After failed tests, health is read again at most this often, once a burst is spent.
 RECHECK_INTERVAL = 3
@@ -29,14 +30,15 @@ class _Snapshot(Record):
     taken: float = 0.0
     expires: float = 0.0
     rechecks_repaid: float = 0.0  # when the whole burst is available again
-    error: str = ""
+    error: str = ""  # its cause
+    fix: str = ""
     devices: tuple[str, ...] = ()
 
 
 def sysroot(environ: dict[str, str]) -> str:
     path = environ.get("ACCELSHARD_SYSROOT", "").strip() or "/"
     if not os.path.isdir(path):
-        raise Error(f"ACCELSHARD_SYSROOT: {path!r} is not a directory; unset it to read /")
+        raise Error(f"ACCELSHARD_SYSROOT: {path!r} is not a directory", "unset it to read /")
     return os.path.abspath(path).rstrip("/")
 
 
@@ -57,7 +59,7 @@ class Inventory:
         if fresh or snapshot.error or not snapshot.taken <= time.time() < snapshot.expires:
             snapshot = self._refresh(now, forget=fresh)
         if snapshot.error:
-            raise Error(snapshot.error)
+            raise Error(snapshot.error, snapshot.fix)
         self._given = snapshot.devices
         return [Device.decode(line) for line in snapshot.devices]
 
@@ -113,7 +115,7 @@ class Inventory:
                 devices = self._reconcile(discovery.discover(self._sysroot), old, forget)
                 new = new.replace(devices=tuple(device.encode() for device in devices))
             except Error as error:
-                new = new.replace(error=str(error), devices=old.devices)
+                new = new.replace(error=error.cause, fix=error.fix, devices=old.devices)
             new = new.replace(taken=time.time(), expires=time.time() + LIFETIME)
             self._write(new)
             self._sweep()
@@ -147,6 +149,7 @@ class Inventory:
 def _view(root: str, environ: dict[str, str]) -> str:
     """A digest of what decides the devices that this process sees: containers differ."""
     facts = [
+        _FORMAT,
         __version__,
         root,
         os.stat(f"{root}/dev").st_dev if os.path.isdir(f"{root}/dev") else None,

@@ -29,7 +29,9 @@ def apply_masks(devices: list[Device], environ: dict[str, str]) -> list[Device]:
         mask = describe_masks(vendor(name).MASK_VARIABLES, environ)
         shown += inside
         hidden += [
-            device.replace(reason=device.reason or f"outside {mask}", faulty=False)
+            device.replace(
+                reason=device.reason or f"outside {mask}", masked=device.usable, faulty=False
+            )
             for device in group
             if device.id not in inside_ids
         ]

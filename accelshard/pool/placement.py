@@ -18,7 +18,7 @@ class Demand:
         groups = _grouped([d for d in suited if not request.objection(d)], "vendor")
         self.candidates = [d for group in groups if len(group) >= self.count for d in group]
         if not self.candidates:
-            raise Error(_why_not(request, devices, max(map(len, groups), default=0)))
+            raise _never_fits(request, devices, max(map(len, groups), default=0))
         self.shares = {device.id: request.share(device) for device in self.candidates}
 
     def place(self, loads: dict[str, int], reserved: set[str]) -> list[Device]:
@@ -73,16 +73,18 @@ def _grouped(devices: list[Device], *traits: str) -> list[list[Device]]:
     return list(groups.values())
 
 
-def _why_not(request: Request, devices: list[Device], most: int) -> str:
+def _never_fits(request: Request, devices: list[Device], most: int) -> Error:
     needs = f"the test needs {counted(request.gpus, 'device')}"
     if not devices:
-        return f"{needs}, but this host has no accelerator; see `accelshard doctor`"
+        return Error(f"{needs}, but this host has no accelerator", "see `accelshard doctor`")
     left_out: dict[str, list[str]] = {}
     for device in devices:
         if reason := device.reason or request.objection(device):
             left_out.setdefault(reason, []).append(device.title)
     reasons = "; ".join(f"{', '.join(titles)}: {reason}" for reason, titles in left_out.items())
     of_one_vendor = " of one vendor" if most and len(_grouped(devices, "vendor")) > 1 else ""
-    return f"{needs}{of_one_vendor}, but this host has {most or 'none'} that can serve it" + (
-        f" ({reasons})" if reasons else ""
+    cause = f"{needs}{of_one_vendor}, but this host has {most or 'none'} that can serve it"
+    return Error(
+        f"{cause} ({reasons})" if reasons else cause,
+        "ask for less, or for what `accelshard devices` lists as usable",
     )

@@ -98,7 +98,8 @@ class Pool:
                 if time.monotonic() >= deadline:
                     raise Error(
                         f"gave up after {self.request.wait:g} s waiting for {wanted}: "
-                        f"{applicant.obstacles(demand)}; run fewer tests at once, or raise --wait",
+                        f"{applicant.obstacles(demand)}",
+                        "run fewer tests at once, or raise --wait",
                         GAVE_UP,
                     )
                 if applicant.is_queued:
@@ -162,5 +163,5 @@ class Pool:
             return Demand(request, [d.replace(reason=shortfall(d)) for d in devices])
         except Error as error:
             raise Error(
-                f"inside the lease of {parent.label}, {error}; ask for more there"
+                f"inside the lease of {parent.label}, {error.cause}", "ask for more there"
             ) from None

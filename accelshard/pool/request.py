@@ -164,7 +164,7 @@ def parse_setting(setting: str, value: object, source: str) -> dict[str, Any]:
     try:
         return SETTINGS[setting](str(value).strip().lower())
     except ValueError as error:
-        raise Error(f"{source}: {str(value)[:80]!r} is not valid; {error}") from None
+        raise Error(f"{source}: {str(value)[:80]!r} is not valid", f"{error}") from None
 
 
 def parse_count(value: object, source: str) -> int:

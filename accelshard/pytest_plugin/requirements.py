@@ -17,7 +17,10 @@ _SHORT_OF_DEVICES = "accelshard_short_of_devices"  # a keyword, since those reac
 
 def _request(mark: pytest.Mark) -> Request:
     if mark.args or mark.kwargs.keys() - {"gpus", "vendor", "min_capability"}:
-        raise Error("the accelerator marker takes only gpus=, vendor= and min_capability=")
+        raise Error(
+            "the accelerator marker takes only gpus=, vendor= and min_capability=",
+            "remove the rest",
+        )
     fields: dict[str, Any] = {}
     for key, value in mark.kwargs.items():
         if value is not None:

@@ -20,7 +20,8 @@ def _position(environ: dict[str, str]) -> tuple[int, int]:
     index, total = environ.get("TEST_SHARD_INDEX", "0"), environ.get("TEST_TOTAL_SHARDS") or "1"
     if not (index.isdecimal() and total.isdecimal() and int(index) < int(total)):
         raise Error(
-            f"TEST_SHARD_INDEX={index} is not a shard, from 0, of TEST_TOTAL_SHARDS={total}"
+            f"TEST_SHARD_INDEX={index} is not a shard of TEST_TOTAL_SHARDS={total}",
+            "count the shards from 0",
         )
     return int(index), int(total)
 

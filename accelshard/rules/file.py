@@ -29,14 +29,14 @@ def read_rules(path: str) -> Rules | None:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(MAX_FILE_BYTES + 1)
         if len(text) > MAX_FILE_BYTES:
-            raise Error(f"{path}: larger than the limit of 1 MiB; replace lists with globs")
+            raise Error(f"{path}: larger than the limit of 1 MiB", "replace lists with globs")
         document = tomllib.loads(text)
     except OSError as error:
-        raise Error(f"{path}: {error.strerror}") from None
+        raise Error(f"{path}: {error.strerror}", "make it a readable file, or remove it") from None
     except UnicodeDecodeError:
-        raise Error(f"{path}: not UTF-8; save it in that encoding") from None
+        raise Error(f"{path}: not UTF-8", "save it in that encoding") from None
     except (ValueError, RecursionError) as error:
-        raise Error(f"{path}: not valid TOML: {error}") from None
+        raise Error(f"{path}: not valid TOML: {error}", "mend the file there") from None
     if path.endswith("pyproject.toml"):
         for key in ("tool", "accelshard"):
             found = [v for k, v in document.items() if k.lower() == key and isinstance(v, dict)]
@@ -50,7 +50,7 @@ def parse_tags(texts: list[str], source: str) -> list[str]:
     tags = [tag.strip().removeprefix("+") for text in texts for tag in text.split(",")]
     for tag in filter(None, tags):
         if not re.fullmatch(r"-?[!-,.-~][!-~]*", tag):
-            raise Error(f"{source}: {tag!r} is not a tag; write gpu or -no_oss, in ASCII")
+            raise Error(f"{source}: {tag!r} is not a tag", "write gpu or -no_oss, in ASCII")
     return list(filter(None, tags))
 
 
@@ -70,14 +70,14 @@ def _rules(document: dict[str, Any], path: str) -> Rules:
 
 def _table(value: object, known: tuple[str, ...], where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise Error(f"{where}: expected a table with the keys {', '.join(known)}")
+        raise Error(f"{where}: expected a table", f"its keys are {', '.join(known)}")
     table = {}
     for typed, item in value.items():
         key = typed.strip().lower().replace("_", "-")
         if key not in known:
-            raise Error(f"{where}: unknown key {typed!r}; the keys here are {', '.join(known)}")
+            raise Error(f"{where}: unknown key {typed!r}", f"the keys here are {', '.join(known)}")
         if key in table:
-            raise Error(f"{where}: {key} is given twice; keep one")
+            raise Error(f"{where}: {key} is given twice", "keep one")
         table[key] = item
     return table
 
@@ -95,7 +95,9 @@ def _texts(table: dict[str, Any], key: str, where: str) -> list[str]:
     items = table[key] if isinstance(table[key], list) else [table[key]]
     # An empty list must not read as a missing key, which means "every".
     if not items or not all(isinstance(item, str) and item.strip() for item in items):
-        raise Error(f"{where}: {key}: give one or more strings, none empty, or leave the key out")
+        raise Error(
+            f"{where}: {key}: give one or more strings", "write none empty, or leave the key out"
+        )
     return [item.strip() for item in items]
 
 
@@ -112,7 +114,7 @@ def _targets(table: dict[str, Any], where: str) -> tuple[str, ...]:
         try:
             patterns.append(labels.normalize(text))
         except ValueError as error:
-            raise Error(f"{where}: targets: {text!r} is not valid; {error}") from None
+            raise Error(f"{where}: targets: {text!r} is not valid", f"{error}") from None
     return tuple(patterns)
 
 
@@ -120,7 +122,9 @@ def _need(entry: object, where: str) -> Need:
     table = _table(entry, ("targets", *NEED_SETTINGS), where)
     need = Need(targets=_targets(table, where), settings=_settings(table, NEED_SETTINGS, where))
     if not need.targets or not need.settings:
-        raise Error(f"{where}: give targets, and one or more of {', '.join(NEED_SETTINGS)}")
+        raise Error(
+            f"{where} is incomplete", f"give targets, and one or more of {', '.join(NEED_SETTINGS)}"
+        )
     return need
 
 
@@ -138,21 +142,25 @@ def _exclusion(entry: object, where: str) -> Exclusion:
         reason=" ".join(" ".join(_texts(table, "reason", where)).split()),
     )
     if not exclusion.reason:
-        raise Error(f"{where}: reason is missing; say why it is excluded")
+        raise Error(f"{where}: reason is missing", "say why it is excluded")
     if not (exclusion.targets or exclusion.cases):
-        raise Error(f"{where}: give targets, cases or both")
+        raise Error(f"{where} excludes nothing", "give targets, cases or both")
     for pattern in () if exclusion.cases else exclusion.targets:
         if not labels.is_bazel_pattern(pattern):
-            raise Error(f"{where}: targets: Bazel cannot leave out {pattern}; list the targets")
+            raise Error(f"{where}: targets: Bazel cannot leave out {pattern}", "list the targets")
     return exclusion
 
 
 def _case(text: str, where: str) -> str:
     name = text.partition("[")[0]  # pytest's parameters may hold anything
     if not text.isprintable() or name.startswith("-") or re.search(r"[:\s]", name):
-        raise Error(f"{where}: cases: {text!r} is not valid; write one Class.method glob a string")
+        raise Error(
+            f"{where}: cases: {text!r} is not valid", "write one Class.method glob a string"
+        )
     if "|" in name or name.startswith((".*", "^")) or name.endswith("$"):
-        raise Error(f"{where}: cases: {text!r} is a regular expression; write globs, as in *Test.a")
+        raise Error(
+            f"{where}: cases: {text!r} is a regular expression", "write globs, as in *Test.a"
+        )
     return text
 
 
@@ -160,7 +168,7 @@ def _arch(text: str, where: str) -> str:
     arch = text.lower().replace("sm_", "sm")
     if not re.fullmatch(r"sm\d{2,3}|gfx[0-9a-f]{3,4}|(?!sm|gfx)(?=.*[a-z])[a-z0-9]{2,3}", arch):
         raise Error(
-            f"{where}: when.arch: {text!r} is not valid; write it as `accelshard devices` does, "
-            "as in sm90 or gfx90a"
+            f"{where}: when.arch: {text!r} is not valid",
+            "write it as `accelshard devices` does, as in sm90 or gfx90a",
         )
     return arch

@@ -80,7 +80,8 @@ class Rules:
         if len(text) > MAX_ENCODED_BYTES:
             raise Error(
                 f"{self.path}: the rules take {len(text) // 1000} KB, over the limit of "
-                f"{MAX_ENCODED_BYTES // 1000} KB; replace lists of names with globs"
+                f"{MAX_ENCODED_BYTES // 1000} KB",
+                "replace lists of names with globs",
             )
         return text
 
@@ -100,7 +101,7 @@ class Rules:
             rules.context = Context()
         if rules.context.format != FORMAT:
             raise Error(
-                f"{RULES_VARIABLE} is damaged or from a later release; regenerate the bazelrc"
+                f"{RULES_VARIABLE} is damaged or from a later release", "regenerate the bazelrc"
             )
         return rules
 

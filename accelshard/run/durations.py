@@ -42,7 +42,7 @@ def read(path: Path) -> dict[str, float]:
         with path.open("rb") as file:
             return _parse(file.read(MAX_FILE_BYTES + 1), str(path))
     except OSError as error:
-        raise Error(f"{path}: {error.strerror}; under Bazel, list the file in `data`") from None
+        raise Error(f"{path}: {error.strerror}", "under Bazel, list the file in `data`") from None
 
 
 def _parse(content: bytes, name: str) -> dict[str, float]:
@@ -55,8 +55,8 @@ def _parse(content: bytes, name: str) -> dict[str, float]:
                 raise ValueError(f"{case!r} has {seconds!r}, not a number of seconds")
     except (ValueError, TypeError, RecursionError) as error:
         raise Error(
-            f"{name} is not a durations file: {error}; restore it, or delete it and record again "
-            "with --accelshard-store-durations"
+            f"{name} is not a durations file: {error}",
+            "restore it, or delete it and record again with --accelshard-store-durations",
         ) from None
     return durations
 
@@ -76,7 +76,9 @@ def update(path: Path, recorded: dict[str, float]) -> None:
             os.close(folder)
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+        raise Error(
+            f"cannot write {path}: {error.strerror}", "mend that, or name another file"
+        ) from None
 
 
 def part_of(path: Path, index: int, total: int) -> Path:

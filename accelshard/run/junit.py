@@ -36,4 +36,6 @@ def write(path: Path, suites: list[ElementTree.Element]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         ElementTree.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
     except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+        raise Error(
+            f"cannot write {path}: {error.strerror}", "mend that, or name another file"
+        ) from None

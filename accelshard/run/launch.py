@@ -34,8 +34,9 @@ def find_program(name: str, environ: dict[str, str]) -> str:
         if os.path.isfile(path) or (path == name and os.path.exists(path)):
             refused = refused or path
     if refused:
-        raise Error(f"cannot run {refused}: not an executable file; try chmod +x", CANNOT_RUN)
-    raise Error(f"{name!r} was not found" + ("" if "/" in name else " on PATH"), NOT_FOUND)
+        raise Error(f"cannot run {refused}: not an executable file", "try chmod +x", CANNOT_RUN)
+    where = "" if "/" in name else " on PATH"
+    raise Error(f"{name!r} was not found{where}", "check its spelling and its folder", NOT_FOUND)
 
 
 def become(

@@ -49,7 +49,7 @@ def _parsed(settings: dict[str, str], source: str) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for setting, text in settings.items():
         if setting not in SETTINGS:
-            raise Error(f"{source}: {setting} is unknown to this release; regenerate the bazelrc")
+            raise Error(f"{source}: {setting} is unknown to this release", "regenerate the bazelrc")
         fields |= parse_setting(setting, text, f"{source}: {setting}")
     return fields
 

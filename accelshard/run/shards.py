@@ -19,10 +19,6 @@ from accelshard.run.relay import Relay
 from accelshard.run.wrapper import run_test
 
 MAX_SHARDS = 1024
-_IGNORES_PROTOCOL = (
-    "the program ignores Bazel's sharding protocol (it never touched TEST_SHARD_STATUS_FILE), so "
-    "each shard would run every case; run it without shards"
-)
 
 
 class Receipt(Record):
@@ -138,13 +134,17 @@ def _become_shard(
 def verify(shards: list[Shard]) -> None:
     """Raise Error unless the shards between them ran each case once."""
     if any(shard.ignored_protocol for shard in shards):
-        raise Error(_IGNORES_PROTOCOL)
+        raise Error(
+            "the program ignores Bazel's sharding protocol (it never touched "
+            "TEST_SHARD_STATUS_FILE), so each shard would run every case",
+            "run it without shards",
+        )
     if early := [str(shard) for shard in shards if shard.exited_early]:
-        raise Error(f"{', '.join(early)} exited with 0 too early; find the case that calls exit")
+        raise Error(f"{', '.join(early)} exited with 0 too early", "find the case that calls exit")
     if len({shard.receipt().split for shard in shards} - {""}) > 1:
         raise Error(
-            "the shards collected different cases, so some may not have run; give parametrized "
-            "cases ids that do not depend on chance, time or the device"
+            "the shards collected different cases, so some may not have run",
+            "give parametrized cases ids that do not depend on chance, time or the device",
         )
 
 

@@ -29,7 +29,10 @@ def supervise(
     try:
         test = relay.fork()
     except OSError as error:
-        raise Error(f"cannot start the test: {error.strerror}") from None
+        raise Error(
+            f"cannot start the test: {error.strerror}",
+            "run fewer tests at once, or raise the limits",
+        ) from None
     if not test:
         launch.become(program, command, environ, lease.claim.fd if lease else None)
     while not (ended := relay.wait(RENEW_INTERVAL)):

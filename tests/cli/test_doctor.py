@@ -86,6 +86,21 @@ def test_problems_of_the_host(machine, gpus, driver, variables, status, words):
     assert words in text
 
 
+@pytest.mark.parametrize(
+    ("variables", "cause", "fix"),
+    [
+        ({"ACCELSHARD_GPUS": "2; 3"}, "'2; 3' is not valid", "give a whole number"),
+        ({"ACCELSHARD_STATE_DIR": "/proc/a; b"}, "/proc/a; b: No such file", "mend that, or"),
+        ({}, "nvidia:1: its compute mode is Prohibited)", "ask for less"),
+    ],
+)
+def test_a_fix_is_whole_whatever_its_cause_holds(machine, variables, cause, fix):
+    machine.nvidia({"failing": LOST}, {"mode": 2})
+    lines = machine.run("doctor", **variables).stdout.splitlines()
+    [position] = [n for n, line in enumerate(lines) if line.startswith("error") and cause in line]
+    assert lines[position + 1].strip().startswith(f"fix: {fix}")
+
+
 def test_a_bad_configuration_is_reported_once(project):
     project.write("accelshard.toml", "job = 3")
     status, text = findings(project)

@@ -38,11 +38,8 @@ def command(**values: Any) -> int:
                 findings.append(finding)
         except Error as error:
             # One cause, such as a bad variable, may stop several checks.
-            text, _, fix = (
-                str(error).rpartition("; ") if "; " in str(error) else (str(error), "", "")
-            )
-            if not any(finding.text == text for finding in findings):
-                findings.append(Finding("error", subject, text, fix))
+            if not any(finding.text == error.cause for finding in findings):
+                findings.append(Finding("error", subject, error.cause, error.fix))
     for finding in findings:
         level = click.style(f"{finding.level:<8}", fg=_COLOURS[finding.level])
         click.echo(f"{level}{finding.subject}: {printable(finding.text)}")

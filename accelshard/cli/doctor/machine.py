@@ -94,7 +94,7 @@ def check_devices(options: dict[str, str], environ: dict[str, str]) -> Iterator[
             text = f"{device.title} is mostly filled by a process outside the pool"
             yield Finding("warning", "devices", text, "end it, or start it under `accelshard exec`")
     masks = describe_masks(tuple(mask_variables()), environ)
-    hidden = [device for device in devices if device.reason.startswith("outside ")]
+    hidden = [device for device in devices if device.masked]
     if hidden and usable:
         yield Finding("ok", "masks", f"{masks} leaves {len(usable)} and hides {len(hidden)}")
     elif hidden:

@@ -73,8 +73,9 @@ def _moment(text: str) -> float:
         return datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00")).timestamp()
     except (ValueError, OverflowError):
         raise Error(
-            f"--since: {text!r} is not valid; give an age such as 30m, 2h or 1d, or a date with "
-            "the year first, as in 2026-01-31 or 2026-01-31 09:00"
+            f"--since: {text!r} is not valid",
+            "give an age such as 30m, 2h or 1d, or a date with "
+            "the year first, as in 2026-01-31 or 2026-01-31 09:00",
         ) from None
 
 

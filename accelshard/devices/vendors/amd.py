@@ -79,15 +79,15 @@ def _refuse_driverless_cards(sysroot: str) -> None:
     for path in sysfs.pci_functions(sysroot, _PCI_VENDOR):
         if sysfs.read_number(f"{path}/class") >> 16 == _PCI_ACCELERATOR_CLASS:
             address = os.path.basename(path)
-            raise Error(f"the AMD accelerator at {address} has no driver; load amdgpu")
+            raise Error(f"the AMD accelerator at {address} has no driver", "load amdgpu")
 
 
 def _can_open(path: str) -> bool:
     if (refusal := sysfs.refusal(path)) not in (0, errno.ENOENT, errno.EPERM):
         # On any other error ROCr gives up on every device, not just this one.
         raise Error(
-            f"the AMD driver cannot be used: {path}: {os.strerror(refusal)}; join the group that "
-            "owns it (usually render; Docker: --group-add)"
+            f"the AMD driver cannot be used: {path}: {os.strerror(refusal)}",
+            "join the group that owns it (usually render; Docker: --group-add)",
         )
     return not refusal
 
@@ -141,7 +141,7 @@ def _ask_amdsmi() -> dict[str, dict[str, Any]]:
         handles = amdsmi.amdsmi_get_processor_handles()
     except amdsmi.AmdSmiException as error:
         words = " ".join(str(error).split())
-        raise Error(f"the AMD driver is broken: {words}; see what amd-smi says") from None
+        raise Error(f"the AMD driver is broken: {words}", "see what amd-smi says") from None
     reports = {}
     for handle in handles:
         answers = {
@@ -220,7 +220,7 @@ def write_mask(
         return {"HIP_VISIBLE_DEVICES": positions, "CUDA_VISIBLE_DEVICES": positions}
     uuids = [device.alias for device in devices if device.alias and device.index != NO_INDEX]
     if ids == "uuid" and any(uuids.count(device.alias) != 1 for device in chosen):
-        raise Error("--ids uuid: these AMD devices have no UUID of their own; use --ids auto")
+        raise Error("--ids uuid: these AMD devices have no UUID of their own", "use --ids auto")
     # HIP counts within what ROCr shows. vLLM and Ray insist on all three variables.
     positions = ",".join(map(str, range(len(chosen))))
     return {

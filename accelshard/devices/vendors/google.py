@@ -79,9 +79,9 @@ def write_mask(
     chosen: list[Device], devices: list[Device], environ: dict[str, str], ids: str
 ) -> dict[str, str]:
     if ids == "uuid":
-        raise Error("--ids uuid: TPUs have no UUIDs; use --ids auto")
+        raise Error("--ids uuid: TPUs have no UUIDs", "use --ids auto")
     if len(chosen) not in _BOUNDS:
-        raise Error(f"a process can have 1, 2, 4 or 8 TPU chips, not {len(chosen)}")
+        raise Error(f"a process cannot have {len(chosen)} TPU chips", "ask for 1, 2, 4 or 8")
     indices = ",".join(str(device.index) for device in chosen)
     variables = {
         "TPU_VISIBLE_CHIPS": indices,

@@ -86,7 +86,7 @@ def write_mask(
     chosen: list[Device], devices: list[Device], environ: dict[str, str], ids: str
 ) -> dict[str, str]:
     if ids == "uuid":
-        raise Error("--ids uuid: Intel's mask takes no UUIDs; use --ids auto")
+        raise Error("--ids uuid: Intel's mask takes no UUIDs", "use --ids auto")
     variables = {"ZE_AFFINITY_MASK": ",".join(_entries(d, devices, environ)[0] for d in chosen)}
     if any(device.alias.endswith(".1") for device in devices):  # the default varies by driver
         variables["ZE_FLAT_DEVICE_HIERARCHY"] = environ.get("ZE_FLAT_DEVICE_HIERARCHY", "FLAT")

@@ -46,11 +46,12 @@ def discover(sysroot: str) -> list[Device]:
         if not sysfs.numbered(f"{sysroot}/dev", "nvidia"):
             return []
         raise Error(
-            f"this host has NVIDIA devices but {LIBRARY} cannot be loaded; put its directory on "
-            "LD_LIBRARY_PATH (Bazel: --test_env), or give the container the 'utility' capability"
+            f"this host has NVIDIA devices but {LIBRARY} cannot be loaded",
+            "put its directory on LD_LIBRARY_PATH (Bazel: --test_env), or give the "
+            "container the 'utility' capability",
         ) from None
     except nvml.NVMLError as error:
-        raise Error(f"the NVIDIA driver is broken: {error}; see what nvidia-smi says") from None
+        raise Error(f"the NVIDIA driver is broken: {error}", "see what nvidia-smi says") from None
 
     gpus = [_Gpu(nvml, position) for position in range(count)]
     if all(gpu.address for gpu in gpus):
@@ -180,7 +181,8 @@ def read_mask(devices: list[Device], environ: dict[str, str]) -> list[Device]:
     if not by_uuid and 0 < len(shown) < len(devices) and _order_is_unknown(devices, environ):
         raise Error(
             f"CUDA_VISIBLE_DEVICES={mask} is ambiguous on a host with several GPU models, which "
-            "CUDA numbers by speed; set CUDA_DEVICE_ORDER=PCI_BUS_ID too, or list UUIDs"
+            "CUDA numbers by speed",
+            "set CUDA_DEVICE_ORDER=PCI_BUS_ID too, or list UUIDs",
         )
     return shown
 
@@ -203,7 +205,7 @@ def _by_uuid(devices: list[Device], entry: str, shown: list[Device]) -> list[Dev
     if not (entry.startswith(("GPU-", "MIG-")) and prefix[3:]):
         return []
     if entry.startswith("MIG-GPU-"):
-        raise Error(f"CUDA_VISIBLE_DEVICES has {entry}; use the MIG UUID from `nvidia-smi -L`")
+        raise Error(f"CUDA_VISIBLE_DEVICES has {entry}", "use the MIG UUID from `nvidia-smi -L`")
     uuids = {u for d in devices for u in (d.alias, d.parent) if _canonical(u).startswith(prefix)}
     if not uuids:
         # A lost GPU cannot tell its UUID. Ending the list here would send tests to the CPU.
@@ -227,10 +229,10 @@ def write_mask(
     has_uuids = all(device.alias for device in chosen)
     if ids == "uuid" or (ids == "auto" and has_uuids and not indices_are_certain):
         if not has_uuids:
-            raise Error("--ids uuid: the driver gives no UUID for these GPUs; use --ids auto")
+            raise Error("--ids uuid: the driver gives no UUID for these GPUs", "use --ids auto")
         return {"CUDA_VISIBLE_DEVICES": ",".join(device.alias for device in chosen)}
     if any(device.parent for device in chosen):
-        raise Error("--ids index: a MIG instance has no index; use --ids auto")
+        raise Error("--ids index: a MIG instance has no index", "use --ids auto")
     return {
         "CUDA_VISIBLE_DEVICES": ",".join(str(device.index) for device in chosen),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
