@@ -9,7 +9,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Callable
 
     from typing_extensions import Self, dataclass_transform
 else:
@@ -18,18 +18,28 @@ else:
         return lambda cls: cls
 
 
-@dataclass_transform(kw_only_default=True)
+@dataclass_transform(kw_only_default=True, frozen_default=True)
 class Record:
-    """Each field has a default, which gives its type: a scalar, or a tuple or dict of text."""
+    """Each field has a default. A record that is stored has only the types in `_DECODERS`."""
 
     def __init__(self, **fields: object) -> None:
+        if unknown := fields.keys() - type(self).__annotations__.keys():
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)}")
         vars(self).update(fields)
 
-    def _fields(self) -> dict[str, object]:
-        return {name: getattr(self, name) for name in type(self).__annotations__}
+    def __setattr__(self, name: str, value: object = None) -> None:
+        raise AttributeError(f"a {type(self).__name__} cannot be changed; use replace({name}=...)")
+
+    __delattr__ = __setattr__
+
+    def _values(self) -> tuple[object, ...]:
+        return tuple(getattr(self, name) for name in type(self).__annotations__)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and self._fields() == other._fields()
+        return isinstance(other, type(self)) and self._values() == other._values()
+
+    def __hash__(self) -> int:
+        return hash(self._values())
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({vars(self)})"
@@ -38,17 +48,18 @@ class Record:
         return type(self)(**(vars(self) | fields))
 
     def encode(self) -> str:
-        return ";".join(f"{name}={_encode(value)}" for name, value in vars(self).items())
+        given = [(name, value) for name, value in vars(self).items() if value is not None]
+        return ";".join(f"{name}={_encode(value)}" for name, value in given)
 
     @classmethod
     def decode(cls, line: str) -> Self:
         """Raises ValueError for text that `encode` cannot have written."""
         fields = {}
-        known = cls.__annotations__
+        types = cls.__annotations__
         for field in line.split(";") if line else ():
             name, text = field.split("=", 1)
-            if name in known:
-                fields[name] = _decode(type(getattr(cls, name)), text)
+            if name in types:
+                fields[name] = _DECODERS[types[name]](text)
         return cls(**fields)
 
 
@@ -61,12 +72,27 @@ def _encode(value: object) -> str:
     return escaped.replace(",", r"\x2c").replace(";", r"\x3b")
 
 
-def _decode(kind: type, text: str) -> Any:
-    if kind is str:
-        return text.encode("ascii").decode("unicode_escape") if "\\" in text else text
-    if kind is bool:
-        return text == "True"
-    if kind in (tuple, dict):
-        items = [_decode(str, item) for item in text.split(",") if item]
-        return tuple(items) if kind is tuple else dict(item.split("=", 1) for item in items)
-    return kind(text)
+def _text(text: str) -> str:
+    return text.encode("ascii").decode("unicode_escape") if "\\" in text else text
+
+
+def _texts(text: str) -> tuple[str, ...]:
+    return tuple(_text(item) for item in text.split(",") if item)
+
+
+def _pairs(text: str) -> list[list[str]]:
+    return [item.split("=", 1) for item in _texts(text)]
+
+
+# By annotation, which is text in a module that imports `annotations` from `__future__`.
+_DECODERS: dict[str, Callable[[str], object]] = {
+    "str": _text,
+    "int": int,
+    "int | None": int,
+    "float": float,
+    "bool": lambda text: text == "True",
+    "bool | None": lambda text: text == "True",
+    "tuple[str, ...]": _texts,
+    "dict[str, str]": lambda text: dict(_pairs(text)),
+    "dict[str, int]": lambda text: {key: int(number) for key, number in _pairs(text)},
+}

@@ -132,7 +132,7 @@ def test_ledger_entries(text):
 
 @given(st.text(st.characters()))
 def test_any_label_survives_the_ledger(label):
-    entry = Entry(format=1, uid=0, label=label, shares={"a": "1"})
+    entry = Entry(format=1, uid=0, label=label, shares={"a": 1})
     assert Entry.parse(entry.encode() + "\n") == entry
 
 

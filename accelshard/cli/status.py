@@ -105,7 +105,7 @@ def _view(pool: Pool) -> RenderableType:
 
 
 def _share(entry: Entry) -> float:
-    return max(map(int, entry.shares.values()), default=WHOLE) / WHOLE
+    return max(entry.shares.values(), default=WHOLE) / WHOLE
 
 
 def _bar(load: float) -> str:

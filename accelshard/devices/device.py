@@ -1,5 +1,7 @@
 """The Device record."""
 
+from __future__ import annotations
+
 from accelshard.record import Record
 
 MIB = 1 << 20
@@ -40,5 +42,5 @@ class Device(Record):
     def title(self) -> str:
         return self.id if self.parent or self.index == NO_INDEX else f"{self.vendor}:{self.index}"
 
-    def with_fault(self, reason: str) -> "Device":
+    def with_fault(self, reason: str) -> Device:
         return self.replace(reason=reason, faulty=True)

@@ -23,7 +23,7 @@ class Run(Record):
     waited: float = 0.0
     status: int = 0  # negative: the signal that killed it
     leaks: int = 0
-    shares: dict[str, str] = {}
+    shares: dict[str, int] = {}
     titles: tuple[str, ...] = ()  # of the devices in `shares`
     simulated: bool = False
 
@@ -48,7 +48,7 @@ class Run(Record):
             and 0 < self.started <= self.ended < 2**33
             and 0 <= self.waited < 2**33
             and 0 < len(self.shares) == len(self.titles)
-            and all(0 < int(share) <= WHOLE for share in self.shares.values())
+            and all(0 < share <= WHOLE for share in self.shares.values())
         )
 
 

@@ -31,7 +31,7 @@ class Entry(Record):
     pid_namespace: int = 0
     since: float = 0.0
     count: int = 0
-    shares: dict[str, str] = {}  # by device: held by a lease, or acceptable to a ticket
+    shares: dict[str, int] = {}  # by device: held by a lease, or acceptable to a ticket
     simulated: bool = False
     parent: str = ""  # the lease that a nested entry is inside
 
@@ -40,7 +40,7 @@ class Entry(Record):
         """An entry that cannot be read, perhaps a later release's, comes back with no shares."""
         try:
             entry = Entry.decode(text[:-1])
-            valid = all(0 < int(share) <= WHOLE for share in entry.shares.values())
+            valid = all(0 < share <= WHOLE for share in entry.shares.values())
         except ValueError:
             return Entry()
         sound = valid and text.endswith("\n") and entry.format == FORMAT
@@ -50,7 +50,7 @@ class Entry(Record):
         """With no shares known, only assuming that it has all of `ids` is safe."""
         if not self.shares:
             return dict.fromkeys(ids, WHOLE)
-        return {device: int(share) for device, share in self.shares.items()}
+        return self.shares
 
 
 def total_loads(entries: list[Entry], ids: list[str]) -> dict[str, int]:

@@ -156,7 +156,7 @@ class Pool:
             if device.id not in parent.shares:
                 return "not in that lease"
             sized = (request.exclusive or request.states_memory) and not request.objection(device)
-            too_big = sized and request.share(device) > int(parent.shares[device.id])
+            too_big = sized and request.share(device) > parent.shares[device.id]
             return "that lease has a smaller share" if too_big else device.reason
 
         try:

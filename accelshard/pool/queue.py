@@ -91,7 +91,7 @@ class Applicant:
         entry = Entry(
             label=self._label,
             count=demand.count,
-            shares={device.id: str(demand.shares[device.id]) for device in devices},
+            shares={device.id: demand.shares[device.id] for device in devices},
             simulated=devices[0].simulated,
         )
         return self._ledger.publish(kind, entry.replace(**more))

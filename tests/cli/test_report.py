@@ -24,7 +24,7 @@ def record(machine, label, start, end, device="a", share=WHOLE // 2, **fields):
         label=label,
         started=NOON + start,
         ended=NOON + end,
-        shares={device: str(share)},
+        shares={device: share},
         titles=(device,),
         **fields,
     )

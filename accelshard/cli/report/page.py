@@ -82,7 +82,7 @@ def _track(use: Use, runs: list[Run], start: float, span: float) -> str:
     lane_ends: list[float] = []
     placed: list[tuple[Run, int | None]] = []
     for run in runs:
-        if int(run.shares.get(use.id, 0)) == WHOLE:
+        if run.shares.get(use.id) == WHOLE:
             placed.append((run, None))
         elif use.id in run.shares:
             lane = next(

@@ -53,7 +53,7 @@ class Summary:
                 use = uses.setdefault(device, Use(device, title + " (simulated)" * run.simulated))
                 use.runs += 1
                 use.failures += bool(run.status)
-                use.leased_seconds += (run.ended - started) * int(share) / WHOLE
+                use.leased_seconds += (run.ended - started) * share / WHOLE
                 use.busy_seconds += max(0, run.ended - max(started, busy_until.get(device, 0)))
                 busy_until[device] = max(run.ended, busy_until.get(device, 0))
         self.uses = sorted(uses.values(), key=lambda use: _natural(use.name))
