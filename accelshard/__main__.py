@@ -19,9 +19,12 @@ def main() -> None:
     arguments = sys.argv[1:]
     try:
         if command := _command_without_options(arguments):
-            from accelshard.run import launch, wrapper
+            from accelshard.run import launch, settings, wrapper
 
-            launch.exit_like(wrapper.run_test(command, {}, launch.original_environment()))
+            environ = launch.original_environment()
+            launch.exit_like(
+                wrapper.run_test(command, settings.read_settings({}, environ), environ)
+            )
         else:
             from accelshard import cli
 

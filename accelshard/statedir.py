@@ -18,8 +18,8 @@ _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _MAX_RECORD_BYTES = 1 << 18
 
 
-def state_path(environ: dict[str, str]) -> str:
-    path = environ.get("ACCELSHARD_STATE_DIR", "").strip() or DEFAULT_PATH
+def state_path(typed: str) -> str:
+    path = typed.strip() or DEFAULT_PATH
     if not os.path.isabs(path):
         raise Error(f"ACCELSHARD_STATE_DIR: {path!r} is relative", "give an absolute path")
     return os.path.normpath(path)
@@ -41,8 +41,8 @@ def lock(descriptor: int, patience: float) -> bool:
 
 
 class StateDir:
-    def __init__(self, environ: dict[str, str]) -> None:
-        self.path = state_path(environ)
+    def __init__(self, path: str) -> None:
+        self.path = path
         self.fd = self._open_directory()
 
     def unusable(self, error: OSError) -> Error:

@@ -6,16 +6,18 @@ import pytest
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
-from accelshard.bazel.vocabulary import requirement_of
 from accelshard.devices.masks import apply_masks, mask_variables, write_masks
 from accelshard.devices.simulation import simulate
 from accelshard.devices.vendors.amd import parse_properties
 from accelshard.errors import Error
+from accelshard.needs.need import WHOLE, Need
+from accelshard.needs.spelling import NEED_READERS
+from accelshard.needs.tags import meaning_of
 from accelshard.pool.ledger import Entry
-from accelshard.pool.request import SETTINGS, WHOLE, Request, parse_setting
 from accelshard.rules import labels
 from accelshard.rules.globs import glob_matches, glob_regex
-from accelshard.rules.rules import Exclusion, Rules
+from accelshard.rules.rules import Exclusion, Rules, decode_rules, encode_rules
+from accelshard.run.settings import read_settings
 
 
 def near(*pieces):
@@ -24,17 +26,19 @@ def near(*pieces):
     return st.lists(piece, max_size=8).map("".join)
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("setting", [*NEED_READERS, "wait", "simulate", "ids"])
 @given(text=near("0", "1", "10", ".", ",", "%", "GiB", "m", "x", "h100", "all", "sm", "-"))
 def test_settings(setting, text):
     try:
-        request = Request(**parse_setting(setting, text, "SOURCE"))
+        settings = read_settings({setting: text}, {}, Rules())
     except Error as error:
-        assert re.match(r"SOURCE: .* is not valid; (give|write|simulate)", str(error), re.S)  # noqa: PT017
+        assert re.fullmatch(f"--{setting}: .* is not valid", error.cause, re.S)  # noqa: PT017
+        assert error.fix.startswith(("give", "write", "simulate"))  # noqa: PT017
     else:
-        assert 0 <= request.memory_share <= WHOLE
-        assert request.wait >= 0
-        assert Request.decode(request.encode()) == request
+        need = settings.need()
+        assert 0 <= need.memory_share <= WHOLE
+        assert settings.pool.wait >= 0
+        assert Need.decode(need.encode()) == need
 
 
 @pytest.mark.parametrize("spec", ["3xh100", "3xmi210", "4xv6e", "3xmax1100", "2xl4,2xmi210"])
@@ -118,8 +122,8 @@ def test_kfd_properties(text):
 
 @given(near("requires-gpu", "-sm", "90", "-only", ":", "2", "-amd"))
 def test_tags(text):
-    requirement = requirement_of(text)
-    assert requirement is None or requirement.gpus >= 0
+    meaning = meaning_of(text)
+    assert meaning is None or (text.startswith("requires-gpu") and meaning.gpus >= 0)
 
 
 @given(near("format=1;", "uid=0;", "shares=", "a=", "5", ",", ";", "\\", "since=", "nan", "\n"))
@@ -138,9 +142,8 @@ def test_any_label_survives_the_ledger(label):
 
 @given(st.lists(st.text(min_size=1), min_size=1), st.text())
 def test_any_rule_survives_its_journey_as_printable_ascii(cases, reason):
-    rules = Rules()
-    rules.exclusions = [Exclusion(cases=tuple(cases), reason=reason)]
-    text = rules.encode()
+    rules = Rules(exclusions=(Exclusion(cases=tuple(cases), reason=reason),))
+    text = encode_rules(rules)
     assert text.isascii()
     assert text.isprintable()
-    assert Rules.decode(text).exclusions == rules.exclusions
+    assert decode_rules(text) == rules

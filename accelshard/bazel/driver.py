@@ -13,10 +13,9 @@ from accelshard.bazel.bazelrc import pattern_line
 from accelshard.bazel.events import Events
 from accelshard.bazel.host import Host
 from accelshard.bazel.plan import Batch, Plan
-from accelshard.devices.inventory import sysroot
 from accelshard.errors import FAILED, Error, counted, say
+from accelshard.needs.need import WHOLE
 from accelshard.pool.jobs import cores
-from accelshard.pool.request import WHOLE
 from accelshard.rules.rules import RULES_VARIABLE
 from accelshard.run import launch
 from accelshard.run.relay import Relay
@@ -32,16 +31,17 @@ _LISTED = 20
 
 
 class Driver:
-    def __init__(self, host: Host, arguments: list[str], folder: Path) -> None:
+    def __init__(
+        self, host: Host, arguments: list[str], environ: dict[str, str], folder: Path
+    ) -> None:
         verb = next((n for n, word in enumerate(arguments) if word in ("test", "coverage")), None)
         if verb is None:
             raise Error("Bazel was given nothing to test", "write `accelshard bazel test //...`")
         self._host = host
         self._folder = folder
-        self._environ = launch.original_environment()
-        name = self._environ.get("ACCELSHARD_BAZEL") or "bazel"
+        self._environ = environ
         try:
-            self._bazel = launch.find_program(name, self._environ)
+            self._bazel = launch.find_program(host.settings.bazel, environ)
         except Error as error:
             raise Error(
                 error.cause, "install Bazel, or set ACCELSHARD_BAZEL", error.status
@@ -108,7 +108,7 @@ class Driver:
         suite = Events(path)
         for word in question:
             if word in suite.options:
-                del suite.options[-1 - suite.options[::-1].index(word)]
+                _remove_last(suite.options, word)
         return suite, answer
 
     def _run_batch(
@@ -116,7 +116,7 @@ class Driver:
     ) -> tuple[int, Events]:
         host = self._host
         limit = suite.value("local_test_jobs")
-        jobs = host.jobs(batch.demand, int(limit) if limit.isdecimal() else 0)
+        jobs = host.jobs(batch.ticket, int(limit) if limit.isdecimal() else 0)
         tests = counted(len(batch.labels), "test")
         say(f"batch {number} of {total}: {tests} on {_need(batch)}, {jobs} at a time")
 
@@ -137,7 +137,7 @@ class Driver:
             f"--run_under={users_wrapper}" if ours else flags.run_under_flag(host, users_wrapper)
         )
         if not suite.value("jobs"):
-            added.append(f"--jobs={max(jobs, cores(sysroot(host.environ)))}")
+            added.append(f"--jobs={max(jobs, cores(host.settings.pool.sysroot))}")
         if number < total:  # the last batch builds whatever else the patterns name
             added.append("--build_tests_only")
         others = [f"-{label}" for label in sorted(suite.tests.keys() - set(batch.labels))]
@@ -157,7 +157,7 @@ class Driver:
                 return self._invoke(
                     [f"--bazelrc={rc}", *self._startup], self._options + added + config
                 )
-            del options[-1 - options[::-1].index(pattern)]
+            _remove_last(options, pattern)
         file = self._folder / "patterns"
         file.write_text("".join(f"{pattern}\n" for pattern in suite.patterns + others))
         return self._invoke(self._startup, [*options, *added, f"--target_pattern_file={file}"], [])
@@ -171,6 +171,10 @@ class Driver:
             pass
         relay.close()
         return ended[pid]
+
+
+def _remove_last(words: list[str], word: str) -> None:
+    del words[max(position for position, each in enumerate(words) if each == word)]
 
 
 def _severity(status: int) -> int:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from accelshard.bazel.host import Host
 from accelshard.bazel.presets import Selection
-from accelshard.bazel.vocabulary import MULTI_GPU_TAGS, Requirement, known_tags, requirement_of
 from accelshard.devices.device import Device
 from accelshard.errors import Error
+from accelshard.needs.tags import MULTI_GPU_TAGS, TagMeaning, known_tags, meaning_of
 
 CONFIGS = ("single_gpu", "multi_gpu", "cpu")
 
@@ -44,7 +44,7 @@ def hardware_filter(host: Host, config: str | None) -> list[str]:
     for tag in known_tags():
         if not _meets(host, tag, devices, width):
             tags.append(f"-{tag}")
-        elif config == "multi_gpu" and _requirement(tag).gpus > 1:
+        elif config == "multi_gpu" and _meaning(tag).gpus > 1:
             tags.append(tag)
     return tags
 
@@ -68,17 +68,17 @@ def passes(tags: list[str], entries: list[str]) -> bool:
     return wanted and not any(f"-{tag}" in entries for tag in tags)
 
 
-def _requirement(tag: str) -> Requirement:
-    requirement = requirement_of(tag)
-    assert requirement, tag
-    return requirement
+def _meaning(tag: str) -> TagMeaning:
+    meaning = meaning_of(tag)
+    assert meaning, tag
+    return meaning
 
 
 def _meets(host: Host, tag: str, devices: list[Device], width: int) -> bool:
     """A test may land on any of the devices, so all must do."""
-    requirement = _requirement(tag)
-    enough = requirement.gpus <= min(width, len(devices))
-    return enough and all(host.admits(requirement, device) for device in devices)
+    meaning = _meaning(tag)
+    enough = meaning.gpus <= min(width, len(devices))
+    return enough and all(host.admits(meaning, device) for device in devices)
 
 
 def _preset_filter(host: Host, config: str | None, devices: list[Device]) -> list[str]:
@@ -90,10 +90,8 @@ def _preset_filter(host: Host, config: str | None, devices: list[Device]) -> lis
     level = host.capability or min((device.capability for device in devices), default=0)
     unmet = [tag for tag in judged if not _meets(host, tag, devices, host.width)]
     if config == "multi_gpu" and host.preset.multi_gpu_own_level_only:
-        unmet += [tag for tag in judged if _requirement(tag).capability not in (0, level)]
-    levels = [
-        t for t in judged if t not in unmet and _requirement(t).capability and "-only" not in t
-    ]
+        unmet += [tag for tag in judged if _meaning(tag).capability not in (0, level)]
+    levels = [t for t in judged if t not in unmet and _meaning(t).capability and "-only" not in t]
     levels.append(f"requires-gpu-sm{level}-only")
     added = _added_by(selection, config, host.width).format(met_levels=" ".join(levels)).split()
     return [f"-{tag}" for tag in selection.skipped.split() + unmet] + added

@@ -13,19 +13,15 @@ from accelshard.bazel.host import Host
 from accelshard.devices.masks import mask_variables
 from accelshard.devices.vendors import vendor
 from accelshard.errors import Error, say
-from accelshard.pool.request import SETTINGS, variable_for
-from accelshard.run import environment
-from accelshard.run.settings import SCRIPT_VARIABLES
-from accelshard.statedir import state_path
+from accelshard.run.inherited import LEASE_VARIABLE
 
 LABEL = "@accelshard"
 _OLD_SCRIPTS = ("parallel_accelerator_execute", "parallel_gpu_execute")
-_FORWARDED = (*map(variable_for, SETTINGS), "ACCELSHARD_STATE_DIR", "ACCELSHARD_SYSROOT")
 
 
 def wrapper_of(host: Host) -> str:
     """By absolute path, since Bazel 9 gives tests a PATH of system directories only."""
-    if host.choices.remote or "BUILD_WORKSPACE_DIRECTORY" in host.environ:  # `bazel run`
+    if host.choices.remote or host.under_bazel_run:
         return LABEL
     script = shutil.which("accelshard", path=os.path.dirname(sys.executable))
     if Path(sys.argv[0]).name != "__main__.py":
@@ -66,31 +62,23 @@ def run_under_flag(host: Host, other: str = "") -> str:
 
 def environment_flags(host: Host) -> list[str]:
     """Bazel clears a test's environment."""
-    environ = host.environ
-    names = [name for name in (*_FORWARDED, *SCRIPT_VARIABLES) if environ.get(name, "").strip()]
+    by_value = [f"--test_env={name}={text}" for name, text in host.variables_for_tests.items()]
     if host.choices.remote:
-        return [f"--test_env={n}={environ[n].strip()}" for n in names if n != "ACCELSHARD_SIMULATE"]
-    # By name, so that the mask in force when Bazel runs is the one obeyed.
-    inherited = [*mask_variables(), environment.LEASE_VARIABLE]
+        return by_value
     libraries = {vendor(device.vendor).LIBRARY for device in host.devices if not device.simulated}
-    folders = filter(None, environ.get("LD_LIBRARY_PATH", "").split(":"))
+    library_path = host.settings.pool.loader.get("LD_LIBRARY_PATH", "")
+    folders = filter(None, library_path.split(":"))
     if any(Path(folder, library).is_file() for folder in folders for library in libraries):
-        names.append("LD_LIBRARY_PATH")
-    return [
-        *(f"--test_env={name}={environ[name].strip()}" for name in names),
-        *(f"--test_env={name}" for name in inherited),
-        *_sandbox_flags(host),
-    ]
-
-
-def inherited_masks(host: Host) -> dict[str, str]:
-    return {name: host.environ[name] for name in mask_variables() if name in host.environ}
+        by_value.append(f"--test_env=LD_LIBRARY_PATH={library_path.strip()}")
+    # By name, so that the mask in force when Bazel runs is the one obeyed.
+    by_name = [f"--test_env={name}" for name in (*mask_variables(), LEASE_VARIABLE)]
+    return [*by_value, *by_name, *_sandbox_flags(host)]
 
 
 def _sandbox_flags(host: Host) -> list[str]:
     """The sandbox hides /tmp, and makes everything but /dev/shm read-only."""
-    state = state_path(host.environ)
-    needed = [state, host.environ.get("ACCELSHARD_SYSROOT", "")]
+    state = host.settings.pool.state_dir
+    needed = [state, host.settings.pool.sysroot]
     if (wrapper := wrapper_of(host)) != LABEL:
         needed += [os.path.dirname(wrapper), sys.prefix, sys.base_prefix, accelshard.__path__[0]]
     hidden = sorted({path for path in needed if path.startswith("/tmp/")})

@@ -5,24 +5,25 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from accelshard.bazel.presets import PRESETS, Preset
-from accelshard.bazel.vocabulary import Requirement
 from accelshard.devices.device import Device
-from accelshard.devices.inventory import sysroot
 from accelshard.devices.masks import mask_variables
 from accelshard.devices.simulation import simulate
 from accelshard.errors import Error
+from accelshard.needs.need import ALL, UNSTATED, Need
+from accelshard.needs.spelling import parse_need
+from accelshard.needs.tags import TagMeaning
 from accelshard.pool.jobs import job_count
-from accelshard.pool.placement import Demand, widest
+from accelshard.pool.placement import Ticket, check_fits, seats, widest
 from accelshard.pool.pool import Pool
-from accelshard.pool.request import SETTINGS, Request, parse_setting, variable_for
 from accelshard.rules.file import parse_tags
-from accelshard.rules.rules import Rules, project_rules
-from accelshard.run.settings import SCRIPT_VARIABLES, resolve
+from accelshard.rules.rules import encode_rules
+from accelshard.rules.search import project_rules
+from accelshard.run.settings import SETTING_VARIABLES, read_settings, variable_for
 
 
 @dataclass(frozen=True)
 class Choices:
-    """The options that `tags`, `bazelrc` and `bazel` share."""
+    """The options that `tags`, `bazelrc` and `bazel` share, as typed."""
 
     settings: dict[str, str] = field(default_factory=dict)
     preset: str | None = None
@@ -34,17 +35,17 @@ class Choices:
 class Host:
     def __init__(self, choices: Choices, environ: dict[str, str]) -> None:
         self.choices = choices
-        self.rules: Rules = project_rules()
-        self.rules.encode()  # refuse oversized rules before anything is printed
+        self.rules = project_rules()
+        encode_rules(self.rules)  # refuse oversized rules before anything is printed
         self.preset = PRESETS[choices.preset] if choices.preset else Preset()
-        self.tags = self.rules.tags + parse_tags(list(choices.tags), "--tags")
-        self.request = resolve(choices.settings, environ, self.rules)
-        given = {variable_for(setting): text for setting, text in choices.settings.items()}
-        self.environ = given if choices.remote else environ | given
+        self.tags = [*self.rules.tags, *parse_tags(list(choices.tags), "--tags")]
+        self.settings = read_settings(choices.settings, environ, self.rules)
+        self.under_bazel_run = "BUILD_WORKSPACE_DIRECTORY" in environ
+        self._environ = environ
         self.capability = 0
         if choices.capability is not None:
-            parsed = parse_setting("min-capability", choices.capability, "--capability")
-            self.capability = parsed["min_capability"]
+            stated = parse_need({"min-capability": choices.capability}, lambda _: "--capability")
+            self.capability = stated.min_capability
         self.devices = self._usable_devices()
         self.is_described = bool(self.capability) and not self.devices
         if self.is_described:
@@ -53,23 +54,42 @@ class Host:
             raise Error("--capability: these devices have no compute capability", "leave it out")
 
     def _usable_devices(self) -> list[Device]:
+        pool = self.settings.pool
         if self.choices.remote:
-            if not (self.request.simulate or self.capability):
+            if not (pool.simulate or self.capability):
                 raise Error(
                     "--remote: the workers are unknown",
                     "describe the workers, as in --simulate 4xh100",
                 )
-            return simulate(self.request.simulate) if self.request.simulate else []
-        devices = Pool(self.request, self.environ).devices(fresh=True)
+            return simulate(pool.simulate) if pool.simulate else []
+        devices = Pool(pool).devices(fresh=True)
         if any(device.faulty for device in devices):
-            Demand(Request(), devices)  # with every device bad, say why; it is no CPU host
+            check_fits(UNSTATED, devices)  # with every device bad, say why; it is no CPU host
         return [device for device in devices if device.usable]
+
+    @property
+    def variables_for_tests(self) -> dict[str, str]:
+        """The settings to pass on. Remote workers get none of this host's own."""
+        given = {variable_for(setting) for setting in self.choices.settings}
+        return {
+            name: text
+            for name, text in self.settings.as_typed.items()
+            if not self.choices.remote or name in given - {"ACCELSHARD_SIMULATE"}
+        }
+
+    @property
+    def masks_for_tests(self) -> dict[str, str]:
+        masks = {} if self.choices.remote else self.settings.pool.masks
+        return {name: masks[name] for name in mask_variables() if name in masks}
 
     def as_tests_see_it(self, test_env: dict[str, str]) -> Host:
         """With the masks and settings among the user's own --test_env."""
-        known = {*mask_variables(), *SCRIPT_VARIABLES, *map(variable_for, SETTINGS)}
+        # Paths there are those of the tests' sandbox or worker.
+        known = {*mask_variables(), *SETTING_VARIABLES}
+        known -= {"ACCELSHARD_STATE_DIR", "ACCELSHARD_SYSROOT"}
         if changes := {name: value for name, value in test_env.items() if name in known}:
-            return Host(replace(self.choices, settings={}), self.environ | changes)
+            environ = self._environ | self.settings.as_typed | changes
+            return Host(replace(self.choices, settings={}), environ)
         return self
 
     @property
@@ -82,20 +102,20 @@ class Host:
     def width(self) -> int:
         return widest(self.devices)
 
-    def admits(self, requirement: Requirement, device: Device) -> bool:
+    def admits(self, meaning: TagMeaning, device: Device) -> bool:
         if self.capability and device.capability:
             device = device.replace(arch=f"sm{self.capability}")
         if self.preset.only_means_at_least:
-            requirement = replace(requirement, exactly=False)
-        return requirement.admits(device)
+            meaning = replace(meaning, exactly=False)
+        return meaning.admits(device)
 
-    def jobs(self, demand: Demand | None, limit: int = 0) -> int:
-        seats = demand.seats() if demand else None
-        return job_count(seats, limit or self.rules.jobs, sysroot(self.environ))
+    def jobs(self, ticket: Ticket | None, limit: int = 0) -> int:
+        most = seats(ticket, self.devices) if ticket else None
+        return job_count(most, limit or self.rules.jobs, self.settings.pool.sysroot)
 
-    def multi_gpu_need(self) -> dict[str, str]:
+    def multi_gpu_need(self) -> Need:
         """For a multi-GPU test that does not say how many devices it needs."""
-        return {"gpus": "all", "exclusive": str(int(not self.preset.multi_gpu_shares_devices))}
+        return Need(gpus=ALL, exclusive=not self.preset.multi_gpu_shares_devices)
 
     def excluded_patterns(self, devices: list[Device]) -> list[str]:
         rules = [

@@ -10,15 +10,12 @@ from dataclasses import dataclass, field
 
 from accelshard.bazel import filters
 from accelshard.bazel.host import Host, architectures
-from accelshard.bazel.vocabulary import CPU_TAGS, MULTI_GPU_TAGS, requirement_of
+from accelshard.devices.device import Device
 from accelshard.errors import Error
-from accelshard.pool.placement import Demand
-from accelshard.pool.request import ALL, variable_for
-from accelshard.rules.file import NEED_SETTINGS
-from accelshard.rules.rules import Need, Rules
-from accelshard.run.settings import resolve
-
-_MACRO_TAG = "accelshard:"  # accelerator_test repeats its settings as accelshard:gpus=2
+from accelshard.needs.need import ALL, UNSTATED, Need
+from accelshard.needs.tags import MULTI_GPU_TAGS, implied_need, macro_need, meaning_of
+from accelshard.pool.placement import Ticket, ticket_for
+from accelshard.rules.rules import NeedRule, encode_rules
 
 
 class _LeftOutError(Exception):
@@ -28,19 +25,19 @@ class _LeftOutError(Exception):
 @dataclass
 class Batch:
     rules: str  # as the wrapper gets them
-    demand: Demand | None  # None: no lease
+    ticket: Ticket | None  # None: no lease
     labels: list[str] = field(default_factory=list)
 
     @property
     def weight(self) -> tuple[int, int]:
-        return (self.demand.count, max(self.demand.shares.values())) if self.demand else (0, 0)
+        return (self.ticket.count, max(self.ticket.acceptable.values())) if self.ticket else (0, 0)
 
 
 class Plan:
     def __init__(self, host: Host, tests: dict[str, list[str]]) -> None:
         self._host = host
         self._batches: dict[str, Batch] = {}
-        self._known: dict[object, Batch] = {}
+        self._known: dict[tuple[tuple[str, ...], Need], Batch] = {}
         self._preset_filters = [
             filters.hardware_filter(host, config)
             for config in (filters.CONFIGS[:2] if host.devices else ["cpu"])
@@ -61,69 +58,50 @@ class Plan:
             raise _LeftOutError(f"filtered by the project's tags {','.join(host.tags)}")
         if host.choices.preset and not any(filters.passes(tags, f) for f in self._preset_filters):
             raise _LeftOutError(f"not selected on this host by --preset {host.choices.preset}")
-        need = host.rules.need_of(label)
-        kind = (tuple(tags), tuple(need.items()))
+        kind = (tuple(tags), host.rules.need_of(label))
         if kind not in self._known:
-            self._known[kind] = self._new_batch(tags, need)
+            self._known[kind] = self._new_batch(label, tags)
         batch = self._known[kind]
-        for rule in host.rules.exclusions_for(
-            label, batch.demand.candidates if batch.demand else []
-        ):
+        candidates = batch.ticket.candidates(host.devices) if batch.ticket else []
+        for rule in host.rules.exclusions_for(label, candidates):
             if not rule.cases:
                 raise _LeftOutError(f"excluded: {rule.reason}")
         return batch
 
-    def _new_batch(self, tags: list[str], configured: dict[str, str]) -> Batch:
+    def _new_batch(self, label: str, tags: list[str]) -> Batch:
         host = self._host
-        pairs = [tag.removeprefix(_MACRO_TAG).partition("=") for tag in tags if _MACRO_TAG in tag]
-        macro = {key: value for key, _, value in pairs if key in NEED_SETTINGS}
-        stated = configured | macro
-        need = self._need_from_tags(tags, stated) | stated
-        rules = Rules()
-        rules.context, rules.needs = host.rules.context, [Need(settings=need)]
-        environ = host.environ | {variable_for(key): value for key, value in macro.items()}
-        request = resolve({}, environ, rules)
-        if request.gpus == 0 or not (host.devices or request.mandatory):
-            return self._batch(need | {"gpus": "0"}, None)
-        devices = host.devices
-        for tag in tags:
-            if requirement := requirement_of(tag):
-                devices = [device for device in devices if host.admits(requirement, device)]
-                if not devices and requirement.gpus + len(host.devices):
-                    raise _LeftOutError(f"no device here meets the tag {tag}")
+        macro, implied = macro_need(tags), implied_need(tags, host.multi_gpu_need())
+        # The macro sets the target's own variables, which beat those of the run.
+        settings = host.settings.replace(target=label, variable=macro.over(host.settings.variable))
+        need = settings.need(implied)
+        if need.count == 0 or not (host.devices or need.is_mandatory):
+            return self._batch(Need(gpus=0), None)
         try:
-            demand = Demand(request, devices)
+            ticket = ticket_for(need, self._devices_meeting(tags))
         except Error as error:
             raise _LeftOutError(error.cause) from None
-        if demand.count < 2 and set(tags) & set(MULTI_GPU_TAGS) and need.get("gpus") == "all":
+        declared = settings.replace(option=UNSTATED, variable=macro).need(implied)
+        if ticket.count < 2 and declared.gpus == ALL and set(tags) & set(MULTI_GPU_TAGS):
             raise _LeftOutError(
                 "the test needs several devices, and this host or ACCELSHARD_GPUS gives 1"
             )
-        context: dict[str, object] = {"archs": architectures(demand.candidates)}
-        if request.gpus == ALL:
-            context["all"] = demand.count
-        # A GPU is mandatory from here on, in case the driver vanishes.
-        return self._batch({"gpus": "1"} | need, demand, **context)
+        # A GPU is mandatory from here on, in case the driver vanishes. The slots travel apart.
+        return self._batch(need.replace(gpus=need.count, slots_per_device=0), ticket)
 
-    def _need_from_tags(self, tags: list[str], stated: dict[str, str]) -> dict[str, str]:
-        if "gpus" in stated:
-            return {}
-        counts = [
-            r.gpus for tag in tags if tag not in MULTI_GPU_TAGS and (r := requirement_of(tag))
-        ]
-        count = max(counts, default=0)
-        if set(tags) & set(CPU_TAGS) and not count:
-            return {"gpus": "0"}
-        if count > 1 or set(tags) & set(MULTI_GPU_TAGS):
-            need = self._host.multi_gpu_need() | ({"gpus": str(count)} if count > 1 else {})
-            return {"gpus": need["gpus"]} if "memory" in stated else need
-        return {"gpus": "1"} if count else {}
+    def _devices_meeting(self, tags: list[str]) -> list[Device]:
+        host = self._host
+        devices = host.devices
+        for tag in tags:
+            if meaning := meaning_of(tag):
+                devices = [device for device in devices if host.admits(meaning, device)]
+                if not devices and (meaning.gpus or host.devices):
+                    raise _LeftOutError(f"no device here meets the tag {tag}")
+        return devices
 
-    def _batch(self, need: dict[str, str], demand: Demand | None, **context: object) -> Batch:
-        # One spelling a need, so that equal needs share a batch and a cache key.
-        spelled = {key: {"true": "1", "false": "0"}.get(text, text) for key, text in need.items()}
-        settings = {
-            k: text for k, text in sorted(spelled.items()) if (k, text) != ("exclusive", "0")
-        }
-        rules = self._host.rules.encode([Need(settings=settings)], **context)
-        return self._batches.setdefault(rules, Batch(rules, demand))
+    def _batch(self, need: Need, ticket: Ticket | None) -> Batch:
+        rules = self._host.rules.replace(needs=(NeedRule(need=need),))
+        if ticket:
+            archs = architectures(ticket.candidates(self._host.devices))
+            rules = rules.replace(archs=archs, all=ticket.count if need.gpus == ALL else 0)
+        encoded = encode_rules(rules)
+        return self._batches.setdefault(encoded, Batch(encoded, ticket))

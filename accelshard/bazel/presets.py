@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from accelshard.bazel.vocabulary import capability_tags
+from accelshard.needs.tags import capability_tags
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """`accelshard bazel`."""
 
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -40,7 +39,8 @@ def command(context: click.Context, /, words: tuple[str, ...], **values: Any) ->
       accelshard bazel test //...
       accelshard bazel test --preset jax --config=cuda -- //tests/... -//tests:slow_test
     """
-    host = Host(options.choices(**values), dict(os.environ))
+    environ = launch.original_environment()
+    host = Host(options.choices(**values), environ)
     with tempfile.TemporaryDirectory(prefix="accelshard-") as folder:
-        status = Driver(host, [*words, *context.meta["tail"]], Path(folder)).run()
+        status = Driver(host, [*words, *context.meta["tail"]], environ, Path(folder)).run()
     launch.exit_like(status)

@@ -9,7 +9,8 @@ import click
 
 from accelshard.cli import display, options
 from accelshard.devices.device import NO_INDEX, Device
-from accelshard.pool.request import Request
+from accelshard.needs.need import Need
+from accelshard.pool.pool import Pool
 
 
 @click.command("devices")
@@ -23,10 +24,11 @@ def command(as_json: bool, **values: Any) -> None:
       accelshard devices
       accelshard devices --simulate 2xh100,1xl4 --json
     """
-    pool = options.pool_for(values)
+    settings = options.settings_for(values)
+    need, pool = settings.need(), Pool(settings.pool)
     devices = sorted(pool.devices(fresh=True), key=lambda device: (device.vendor, device.index))
     if as_json:
-        described = [_describe(device, pool.request) for device in devices]
+        described = [_describe(device, need) for device in devices]
         click.echo(json.dumps({"version": 1, "devices": described}, indent=2))
     elif devices:
         rows = [
@@ -35,7 +37,7 @@ def command(as_json: bool, **values: Any) -> None:
                 d.name,
                 d.arch,
                 display.size(d.memory_bytes),
-                _slots(d, pool.request),
+                _slots(d, need),
                 notes(d),
             )
             for d in devices
@@ -46,8 +48,8 @@ def command(as_json: bool, **values: Any) -> None:
         click.echo("No accelerators: tests run on the CPU. To pretend, add --simulate 4xh100.")
 
 
-def _slots(device: Device, request: Request) -> int:
-    return request.slots(device) if device.usable else 0
+def _slots(device: Device, need: Need) -> int:
+    return need.slots(device) if device.usable else 0
 
 
 def notes(device: Device) -> str:
@@ -60,7 +62,7 @@ def notes(device: Device) -> str:
     return "; ".join(remark for remark, applies in remarks.items() if applies)
 
 
-def _describe(device: Device, request: Request) -> dict[str, object]:
+def _describe(device: Device, need: Need) -> dict[str, object]:
     return {
         "id": device.id,
         "vendor": device.vendor,
@@ -68,7 +70,7 @@ def _describe(device: Device, request: Request) -> dict[str, object]:
         "name": device.name,
         "arch": device.arch,
         "memory_bytes": device.memory_bytes,
-        "slots": _slots(device, request),
+        "slots": _slots(device, need),
         "usable": device.usable,
         "reason": device.reason or None,
         "simulated": device.simulated,

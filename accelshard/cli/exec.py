@@ -10,6 +10,7 @@ import click
 from accelshard.cli import options
 from accelshard.errors import Error
 from accelshard.run import launch, wrapper
+from accelshard.run.settings import read_settings
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -47,12 +48,13 @@ def command(
     if words[0] in misplaced:
         raise Error("options go after the command", f"see `accelshard {words[0]} --help`")
     environ = launch.original_environment()
+    settings = read_settings(options.given(values), environ)
     if shards is not None or shard is not None:
         from accelshard.cli.sharded import run_shards
 
-        status = run_shards(list(words), options.given(values), environ, shards, shard, junit_xml)
+        status = run_shards(list(words), settings, environ, shards, shard, junit_xml)
     elif junit_xml:
         raise Error("--junit-xml merges shards' results", "add --shards N or --shard I/N")
     else:
-        status = wrapper.run_test(list(words), options.given(values), environ)
+        status = wrapper.run_test(list(words), settings, environ)
     launch.exit_like(status)

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from accelshard.pool.pool import Pool
-from accelshard.rules.rules import rules_for_test
-from accelshard.run.settings import resolve
+from accelshard.run.settings import Settings, read_settings
 
 if TYPE_CHECKING:
     from accelshard.bazel.host import Choices
@@ -50,9 +48,8 @@ def given(values: dict[str, Any]) -> dict[str, str]:
     return {k.replace("_", "-"): str(v) for k, v in values.items() if v not in (None, False)}
 
 
-def pool_for(values: dict[str, Any]) -> Pool:
-    environ = dict(os.environ)
-    return Pool(resolve(given(values), environ, rules_for_test(environ)), environ)
+def settings_for(values: dict[str, Any]) -> Settings:
+    return read_settings(given(values), dict(os.environ))
 
 
 def selection(command: Command) -> Command:

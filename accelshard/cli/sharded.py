@@ -13,12 +13,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from accelshard.cli.display import duration
-from accelshard.devices.inventory import sysroot
 from accelshard.errors import Error, counted, say
 from accelshard.pool.jobs import job_count
-from accelshard.pool.placement import Demand
-from accelshard.rules.rules import rules_for_test
-from accelshard.run import junit, launch, settings, wrapper
+from accelshard.pool.placement import seats, ticket_for
+from accelshard.pool.pool import Pool
+from accelshard.run import junit, launch, wrapper
+from accelshard.run.settings import Settings
 from accelshard.run.shards import MAX_SHARDS, Shard, ShardedRun, merge_durations, verify
 
 _REPORT_FLAGS = {"--junitxml", "--junit-xml", "--gtest_output", "--xml_output_file"}
@@ -26,7 +26,7 @@ _REPORT_FLAGS = {"--junitxml", "--junit-xml", "--gtest_output", "--xml_output_fi
 
 def run_shards(
     command: list[str],
-    options: dict[str, str],
+    settings: Settings,
     environ: dict[str, str],
     count: str | None,
     position: str | None,
@@ -38,18 +38,16 @@ def run_shards(
         stopped_by = 0
         if position is not None:
             shards = [shard := Shard(*_position(position), Path(folder))]
-            shard.status = wrapper.run_test(
-                command, options, shard.environment(environ, bool(junit_xml))
-            )
+            shard.status = shard.run(command, settings, shard.environment(environ, bool(junit_xml)))
         else:
-            total = _count(str(count), command, options, environ)
+            total = _count(str(count), command, settings, environ)
             shards = [Shard(index, total, Path(folder)) for index in range(total)]
             for flag in _REPORT_FLAGS & {word.partition("=")[0] for word in command}:
                 say(f"warning: the shards overwrite each other's {flag}; use our --junit-xml")
             # Given the caller's own XML_OUTPUT_FILE, the shards would overwrite each other.
             if not junit_xml and environ.get("XML_OUTPUT_FILE"):
                 junit_xml = Path(environ["XML_OUTPUT_FILE"])
-            run = ShardedRun(shards, command, options, environ, bool(junit_xml))
+            run = ShardedRun(shards, command, settings, environ, bool(junit_xml))
             _follow(run)
             stopped_by = run.stopped_by
             merge_durations(shards)
@@ -74,20 +72,18 @@ def _position(text: str) -> tuple[int, int]:
     return int(numbers[1]), int(numbers[2])
 
 
-def _count(text: str, command: list[str], options: dict[str, str], environ: dict[str, str]) -> int:
+def _count(text: str, command: list[str], settings: Settings, environ: dict[str, str]) -> int:
     """The number of shards, once it is known that they can start: one error is enough."""
     text = text.strip().lower()
     if text != "auto" and not (re.fullmatch(r"\d{1,9}", text) and 1 <= int(text) <= MAX_SHARDS):
         raise Error(
             f"--shards: {text!r} is not valid", f"give a number from 1 to {MAX_SHARDS}, or auto"
         )
-    rules = rules_for_test(environ)
-    request = settings.resolve(options, environ, rules)
+    need = settings.need()
     launch.find_program(command[0], environ)
-    devices = wrapper.open_pool(request, environ).devices() if request.gpus else []
-    on_cpu = not request.gpus or wrapper.runs_on_cpu(request, devices)
-    seats = None if on_cpu else Demand(request, devices).seats()
-    automatic = min(job_count(seats, rules.jobs, sysroot(environ)), MAX_SHARDS)
+    devices = Pool(settings.pool).devices() if need.count else []
+    most = None if wrapper.runs_on_cpu(need, devices) else seats(ticket_for(need, devices), devices)
+    automatic = min(job_count(most, settings.rules.jobs, settings.pool.sysroot), MAX_SHARDS)
     return automatic if text == "auto" else int(text)
 
 

@@ -17,9 +17,9 @@ from rich.text import Text
 from accelshard.cli import display, options
 from accelshard.cli.devices import notes
 from accelshard.errors import Error
+from accelshard.needs.need import WHOLE
 from accelshard.pool.ledger import LEASE, TICKET, Entry, pid_namespace, total_loads
 from accelshard.pool.pool import Pool
-from accelshard.pool.request import WHOLE
 
 _BAR_WIDTH = 20
 
@@ -36,7 +36,7 @@ def command(as_json: bool, watch: bool, **values: Any) -> None:
       accelshard status --watch
       accelshard status --json
     """
-    pool = options.pool_for(values)
+    pool = Pool(options.settings_for(values).pool)
     console = display.console()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # to give the terminal back
     with suppress(KeyboardInterrupt):

@@ -18,7 +18,7 @@ class Device(Record):
     arch: str = ""
     memory_bytes: int = 0  # 0: unknown
     island: str = ""  # devices on one island have a fast link
-    parent: str = ""  # of a slice that a process cannot use together with another device
+    slice_of: str = ""  # a process cannot use a slice together with another device
     one_process: bool = False
     integrated: bool = False
     crowded: bool = False  # mostly filled by a process outside the pool
@@ -40,7 +40,7 @@ class Device(Record):
 
     @property
     def title(self) -> str:
-        return self.id if self.parent or self.index == NO_INDEX else f"{self.vendor}:{self.index}"
+        return self.id if self.slice_of or self.index == NO_INDEX else f"{self.vendor}:{self.index}"
 
     def with_fault(self, reason: str) -> Device:
         return self.replace(reason=reason, faulty=True)

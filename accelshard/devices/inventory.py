@@ -23,7 +23,7 @@ RECHECK_INTERVAL = 3
 RECHECK_BURST = 3
 _SWEEP_AGE = 3600
 _NODE_DIRECTORIES = ("dev", "dev/dri", "dev/vfio", "dev/nvidia-caps")
-_LOADER_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "ROCM_HOME", "ROCM_PATH")
+LOADER_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "ROCM_HOME", "ROCM_PATH")
 
 
 class _Snapshot(Record):
@@ -35,23 +35,23 @@ class _Snapshot(Record):
     devices: tuple[str, ...] = ()
 
 
-def sysroot(environ: dict[str, str]) -> str:
-    path = environ.get("ACCELSHARD_SYSROOT", "").strip() or "/"
-    if not os.path.isdir(path):
-        raise Error(f"ACCELSHARD_SYSROOT: {path!r} is not a directory", "unset it to read /")
-    return os.path.abspath(path).rstrip("/")
-
-
 class Inventory:
     def __init__(
-        self, state: StateDir, environ: dict[str, str], leased_ids: Callable[[], Container[str]]
+        self,
+        state: StateDir,
+        sysroot: str,
+        loader: dict[str, str],
+        leased_ids: Callable[[], Container[str]],
     ) -> None:
+        """`loader` holds the LOADER_VARIABLES that are set."""
+        if not os.path.isdir(f"{sysroot}/"):
+            raise Error(f"ACCELSHARD_SYSROOT: {sysroot!r} is not a directory", "unset it to read /")
         self._state = state
-        self._sysroot = sysroot(environ)
+        self._sysroot = sysroot
         self._leased_ids = leased_ids
         self._given: tuple[str, ...] = ()
         self._stamp_seen = 0
-        self._name = f"inventory.{os.geteuid()}.{_view(self._sysroot, environ)}"
+        self._name = f"inventory.{os.geteuid()}.{_view(sysroot, loader)}"
 
     def devices(self, *, fresh: bool = False) -> list[Device]:
         now = time.time()
@@ -146,7 +146,7 @@ class Inventory:
                     self._state.remove(name)
 
 
-def _view(root: str, environ: dict[str, str]) -> str:
+def _view(root: str, loader: dict[str, str]) -> str:
     """A digest of what decides the devices that this process sees: containers differ."""
     facts = [
         _FORMAT,
@@ -155,7 +155,7 @@ def _view(root: str, environ: dict[str, str]) -> str:
         os.stat(f"{root}/dev").st_dev if os.path.isdir(f"{root}/dev") else None,
         sysfs.read("/proc/self/cgroup"),
         [sysfs.names(f"{root}/{directory}") for directory in _NODE_DIRECTORIES],
-        [environ.get(name) for name in _LOADER_VARIABLES],
+        loader,
     ]
     # Modulo a prime, since hashlib is slow to import.
     return f"{int.from_bytes(ascii(facts).encode(), 'big') % (2**64 - 59):016x}"

@@ -8,8 +8,14 @@ def mask_variables() -> list[str]:
     return sorted({variable for name in vendor_names() for variable in vendor(name).MASK_VARIABLES})
 
 
-def describe_masks(variables: tuple[str, ...], environ: dict[str, str]) -> str:
-    return " ".join(f"{name}={environ[name]!r}" for name in variables if name in environ)
+def masks_in(environ: dict[str, str]) -> dict[str, str]:
+    """All that the vendors' modules read of an environment."""
+    names = (*mask_variables(), "CUDA_MPS_PIPE_DIRECTORY")
+    return {name: environ[name] for name in names if name in environ}
+
+
+def describe_masks(variables: tuple[str, ...], masks: dict[str, str]) -> str:
+    return " ".join(f"{name}={masks[name]!r}" for name in variables if name in masks)
 
 
 def _by_vendor(devices: list[Device]) -> dict[str, list[Device]]:
@@ -19,14 +25,14 @@ def _by_vendor(devices: list[Device]) -> dict[str, list[Device]]:
     return groups
 
 
-def apply_masks(devices: list[Device], environ: dict[str, str]) -> list[Device]:
+def apply_masks(devices: list[Device], masks: dict[str, str]) -> list[Device]:
     """All devices: those shown, in their mask's order, and then the hidden, left out."""
     shown: list[Device] = []
     hidden: list[Device] = []
     for name, group in _by_vendor(devices).items():
-        inside = vendor(name).read_mask(group, environ)
+        inside = vendor(name).read_mask(group, masks)
         inside_ids = {device.id for device in inside}
-        mask = describe_masks(vendor(name).MASK_VARIABLES, environ)
+        mask = describe_masks(vendor(name).MASK_VARIABLES, masks)
         shown += inside
         hidden += [
             device.replace(
@@ -39,14 +45,14 @@ def apply_masks(devices: list[Device], environ: dict[str, str]) -> list[Device]:
 
 
 def write_masks(
-    chosen: list[Device], devices: list[Device], environ: dict[str, str], ids: str
+    chosen: list[Device], devices: list[Device], masks: dict[str, str], ids: str
 ) -> dict[str, str]:
     """The variables that show `chosen`, of the host's `devices`, and nothing else."""
     if not chosen:
         return {k: v for name in vendor_names() for k, v in vendor(name).EMPTY_MASK.items()}
     groups = _by_vendor(devices)
     maker = chosen[0].vendor
-    variables = vendor(maker).write_mask(chosen, groups.pop(maker), environ, ids)
+    variables = vendor(maker).write_mask(chosen, groups.pop(maker), masks, ids)
     for name in groups:
         variables |= vendor(name).EMPTY_MASK
     if chosen[0].assumed:

@@ -6,8 +6,8 @@ import os
 import time
 
 from accelshard.devices.device import Device
+from accelshard.needs.need import WHOLE
 from accelshard.pool.ledger import Entry
-from accelshard.pool.request import WHOLE
 from accelshard.record import Record
 from accelshard.statedir import StateDir
 

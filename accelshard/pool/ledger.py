@@ -11,7 +11,7 @@ import os
 import stat
 import time
 
-from accelshard.pool.request import WHOLE
+from accelshard.needs.need import WHOLE
 from accelshard.record import Record
 from accelshard.statedir import StateDir
 
@@ -46,17 +46,17 @@ class Entry(Record):
         sound = valid and text.endswith("\n") and entry.format == FORMAT
         return entry if sound and 0 <= entry.since < 2**33 and 0 <= entry.uid < 2**32 else Entry()
 
-    def shares_of(self, ids: list[str]) -> dict[str, int]:
-        """With no shares known, only assuming that it has all of `ids` is safe."""
+    def shares_of(self, device_ids: list[str]) -> dict[str, int]:
+        """With no shares known, only assuming that it has all of `device_ids` is safe."""
         if not self.shares:
-            return dict.fromkeys(ids, WHOLE)
+            return dict.fromkeys(device_ids, WHOLE)
         return self.shares
 
 
-def total_loads(entries: list[Entry], ids: list[str]) -> dict[str, int]:
+def total_loads(entries: list[Entry], device_ids: list[str]) -> dict[str, int]:
     loads: dict[str, int] = {}
     for entry in entries:
-        for device, share in entry.shares_of(ids).items():
+        for device, share in entry.shares_of(device_ids).items():
             loads[device] = loads.get(device, 0) + share
     return loads
 
@@ -127,7 +127,7 @@ class Ledger:
     def loads_inside(self, parent: str) -> dict[str, int]:
         return total_loads([e for e in self.live(NESTED).values() if e.parent == parent], [])
 
-    def publish(self, kind: str, entry: Entry) -> Claim:
+    def publish(self, kind: str, entry: Entry) -> OwnEntry:
         name = f"{kind}.{time.time_ns():0{_STAMP_DIGITS}}.{os.urandom(4).hex()}"
         entry = entry.replace(
             format=FORMAT,
@@ -136,10 +136,10 @@ class Ledger:
             pid_namespace=pid_namespace(),
             since=time.time(),
         )
-        return Claim(self, name, entry)
+        return OwnEntry(self, name, entry)
 
 
-class Claim:
+class OwnEntry:
     """An entry that this process keeps alive."""
 
     def __init__(self, ledger: Ledger, name: str, entry: Entry) -> None:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 import pytest
 
-from accelshard.errors import Error
+from accelshard.pytest_plugin.reporting import reported
 
 if TYPE_CHECKING:
     from accelshard.devices.device import Device
@@ -34,15 +33,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="PATH",
         help="the durations file (default: .accelshard-durations.json)",
     )
-
-
-@contextmanager
-def reported() -> Iterator[None]:
-    """Show our errors as pytest shows its own: one line and no traceback."""
-    try:
-        yield
-    except Error as error:
-        raise pytest.UsageError(f"accelshard: {error}") from None
 
 
 def _is_outermost() -> bool:
@@ -102,7 +92,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture(scope="session")
 def accelerators() -> list[Device]:
     """The leased devices, each with id, vendor, index, name, arch and memory_bytes."""
-    from accelshard.run.environment import Grant
+    from accelshard.run.inherited import InheritedLease
 
-    grant = Grant.inherited(dict(os.environ))
-    return grant.leased_devices() if grant else []
+    lease = InheritedLease.of(dict(os.environ))
+    return lease.leased_devices() if lease else []

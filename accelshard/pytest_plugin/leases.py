@@ -9,17 +9,19 @@ from typing import Any
 
 import pytest
 
-from accelshard.devices.inventory import sysroot
 from accelshard.errors import counted
+from accelshard.needs.need import Need
 from accelshard.pool.jobs import job_count
-from accelshard.pool.placement import Demand
-from accelshard.pool.pool import Lease, Pool
+from accelshard.pool.placement import seats, ticket_for
+from accelshard.pool.pool import HeldLease, Pool
 from accelshard.pool.queue import RENEW_INTERVAL
-from accelshard.pool.request import Request
-from accelshard.pytest_plugin import reported
-from accelshard.rules.rules import project_rules, rules_for_test, under_bazel
-from accelshard.run import settings, wrapper
-from accelshard.run.environment import Grant, lease_variables
+from accelshard.pytest_plugin.reporting import reported
+from accelshard.rules.rules import Rules
+from accelshard.rules.search import project_rules
+from accelshard.run import wrapper
+from accelshard.run.environment import lease_variables
+from accelshard.run.inherited import InheritedLease
+from accelshard.run.settings import Settings, read_settings, read_surroundings
 from accelshard.statedir import StateDir
 
 
@@ -33,7 +35,7 @@ def set_environment(config: pytest.Config, variables: dict[str, str]) -> None:
 class _Keeper:
     """Keeps leases published until pytest ends."""
 
-    def __init__(self, config: pytest.Config, leases: list[Lease]) -> None:
+    def __init__(self, config: pytest.Config, leases: list[HeldLease]) -> None:
         self._statuses = dict.fromkeys(leases, 0)
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._renew, name="accelshard", daemon=True)
@@ -45,7 +47,7 @@ class _Keeper:
             for lease in self._statuses:
                 lease.renew()
 
-    def blame(self, lease: Lease) -> None:
+    def blame(self, lease: HeldLease) -> None:
         self._statuses[lease] = 1
 
     def _release(self) -> None:
@@ -56,7 +58,7 @@ class _Keeper:
 
 
 class _SessionLease:
-    def __init__(self, config: pytest.Config, lease: Lease) -> None:
+    def __init__(self, config: pytest.Config, lease: HeldLease) -> None:
         self._lease = lease
         self._keeper = _Keeper(config, [lease])
 
@@ -67,46 +69,50 @@ class _SessionLease:
 
 def lease_for_session(config: pytest.Config) -> None:
     environ = dict(os.environ)
-    request = settings.resolve({}, environ, rules_for_test(environ))
-    lease = wrapper.take_lease(request, wrapper.label_for(["pytest"], environ), environ)
+    settings = read_settings({}, environ)
+    need = settings.need()
+    lease = wrapper.take_lease(need, wrapper.label_for(["pytest"], settings), settings)
     if lease:
         config.pluginmanager.register(_SessionLease(config, lease))
-    set_environment(config, lease_variables(request, lease, environ))
+    set_environment(config, lease_variables(need, lease, settings, environ))
 
 
-def hold(config: pytest.Config, grant: Grant) -> None:
+def hold(config: pytest.Config, state_dir: str, inherited: InheritedLease) -> None:
     """A worker keeps its lease alive too, in case the controller is killed."""
     with suppress(OSError):
-        state = StateDir(dict(os.environ))
+        state = StateDir(state_dir)
         config.add_cleanup(lambda: os.close(state.fd))
-        fifo = state.open(grant.root, os.O_RDWR)
+        fifo = state.open(inherited.root, os.O_RDWR)
         config.add_cleanup(lambda: os.close(fifo))
 
 
-def _pool_of(grant: Grant) -> tuple[Pool, dict[str, str]]:
-    """The pool that granted this process its lease, and the environment before it did."""
-    environ = grant.undo(dict(os.environ))
+def _request_of(inherited: InheritedLease, before: dict[str, str]) -> tuple[Need, Settings]:
+    """How this process got its lease, from the environment `before` it did."""
     # All of one vendor: a worker's environment can gain variables but not lose them.
-    first = grant.leased_devices()[0]
-    request = Request.decode(grant.request).replace(vendor=first.vendor)
-    return wrapper.open_pool(request, environ), environ
+    need = inherited.need().replace(vendor=inherited.leased_devices()[0].vendor)
+    settings = read_surroundings(before, Rules())
+    return need, settings.replace(pool=inherited.pool_settings(settings.pool))
 
 
 def worker_count() -> int:
-    environ, seats = dict(os.environ), None
-    if (grant := Grant.inherited(environ)) and grant.root:
-        pool, _ = _pool_of(grant)
-        seats = Demand(pool.request, pool.devices()).seats()
-    return job_count(seats, 0 if under_bazel(environ) else project_rules().jobs, sysroot(environ))
+    environ, most = dict(os.environ), None
+    if (inherited := InheritedLease.of(environ)) and inherited.root:
+        need, settings = _request_of(inherited, inherited.undo(environ))
+        devices = Pool(settings.pool).devices()
+        most = seats(ticket_for(need, devices), devices)
+    here = read_surroundings(environ, Rules())
+    return job_count(most, 0 if here.under_bazel else project_rules().jobs, here.pool.sysroot)
 
 
 class WorkerLeases:
     """The first worker uses the controller's lease; the others get those that are free now."""
 
-    def __init__(self, config: pytest.Config, grant: Grant) -> None:
+    def __init__(self, config: pytest.Config, inherited: InheritedLease) -> None:
         self._config = config
-        self._grant = grant
-        self._leases: dict[int, Lease] = {}  # by the worker's spec, which a replacement inherits
+        self._inherited = inherited
+        self._leases: dict[
+            int, HeldLease
+        ] = {}  # by the worker's spec, which a replacement inherits
         self._keeper: _Keeper | None = None
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -114,15 +120,17 @@ class WorkerLeases:
         if not all(spec.popen and not spec.via for spec in specs):
             return  # workers on other machines have no use for this host's devices
         with reported():
-            pool, environ = _pool_of(self._grant)
+            environ = self._inherited.undo(dict(os.environ))
+            need, settings = _request_of(self._inherited, environ)
+            pool = Pool(settings.pool)
             devices = pool.devices()
-            label = wrapper.label_for(["pytest"], environ)
+            label = wrapper.label_for(["pytest"], settings)
             for spec in specs[1:]:
                 # One worker that waited would stall the whole run.
-                if not (lease := pool.lease_if_free(f"{label} {spec.id}", devices)):
+                if not (lease := pool.lease_if_free(need, f"{label} {spec.id}", devices)):
                     break
                 self._leases[id(spec)] = lease
-                spec.env.update(lease_variables(pool.request, lease, environ))
+                spec.env.update(lease_variables(need, lease, settings, environ))
         self._keeper = _Keeper(self._config, list(self._leases.values()))
         if (granted := len(self._leases) + 1) < len(specs):
             if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):

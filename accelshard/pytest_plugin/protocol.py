@@ -10,14 +10,15 @@ from pathlib import Path
 import pytest
 
 from accelshard.pytest_plugin.names import is_named
+from accelshard.pytest_plugin.runner import Runner
 
 
-def follow(config: pytest.Config, environ: dict[str, str], is_worker: bool) -> list[object]:
+def follow(config: pytest.Config, runner: Runner, is_worker: bool) -> list[object]:
     """Set pytest's options from Bazel's variables. Gives the plugins that do the rest."""
     parts: list[object] = []
-    if environ.get("TESTBRIDGE_TEST_RUNNER_FAIL_FAST") == "1":
+    if runner.fails_fast:
         config.option.maxfail = 1
-    if test_filter := environ.get("TESTBRIDGE_TEST_ONLY", "").strip():
+    if test_filter := runner.test_filter:
         keyword = config.option.keyword
         if keyword in (test_filter, test_filter.replace(".", "::")):
             keyword = ""  # pytest-bazel's reading of the same filter
@@ -30,12 +31,12 @@ def follow(config: pytest.Config, environ: dict[str, str], is_worker: bool) -> l
             config.option.keyword = f"({keyword}) and ({test_filter})" if keyword else test_filter
     if is_worker:
         return parts
-    if (xml := environ.get("XML_OUTPUT_FILE")) and hasattr(config.option, "xmlpath"):
+    if (xml := runner.xml_file) and hasattr(config.option, "xmlpath"):
         users = os.path.expanduser(os.path.expandvars(config.option.xmlpath or ""))
         config.option.xmlpath = xml
         if users and os.path.abspath(users) != os.path.abspath(xml):
             config.add_cleanup(lambda: _copy(Path(xml), config.invocation_params.dir / users))
-    if flag := environ.get("TEST_PREMATURE_EXIT_FILE"):
+    if flag := runner.premature_exit_file:
         # Bazel fails the test if this is left, as it is when a case calls os._exit(0).
         Path(flag).touch()
         config.add_cleanup(lambda: Path(flag).unlink(missing_ok=True))

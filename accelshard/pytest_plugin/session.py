@@ -9,9 +9,12 @@ import pytest
 
 import accelshard
 from accelshard.pytest_plugin import leases, protocol
-from accelshard.pytest_plugin.requirements import Requirements
+from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.sharding import Sharding
-from accelshard.run.environment import PYTEST_VARIABLE, Grant
+from accelshard.pytest_plugin.skipping import Skipping
+from accelshard.run.environment import PYTEST_VARIABLE
+from accelshard.run.inherited import InheritedLease
+from accelshard.run.settings import read_surroundings
 
 
 class _Workers:
@@ -20,32 +23,32 @@ class _Workers:
         node.workerinput["accelshard"] = True
 
 
-def _another_is_sharding(config: pytest.Config, environ: dict[str, str]) -> bool:
+def _another_is_sharding(config: pytest.Config, status_file: str) -> bool:
     # pytest-bazel shards through pytest-shard's options; `splits` is pytest-split's.
     if config.getoption("num_shards", 1) > 1 or config.getoption("splits", None):
         return True
     # We never leave the file empty, so another framework's test has started this pytest.
-    status_file = environ.get("TEST_SHARD_STATUS_FILE", "")
     return os.path.isfile(status_file) and not os.path.getsize(status_file)
 
 
 def activate(config: pytest.Config) -> None:
     environ = dict(os.environ)
-    grant = Grant.inherited(environ)
+    inherited, runner = InheritedLease.of(environ), Runner.of(environ)
     is_worker = hasattr(config, "workerinput")
-    others_shard = _another_is_sharding(config, environ)
-    parts: list[object] = [Sharding(config, environ, splitting=bool(grant) and not others_shard)]
-    if grant:
-        accelshard.library_path = grant.library_path
-        parts.append(Requirements(grant.leased_devices(), environ))
-    if grant and not others_shard:
-        parts += protocol.follow(config, environ, is_worker)
-    if grant and grant.root and is_worker:
-        leases.hold(config, grant)
+    in_charge = bool(inherited) and not _another_is_sharding(config, runner.status_file)
+    parts: list[object] = [Sharding(config, runner, splitting=in_charge)]
+    if inherited:
+        accelshard.library_path = inherited.library_path
+        settings = read_surroundings(environ)
+        parts.append(Skipping(inherited.leased_devices(), settings))
+        if inherited.root and is_worker:
+            leases.hold(config, settings.pool.state_dir, inherited)
+    if in_charge:
+        parts += protocol.follow(config, runner, is_worker)
     if not is_worker:
         leases.set_environment(config, {PYTEST_VARIABLE: "1"})
         parts.append(_Workers())
-        if grant and grant.root:
-            parts.append(leases.WorkerLeases(config, grant))
+        if inherited and inherited.root:
+            parts.append(leases.WorkerLeases(config, inherited))
     for part in parts:
         config.pluginmanager.register(part)

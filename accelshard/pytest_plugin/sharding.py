@@ -9,21 +9,11 @@ from typing import Any
 
 import pytest
 
-from accelshard.errors import Error
-from accelshard.pytest_plugin import reported
 from accelshard.pytest_plugin.protocol import deselect
+from accelshard.pytest_plugin.reporting import reported
+from accelshard.pytest_plugin.runner import Runner
 from accelshard.run import durations
 from accelshard.run.shards import Receipt
-
-
-def _position(environ: dict[str, str]) -> tuple[int, int]:
-    index, total = environ.get("TEST_SHARD_INDEX", "0"), environ.get("TEST_TOTAL_SHARDS") or "1"
-    if not (index.isdecimal() and total.isdecimal() and int(index) < int(total)):
-        raise Error(
-            f"TEST_SHARD_INDEX={index} is not a shard of TEST_TOTAL_SHARDS={total}",
-            "count the shards from 0",
-        )
-    return int(index), int(total)
 
 
 def _durations_file(config: pytest.Config) -> tuple[Path, Path | None]:
@@ -39,10 +29,10 @@ def _durations_file(config: pytest.Config) -> tuple[Path, Path | None]:
 
 
 class Sharding:
-    def __init__(self, config: pytest.Config, environ: dict[str, str], splitting: bool) -> None:
+    def __init__(self, config: pytest.Config, runner: Runner, splitting: bool) -> None:
         self._config = config
         self._is_worker = hasattr(config, "workerinput")
-        self._index, self._total = _position(environ)
+        self._index, self._total = runner.shard_index, runner.total_shards
         self._splitting = splitting and self._total > 1
         self._storing = config.option.accelshard_store_durations and not self._is_worker
         self._file, source = _durations_file(config)
@@ -51,9 +41,8 @@ class Sharding:
         )
         self._recorded: dict[str, dict[str, float]] = defaultdict(dict)
         self._split = ""  # stays empty if nothing was collected
-        self._outputs = environ.get("TEST_UNDECLARED_OUTPUTS_DIR")
-        status_file = environ.get("TEST_SHARD_STATUS_FILE")
-        self._status_file = status_file if splitting and not self._is_worker else None
+        self._outputs = runner.outputs_folder
+        self._status_file = runner.status_file if splitting and not self._is_worker else None
         if self._status_file:
             Path(self._status_file).write_text(Receipt(split="").encode())
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 import sys
 
+from accelshard import values
 from accelshard.errors import Error
-from accelshard.pool.request import parse_count, parse_setting
+from accelshard.needs.need import UNSTATED
+from accelshard.needs.spelling import TEST_SETTINGS, parse_need
 from accelshard.rules import labels
-from accelshard.rules.rules import Exclusion, Need, Rules
+from accelshard.rules.rules import Exclusion, NeedRule, Rules
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 MAX_FILE_BYTES = 1 << 20
-NEED_SETTINGS = ("gpus", "memory", "exclusive", "vendor", "min-capability")
 
 
 def read_rules(path: str) -> Rules | None:
@@ -56,16 +57,15 @@ def parse_tags(texts: list[str], source: str) -> list[str]:
 
 def _rules(document: dict[str, Any], path: str) -> Rules:
     table = _table(document, ("slots-per-device", "jobs", "tags", "need", "exclude"), path)
-    rules = Rules()
-    rules.path = path
-    rules.context = rules.context.replace(defaults=_settings(table, ("slots-per-device",), path))
-    if "jobs" in table:
-        rules.jobs = parse_count(table["jobs"], f"{path}: jobs")
-    if table.get("tags", []) != []:
-        rules.tags = parse_tags(_texts(table, "tags", path), f"{path}: tags")
-    rules.needs = [_need(*entry) for entry in _entries(table, "need", path)]
-    rules.exclusions = [_exclusion(*entry) for entry in _entries(table, "exclude", path)]
-    return rules
+    tags = _texts(table, "tags", path) if table.get("tags") != [] else []
+    return Rules(
+        path=path,
+        default=parse_need(table, lambda setting: f"{path}: {setting}"),
+        jobs=values.parse(values.count, table["jobs"], f"{path}: jobs") if "jobs" in table else 0,
+        tags=tuple(parse_tags(tags, f"{path}: tags")),
+        needs=tuple(_need(*entry) for entry in _entries(table, "need", path)),
+        exclusions=tuple(_exclusion(*entry) for entry in _entries(table, "exclude", path)),
+    )
 
 
 def _table(value: object, known: tuple[str, ...], where: str) -> dict[str, Any]:
@@ -101,13 +101,6 @@ def _texts(table: dict[str, Any], key: str, where: str) -> list[str]:
     return [item.strip() for item in items]
 
 
-def _settings(table: dict[str, Any], keys: tuple[str, ...], where: str) -> dict[str, str]:
-    for key in keys:
-        if key in table:
-            parse_setting(key, table[key], f"{where}: {key}")
-    return {key: "".join(str(table[key]).lower().split()) for key in keys if key in table}
-
-
 def _targets(table: dict[str, Any], where: str) -> tuple[str, ...]:
     patterns = []
     for text in _texts(table, "targets", where):
@@ -118,14 +111,15 @@ def _targets(table: dict[str, Any], where: str) -> tuple[str, ...]:
     return tuple(patterns)
 
 
-def _need(entry: object, where: str) -> Need:
-    table = _table(entry, ("targets", *NEED_SETTINGS), where)
-    need = Need(targets=_targets(table, where), settings=_settings(table, NEED_SETTINGS, where))
-    if not need.targets or not need.settings:
+def _need(entry: object, where: str) -> NeedRule:
+    table = _table(entry, ("targets", *TEST_SETTINGS), where)
+    targets = _targets(table, where)
+    need = parse_need(table, lambda setting: f"{where}: {setting}")
+    if not targets or need == UNSTATED:
         raise Error(
-            f"{where} is incomplete", f"give targets, and one or more of {', '.join(NEED_SETTINGS)}"
+            f"{where} is incomplete", f"give targets, and one or more of {', '.join(TEST_SETTINGS)}"
         )
-    return need
+    return NeedRule(targets=targets, need=need)
 
 
 def _exclusion(entry: object, where: str) -> Exclusion:
@@ -135,7 +129,7 @@ def _exclusion(entry: object, where: str) -> Exclusion:
         targets=_targets(table, where),
         cases=tuple(_case(text, where) for text in _texts(table, "cases", where)),
         vendors=tuple(
-            parse_setting("vendor", text, f"{where}: when.vendor")["vendor"]
+            parse_need({"vendor": text}, lambda _: f"{where}: when.vendor").vendor
             for text in _texts(when, "vendor", f"{where}: when")
         ),
         archs=tuple(_arch(text, where) for text in _texts(when, "arch", f"{where}: when")),

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
-
 from accelshard.devices.device import Device
 from accelshard.errors import Error
+from accelshard.needs.need import UNSTATED, Need
+from accelshard.needs.spelling import NEED_READERS, parse_need, spell
 from accelshard.record import Record
 
 TYPE_CHECKING = False
@@ -17,9 +17,9 @@ RULES_VARIABLE = "ACCELSHARD_RULES"
 MAX_ENCODED_BYTES = 100_000  # the kernel refuses a variable of 128 KiB
 
 
-class Need(Record):
+class NeedRule(Record):
     targets: tuple[str, ...] = ()  # none: every target
-    settings: dict[str, str] = {}
+    need: Need = UNSTATED
 
 
 class Exclusion(Record):
@@ -37,113 +37,113 @@ class Exclusion(Record):
         )
 
 
-class Context(Record):
-    format: int = 0
-    defaults: dict[str, str] = {}  # settings of the file, below all others
-    fallback: dict[str, str] = {}  # a Bazel config's need for tests that state none
+class Rules(Record):
+    # From the file.
+    path: str = ""
+    default: Need = UNSTATED
+    needs: tuple[NeedRule, ...] = ()
+    exclusions: tuple[Exclusion, ...] = ()
+    jobs: int = 0
+    tags: tuple[str, ...] = ()
+    # Added for Bazel's tests.
+    implied: Need = UNSTATED  # by the config that selected the test
     all: int = 0  # what `all` means, fixed so that it is in Bazel's cache key
     archs: tuple[str, ...] = ()  # likewise, and no other may run the test
-    masks: dict[str, str] = {}  # those inherited when the Bazel config was generated
-    workers: tuple[
-        str, ...
-    ] = ()  # only for the cache key: remote hardware known by capability alone
+    workers: tuple[str, ...] = ()  # only for the key: remote hardware known by capability alone
+    masks: dict[str, str] = {}  # those inherited when the config was generated
 
-
-class Rules:
-    def __init__(self) -> None:
-        self.path = ""
-        self.context = Context(format=FORMAT)
-        self.needs: list[Need] = []
-        self.exclusions: list[Exclusion] = []
-        self.jobs = 0
-        self.tags: list[str] = []
-
-    def need_of(self, target: str) -> dict[str, str]:
-        """A target's settings. Where several needs match, a later one's keys win."""
-        settings: dict[str, str] = {}
-        for need in self.needs:
-            if _names(need.targets, target):
-                settings |= need.settings
-        return settings
+    def need_of(self, target: str) -> Need:
+        """Where several rules match, a later one's settings win."""
+        need = UNSTATED
+        for rule in self.needs:
+            if _covers(rule.targets, target):
+                need = rule.need.over(need)
+        return need
 
     def exclusions_for(self, target: str, devices: list[Device]) -> Iterator[Exclusion]:
         for exclusion in self.exclusions:
-            if _names(exclusion.targets, target) and exclusion.holds_on(devices):
+            if _covers(exclusion.targets, target) and exclusion.holds_on(devices):
                 yield exclusion
 
-    def encode(self, needs: list[Need] | None = None, **context: object) -> str:
-        """What can change a test's result, as one line of ASCII."""
-        records = [("rules", self.context.replace(**context).encode())]
-        records += [("need", need.encode()) for need in (self.needs if needs is None else needs)]
-        records += [("exclude", rule.encode()) for rule in self.exclusions if rule.cases]
-        text = "|".join(f"{kind}:" + line.replace("|", r"\x7c") for kind, line in records)
-        if len(text) > MAX_ENCODED_BYTES:
-            raise Error(
-                f"{self.path}: the rules take {len(text) // 1000} KB, over the limit of "
-                f"{MAX_ENCODED_BYTES // 1000} KB",
-                "replace lists of names with globs",
-            )
-        return text
 
-    @staticmethod
-    def decode(text: str) -> Rules:
-        rules = Rules()
-        rules.context = Context()
-        try:
-            for kind, line in (record.split(":", 1) for record in text.split("|")):
-                if kind == "rules":
-                    rules.context = Context.decode(line)
-                elif kind == "need":
-                    rules.needs.append(Need.decode(line))
-                elif kind == "exclude":
-                    rules.exclusions.append(Exclusion.decode(line))
-        except ValueError:
-            rules.context = Context()
-        if rules.context.format != FORMAT:
-            raise Error(
-                f"{RULES_VARIABLE} is damaged or from a later release", "regenerate the bazelrc"
-            )
-        return rules
-
-
-def _names(patterns: tuple[str, ...], target: str) -> bool:
+def _covers(patterns: tuple[str, ...], target: str) -> bool:
     from accelshard.rules.labels import matches
 
     return not patterns or any(matches(pattern, target) for pattern in patterns)
 
 
-def under_bazel(environ: dict[str, str]) -> bool:
-    return "BAZEL_TEST" in environ or "TEST_SRCDIR" in environ
+class _Heading(Record):
+    format: int = 0
+    defaults: dict[str, str] = {}
+    fallback: dict[str, str] = {}
+    all: int = 0
+    archs: tuple[str, ...] = ()
+    workers: tuple[str, ...] = ()
+    masks: dict[str, str] = {}
 
 
-def rules_for_test(environ: dict[str, str]) -> Rules:
-    if text := environ.get(RULES_VARIABLE):
-        return Rules.decode(text)
-    return Rules() if under_bazel(environ) else project_rules()
+class _SpelledNeed(Record):
+    targets: tuple[str, ...] = ()
+    settings: dict[str, str] = {}
 
 
-def project_rules() -> Rules:
-    """The rules in the nearest configuration file, from the working directory upward."""
+def encode_rules(rules: Rules) -> str:
+    """What can change a test's result, as one line of ASCII."""
+    heading = {
+        "format": FORMAT,
+        "defaults": spell(rules.default),
+        "fallback": spell(rules.implied),
+        "all": rules.all,
+        "archs": rules.archs,
+        "workers": rules.workers,
+        "masks": rules.masks,
+    }
+    records: list[tuple[str, Record]] = [
+        ("rules", _Heading().replace(**{name: value for name, value in heading.items() if value})),
+        *(("need", _SpelledNeed(targets=r.targets, settings=spell(r.need))) for r in rules.needs),
+        *(("exclude", exclusion) for exclusion in rules.exclusions if exclusion.cases),
+    ]
+    text = "|".join(f"{kind}:" + record.encode().replace("|", r"\x7c") for kind, record in records)
+    if len(text) > MAX_ENCODED_BYTES:
+        raise Error(
+            f"{rules.path}: the rules take {len(text) // 1000} KB, over the limit of "
+            f"{MAX_ENCODED_BYTES // 1000} KB",
+            "replace lists of names with globs",
+        )
+    return text
+
+
+def decode_rules(text: str) -> Rules:
+    heading, needs, exclusions = _Heading(), [], []
     try:
-        directory = os.getcwd()
-    except FileNotFoundError:
-        return Rules()
-    while True:
-        for name in ("accelshard.toml", "pyproject.toml"):
-            path = os.path.join(directory, name)
-            if os.path.lexists(path) and (name == "accelshard.toml" or _may_configure_us(path)):
-                from accelshard.rules.file import read_rules
+        for kind, line in (record.split(":", 1) for record in text.split("|")):
+            if kind == "rules":
+                heading = _Heading.decode(line)
+            elif kind == "need":
+                needs.append(_SpelledNeed.decode(line))
+            elif kind == "exclude":
+                exclusions.append(Exclusion.decode(line))
+    except ValueError:
+        heading = _Heading()
+    if heading.format != FORMAT:
+        raise Error(
+            f"{RULES_VARIABLE} is damaged or from a later release", "regenerate the bazelrc"
+        )
+    return Rules(
+        default=_need(heading.defaults),
+        needs=tuple(NeedRule(targets=rule.targets, need=_need(rule.settings)) for rule in needs),
+        exclusions=tuple(exclusions),
+        implied=_need(heading.fallback),
+        all=heading.all,
+        archs=heading.archs,
+        workers=heading.workers,
+        masks=heading.masks,
+    )
 
-                if rules := read_rules(path):
-                    return rules
-        if directory == "/":
-            return Rules()
-        directory = os.path.dirname(directory)
 
-
-def _may_configure_us(pyproject: str) -> bool:
-    """A cheap look, which spares most projects the import of a TOML parser."""
-    from accelshard.devices.sysfs import read
-
-    text = "".join(read(pyproject).lower().split()).replace('"', "").replace("'", "")
-    return "tool.accelshard" in text or "[tool]" in text
+def _need(settings: dict[str, str]) -> Need:
+    if unknown := settings.keys() - NEED_READERS.keys():
+        raise Error(
+            f"{RULES_VARIABLE}: {min(unknown)} is unknown to this release", "regenerate the bazelrc"
+        )
+    return parse_need(settings, lambda setting: f"{RULES_VARIABLE}: {setting}")

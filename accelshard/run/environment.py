@@ -7,85 +7,57 @@ import os
 import accelshard
 from accelshard.devices.device import MIB, Device
 from accelshard.devices.masks import write_masks
-from accelshard.pool.pool import Lease
-from accelshard.pool.request import WHOLE, Request
-from accelshard.record import Record
-from accelshard.run.settings import SCRIPT_VARIABLES
+from accelshard.needs.need import WHOLE, Need
+from accelshard.pool.pool import HeldLease
+from accelshard.run.inherited import LEASE_VARIABLE, InheritedLease
+from accelshard.run.settings import Settings
 
-LEASE_VARIABLE = "ACCELSHARD_LEASE"
 PYTEST_VARIABLE = "ACCELSHARD_PYTEST"  # set inside a pytest whose plugin is active
 _PLUGIN_PATH = os.path.join(os.path.dirname(os.path.dirname(__file__)), "pytest_plugin", "site")
 
 
-class Grant(Record):
-    """What a test's environment says of its lease, for nested runs and the pytest plugin."""
-
-    root: str = ""  # the ledger entry; "" on the CPU
-    request: str = ""
-    devices: tuple[str, ...] = ()
-    added: tuple[str, ...] = ()
-    replaced: dict[str, str] = {}
-    library_path: tuple[str, ...] = ()
-
-    @staticmethod
-    def inherited(environ: dict[str, str]) -> Grant | None:
-        try:
-            grant = Grant.decode(environ[LEASE_VARIABLE])
-        except (KeyError, ValueError):
-            return None
-        return grant if grant.request and "/" not in grant.root else None
-
-    def leased_devices(self) -> list[Device]:
-        return [Device.decode(line) for line in self.devices]
-
-    def undo(self, environ: dict[str, str]) -> dict[str, str]:
-        """The environment as it was before this lease."""
-        return {k: v for k, v in environ.items() if k not in self.added} | self.replaced
-
-
 def lease_variables(
-    request: Request, lease: Lease | None, environ: dict[str, str]
+    need: Need, lease: HeldLease | None, settings: Settings, environ: dict[str, str]
 ) -> dict[str, str]:
+    """What to add to `environ`, which the test inherits."""
+    pool = settings.pool
     if lease:
-        variables = lease.mask | _memory_variables(request, lease.devices, environ)
+        memory = _memory_variables(need, lease.devices, settings.scripts_memory_limit)
+        if environ.get("XLA_CLIENT_MEM_FRACTION"):  # having both names is an error in JAX
+            memory.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
+        variables = lease.mask | {k: v for k, v in memory.items() if k not in environ}
     else:
-        variables = {} if request.gpus else write_masks([], [], environ, request.ids)
-    if request.simulate:
-        variables["ACCELSHARD_SIMULATE"] = request.simulate
-    grant = Grant(
+        variables = {} if need.count else write_masks([], [], pool.masks, pool.ids)
+    if pool.simulate:
+        variables["ACCELSHARD_SIMULATE"] = pool.simulate
+    inherited = InheritedLease(
         root=lease.root if lease else "",
-        request=request.replace(gpus=request.gpus).encode(),  # never empty, even if all is default
+        request=InheritedLease.describe_request(need, pool),
         library_path=accelshard.library_path,
         devices=tuple(device.encode() for device in lease.devices) if lease else (),
         added=tuple(name for name in [*variables, LEASE_VARIABLE] if name not in environ),
         replaced={name: environ[name] for name in [*variables, LEASE_VARIABLE] if name in environ},
     )
-    return variables | {LEASE_VARIABLE: grant.encode()}
+    return variables | {LEASE_VARIABLE: inherited.encode()}
 
 
-def _memory_variables(
-    request: Request, devices: list[Device], environ: dict[str, str]
-) -> dict[str, str]:
-    if request.exclusive:
+def _memory_variables(need: Need, devices: list[Device], scripts_limit: str) -> dict[str, str]:
+    if need.exclusive:
         return {}
-    variables = {}
-    for variable, (_, limit) in SCRIPT_VARIABLES.items():
-        if environ.get(variable, "").strip():
-            variables["TF_PER_DEVICE_MEMORY_LIMIT_MB"] = limit
-    share = min(request.share(device) for device in devices)
-    if share < WHOLE or request.states_memory:
+    variables = {"TF_PER_DEVICE_MEMORY_LIMIT_MB": scripts_limit} if scripts_limit else {}
+    share = min(need.share(device) for device in devices)
+    if share < WHOLE or need.states_memory:
         variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         variables["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
-    if request.states_memory:
+    if need.states_memory:
         smallest = min(device.memory_bytes for device in devices)
-        size = request.memory_bytes or smallest * request.memory_share // WHOLE
-        fraction = request.memory_share / WHOLE or size / smallest
-        if not environ.get("XLA_CLIENT_MEM_FRACTION"):  # having both names is an error in JAX
-            variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{fraction:.4g}"
+        size = need.memory_bytes or smallest * need.memory_share // WHOLE
+        fraction = need.memory_share / WHOLE or size / smallest
+        variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{fraction:.4g}"
         if size:
             variables["TF_PER_DEVICE_MEMORY_LIMIT_MB"] = str(max(1, size // MIB))
             variables["CUPY_GPU_MEMORY_LIMIT"] = str(size)
-    return {name: value for name, value in variables.items() if name not in environ}
+    return variables
 
 
 def plugin_variables(

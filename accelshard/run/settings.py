@@ -1,60 +1,149 @@
-"""Precedence: from every source of settings to one request."""
+"""The edge: options and variables are read here, once, and travel on as typed values."""
 
 from __future__ import annotations
 
-from accelshard.errors import Error
-from accelshard.pool.request import ALL, SETTINGS, Request, parse_count, parse_setting, variable_for
-from accelshard.rules.rules import RULES_VARIABLE, Rules
+import os
+
+from accelshard import values
+from accelshard.devices.inventory import LOADER_VARIABLES
+from accelshard.devices.masks import masks_in
+from accelshard.needs.need import ALL, UNSTATED, Need
+from accelshard.needs.resolver import resolve
+from accelshard.needs.spelling import NEED_READERS, parse_need
+from accelshard.pool.pool import PoolSettings
+from accelshard.record import Record
+from accelshard.rules.rules import RULES_VARIABLE, Rules, decode_rules
+from accelshard.rules.search import project_rules
+from accelshard.run.inherited import InheritedLease
+from accelshard.statedir import state_path
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Callable
 
-# The scripts' variables, with the Request field and the default TF memory limit of each.
-SCRIPT_VARIABLES = {
-    "TF_GPU_COUNT": ("pool_size", "4096"),
-    "TF_TESTS_PER_GPU": ("slots_per_device", "4096"),
-    "JAX_ACCELERATOR_COUNT": ("pool_size", "2048"),
-    "JAX_TESTS_PER_ACCELERATOR": ("slots_per_device", "2048"),
+
+def _simulation(text: str) -> str:
+    from accelshard.devices.simulation import simulate
+
+    simulate(text)
+    return text
+
+
+def variable_for(setting: str) -> str:
+    return "ACCELSHARD_" + setting.upper().replace("-", "_")
+
+
+_POOL_READERS: dict[str, Callable[[str], object]] = {
+    "wait": values.seconds,
+    "simulate": _simulation,
+    "ids": lambda text: values.choice(text, ("auto", "uuid", "index")),
 }
+# The scripts' variables for the devices and the slots, by the TF memory limit that each exports.
+_SCRIPTS = {
+    "4096": ("TF_GPU_COUNT", "TF_TESTS_PER_GPU"),
+    "2048": ("JAX_ACCELERATOR_COUNT", "JAX_TESTS_PER_ACCELERATOR"),
+}
+SETTING_VARIABLES = (
+    *map(variable_for, (*NEED_READERS, *_POOL_READERS, "state-dir", "sysroot")),
+    *(variable for variables in _SCRIPTS.values() for variable in variables),
+)
 
 
-def resolve(options: dict[str, str], environ: dict[str, str], rules: Rules) -> Request:
-    stated = _parsed(rules.need_of(environ.get("TEST_TARGET", "")), RULES_VARIABLE)
-    for variable, (field, _) in SCRIPT_VARIABLES.items():
-        if text := environ.get(variable, "").strip():
-            stated[field] = parse_count(text, variable)
-    for setting in SETTINGS:
-        variable = variable_for(setting)
-        if setting in options:
-            stated |= parse_setting(setting, options[setting], f"--{setting}")
-        elif environ.get(variable, "").strip():
-            stated |= parse_setting(setting, environ[variable], variable)
+class Settings(Record):
+    option: Need = UNSTATED
+    variable: Need = UNSTATED
+    rules: Rules = Rules()
+    pool: PoolSettings = PoolSettings()
+    as_typed: dict[str, str] = {}  # options too, by their variables, for passing on to Bazel
+    scripts_memory_limit: str = ""
+    bazel: str = "bazel"
+    # What Bazel, or our own shards, say of the test.
+    under_bazel: bool = False
+    target: str = ""
+    shard_index: str = ""
+    total_shards: str = ""
+    test_tmpdir: str = ""
 
-    context = rules.context
-    fallback = _parsed(context.fallback, RULES_VARIABLE)
-    if stated.keys() & {"gpus", "memory_bytes"}:
-        fallback.pop("exclusive", None)  # whole devices are only for tests that state no need
-    if stated.get("mandatory") and fallback.get("gpus") == 0:
-        del fallback["gpus"]  # a test that names a vendor or capability cannot pass on the CPU
-    fields = _parsed(context.defaults, RULES_VARIABLE) | _bazel_wait(environ) | fallback | stated
-    if context.archs:
-        fields["archs"] = context.archs
-    if fields.get("gpus") == ALL and context.all:
-        fields["gpus"] = context.all
-    return Request(**fields)
-
-
-def _parsed(settings: dict[str, str], source: str) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for setting, text in settings.items():
-        if setting not in SETTINGS:
-            raise Error(f"{source}: {setting} is unknown to this release", "regenerate the bazelrc")
-        fields |= parse_setting(setting, text, f"{source}: {setting}")
-    return fields
+    def need(self, tag: Need = UNSTATED) -> Need:
+        rules = self.rules
+        need = resolve(
+            option=self.option,
+            variable=self.variable,
+            file=rules.need_of(self.target),
+            tag=tag.over(rules.implied),
+            default=rules.default.replace(archs=rules.archs),
+        )
+        return need.replace(gpus=rules.all) if need.gpus == ALL and rules.all else need
 
 
-def _bazel_wait(environ: dict[str, str]) -> dict[str, Any]:
-    """Waiting uses up the timeout: give up, and say why, while there is time to."""
-    timeout = environ.get("TEST_TIMEOUT", "")
-    return {"wait": float(timeout) / 2} if timeout.isdecimal() else {}
+def read_settings(
+    options: dict[str, str], environ: dict[str, str], rules: Rules | None = None
+) -> Settings:
+    """With no `rules`, those that a test would get."""
+    settings = read_surroundings(environ, rules)
+    given = {variable_for(setting): text for setting, text in options.items()}
+    stripped = {name: given.get(name, environ.get(name, "")).strip() for name in SETTING_VARIABLES}
+    typed = {name: text for name, text in stripped.items() if text}
+    variables = {
+        setting: typed[variable_for(setting)]
+        for setting in (*NEED_READERS, *_POOL_READERS)
+        if variable_for(setting) in typed and setting not in options
+    }
+
+    pool: dict[str, object] = {}
+    if (timeout := environ.get("TEST_TIMEOUT", "")).isdecimal():
+        pool["wait"] = float(timeout) / 2  # give up, and say why, while there is time to
+    scripts_need = UNSTATED
+    for devices, slots in _SCRIPTS.values():
+        if devices in typed:
+            pool["pool_size"] = values.parse(values.count, typed[devices], devices)
+        if slots in typed:
+            scripts_need = Need(slots_per_device=values.parse(values.count, typed[slots], slots))
+    for texts, source_of in ((variables, variable_for), (options, _option_for)):
+        for setting, reader in _POOL_READERS.items():
+            if setting in texts:
+                field = setting.replace("-", "_")
+                pool[field] = values.parse(reader, texts[setting], source_of(setting))
+    return settings.replace(
+        option=parse_need(options, _option_for),
+        variable=parse_need(variables, variable_for).over(scripts_need),
+        pool=settings.pool.replace(**pool),
+        as_typed=typed,
+    )
+
+
+def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Settings:
+    """Only where this process runs, and nothing of what it asks for."""
+    under_bazel = "BAZEL_TEST" in environ or "TEST_SRCDIR" in environ
+    if rules is None and (encoded := environ.get(RULES_VARIABLE)):
+        rules = decode_rules(encoded)
+    elif rules is None:
+        rules = Rules() if under_bazel else project_rules()
+    around = InheritedLease.of(environ)
+    memory_limit = ""
+    for limit, variables in _SCRIPTS.items():
+        if any(environ.get(variable, "").strip() for variable in variables):
+            memory_limit = limit
+    sysroot = environ.get("ACCELSHARD_SYSROOT", "").strip() or "/"
+    pool = PoolSettings(
+        state_dir=state_path(environ.get("ACCELSHARD_STATE_DIR", "")),
+        sysroot=os.path.abspath(sysroot).rstrip("/"),
+        loader={name: environ[name] for name in LOADER_VARIABLES if name in environ},
+        masks=rules.masks | masks_in(environ),
+        parent=around.root if around else "",
+    )
+    return Settings(
+        rules=rules,
+        pool=pool,
+        scripts_memory_limit=memory_limit,
+        bazel=environ.get("ACCELSHARD_BAZEL") or "bazel",
+        under_bazel=under_bazel,
+        target=environ.get("TEST_TARGET", ""),
+        shard_index=environ.get("TEST_SHARD_INDEX", ""),
+        total_shards=environ.get("TEST_TOTAL_SHARDS", ""),
+        test_tmpdir=environ.get("TEST_TMPDIR", ""),
+    )
+
+
+def _option_for(setting: str) -> str:
+    return f"--{setting}"

@@ -16,6 +16,7 @@ from accelshard.record import Record
 from accelshard.run import durations, launch, processes
 from accelshard.run.environment import PYTEST_VARIABLE
 from accelshard.run.relay import Relay
+from accelshard.run.settings import Settings
 from accelshard.run.wrapper import run_test
 
 MAX_SHARDS = 1024
@@ -54,6 +55,10 @@ class Shard:
             variables["XML_OUTPUT_FILE"] = str(self.file("xml"))
         return {k: v for k, v in environ.items() if k != PYTEST_VARIABLE} | variables
 
+    def run(self, command: list[str], settings: Settings, environ: dict[str, str]) -> int:
+        settings = settings.replace(shard_index=str(self.index), total_shards=str(self.total))
+        return run_test(command, settings, environ)
+
     @property
     def ignored_protocol(self) -> bool:
         return self.status == 0 and not self.file("status").exists()
@@ -82,7 +87,7 @@ class ShardedRun:
         self,
         shards: list[Shard],
         command: list[str],
-        options: dict[str, str],
+        settings: Settings,
         environ: dict[str, str],
         with_xml: bool,
     ) -> None:
@@ -93,7 +98,7 @@ class ShardedRun:
         self._by_pid = {}
         for shard in shards:
             if not (pid := self._relay.fork()):
-                _become_shard(shard, command, options, shard.environment(environ, with_xml))
+                _become_shard(shard, command, settings, shard.environment(environ, with_xml))
             self._by_pid[pid] = shard
 
     def finished(self) -> Iterator[Shard]:
@@ -113,7 +118,7 @@ class ShardedRun:
 
 
 def _become_shard(
-    shard: Shard, command: list[str], options: dict[str, str], environ: dict[str, str]
+    shard: Shard, command: list[str], settings: Settings, environ: dict[str, str]
 ) -> NoReturn:
     status = FAILED
     try:
@@ -121,7 +126,7 @@ def _become_shard(
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        status = run_test(command, options, environ)
+        status = shard.run(command, settings, environ)
     except Error as error:
         say(str(error))
         status = error.status

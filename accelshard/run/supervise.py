@@ -7,7 +7,7 @@ import signal
 import time
 
 from accelshard.errors import Error, counted, say
-from accelshard.pool.pool import Lease
+from accelshard.pool.pool import HeldLease
 from accelshard.pool.queue import RENEW_INTERVAL
 from accelshard.run import launch, processes
 from accelshard.run.relay import Relay
@@ -18,7 +18,7 @@ _LEAK_STEPS = ((None, 0.2), (signal.SIGTERM, 2.0), (signal.SIGKILL, 10.0))
 
 
 def supervise(
-    program: str, command: list[str], environ: dict[str, str], lease: Lease | None
+    program: str, command: list[str], environ: dict[str, str], lease: HeldLease | None
 ) -> tuple[int, int]:
     """Run the test. Gives its exit status and how many processes it leaked."""
     # Orphans come to us rather than to init, even from a session of their own.
@@ -34,7 +34,7 @@ def supervise(
             "run fewer tests at once, or raise the limits",
         ) from None
     if not test:
-        launch.become(program, command, environ, lease.claim.fd if lease else None)
+        launch.become(program, command, environ, lease.own.fd if lease else None)
     while not (ended := relay.wait(RENEW_INTERVAL)):
         if lease:
             lease.renew()
@@ -42,7 +42,7 @@ def supervise(
     return ended[test], _end_leaks(relay, lease, frozenset(process.pid for process in earlier))
 
 
-def _end_leaks(relay: Relay, lease: Lease | None, spared: frozenset[int]) -> int:
+def _end_leaks(relay: Relay, lease: HeldLease | None, spared: frozenset[int]) -> int:
     leaks: dict[int, str] = {}
     for number, patience in _LEAK_STEPS:
         deadline = time.monotonic() + patience

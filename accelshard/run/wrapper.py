@@ -1,4 +1,4 @@
-"""The one way through: request, lease, launch, record."""
+"""The one way through: need, lease, launch, record."""
 
 from __future__ import annotations
 
@@ -7,25 +7,24 @@ import os
 from accelshard.devices import sysfs
 from accelshard.devices.device import Device
 from accelshard.errors import say
-from accelshard.pool.pool import Lease, Pool
-from accelshard.pool.request import WHOLE, Request
-from accelshard.rules.rules import RULES_VARIABLE, Rules, rules_for_test, under_bazel
-from accelshard.run import launch, settings
-from accelshard.run.environment import Grant, lease_variables, plugin_variables
+from accelshard.needs.need import WHOLE, Need
+from accelshard.pool.pool import HeldLease, Pool
+from accelshard.rules.rules import RULES_VARIABLE, encode_rules
+from accelshard.run import launch
+from accelshard.run.environment import lease_variables, plugin_variables
+from accelshard.run.settings import Settings
 from accelshard.run.supervise import supervise
-from accelshard.statedir import state_path
 
 
-def run_test(command: list[str], options: dict[str, str], environ: dict[str, str]) -> int:
-    """Gives the test's exit status, negative for a signal."""
-    rules = rules_for_test(environ)
-    environ = rules.context.masks | environ
-    request = settings.resolve(options, environ, rules)
+def run_test(command: list[str], settings: Settings, environ: dict[str, str]) -> int:
+    """Gives the test's exit status, negative for a signal. The test inherits `environ`."""
+    rules, need = settings.rules, settings.need()
     program = launch.find_program(command[0], environ)
-    by_value = {RULES_VARIABLE: rules.encode()} if rules.path and rules.exclusions else {}
-    lease = take_lease(request, label_for(command, environ), environ)
-    environ = environ | lease_variables(request, lease, environ)
-    offered = _offer_exclusions(rules, lease, command, environ)
+    by_value = {RULES_VARIABLE: encode_rules(rules)} if rules.path and rules.exclusions else {}
+    lease = take_lease(need, label_for(command, settings), settings)
+    environ = rules.masks | environ
+    environ |= lease_variables(need, lease, settings, environ)
+    offered = _offer_exclusions(settings, lease, command, environ)
     environ |= by_value | offered | plugin_variables(command, environ, bool(offered))
     status, leaks = supervise(program, command, environ, lease)
     if lease:
@@ -33,67 +32,64 @@ def run_test(command: list[str], options: dict[str, str], environ: dict[str, str
     return status
 
 
-def open_pool(request: Request, environ: dict[str, str]) -> Pool:
-    parent = Grant.inherited(environ)
-    return Pool(request, environ, parent.root if parent else "")
+def runs_on_cpu(need: Need, devices: list[Device]) -> bool:
+    has_accelerator = any(device.usable or device.faulty for device in devices)
+    return need.count == 0 or not (need.is_mandatory or has_accelerator)
 
 
-def runs_on_cpu(request: Request, devices: list[Device]) -> bool:
-    return not (request.mandatory or any(device.usable or device.faulty for device in devices))
-
-
-def take_lease(request: Request, label: str, environ: dict[str, str]) -> Lease | None:
-    """Wait for the request's lease and announce it. None for a test that runs on the CPU."""
-    if request.gpus == 0:
+def take_lease(need: Need, label: str, settings: Settings) -> HeldLease | None:
+    """Wait for a lease and announce it. None for a test that runs on the CPU."""
+    if need.count == 0:
         return None
-    pool = open_pool(request, environ)
-    if under_bazel(environ) and _sandbox_hides(state_path(environ), environ):
+    pool = Pool(settings.pool)
+    state_dir = settings.pool.state_dir
+    if settings.under_bazel and _sandbox_hides(state_dir, settings.test_tmpdir):
         say(
-            f"warning: Bazel's sandbox makes {state_path(environ)} private to each test, so tests "
+            f"warning: Bazel's sandbox makes {state_dir} private to each test, so tests "
             "cannot see each other's leases; keep ACCELSHARD_STATE_DIR under a shared /dev/shm"
         )
     devices = pool.devices()
-    if runs_on_cpu(request, devices):
+    if runs_on_cpu(need, devices):
         why = f"{devices[0].title} is left out: {devices[0].reason}" if devices else "none found"
         say(f"no accelerator ({why}); running on the CPU")
         return None
-    lease = pool.lease(label, devices)
-    say(_announcement(request, lease))
+    lease = pool.lease(need, label, devices)
+    say(_announcement(need, lease))
     return lease
 
 
-def label_for(command: list[str], environ: dict[str, str]) -> str:
+def label_for(command: list[str], settings: Settings) -> str:
     """What other users see of this test. Arguments from the first option on may hold secrets."""
     words = [os.path.basename(command[0])]
     for word in command[1:]:
         if (word.startswith("-") and word != "-m") or "=" in word:
             break
         words.append(word)
-    label = (environ.get("TEST_TARGET") or " ".join(words))[:200]
-    if total := environ.get("TEST_TOTAL_SHARDS"):
-        label += f" (shard {environ.get('TEST_SHARD_INDEX', '')[:9]}/{total[:9]})"
+    label = (settings.target or " ".join(words))[:200]
+    if settings.total_shards:
+        label += f" (shard {settings.shard_index[:9]}/{settings.total_shards[:9]})"
     return label
 
 
-def _announcement(request: Request, lease: Lease) -> str:
+def _announcement(need: Need, lease: HeldLease) -> str:
     first = lease.devices[0]
-    share = request.share(first)
+    share = need.share(first)
     portion = "all" if share == WHOLE else f"1/{WHOLE // share}"
-    if request.states_memory and share < WHOLE:
+    if need.states_memory and share < WHOLE:
         portion = f"{100 * share / WHOLE:.3g}%"
     notes = [*dict.fromkeys(device.name for device in lease.devices)]
     notes += ["simulated"] * first.simulated
     text = f"{', '.join(device.title for device in lease.devices)} ({', '.join(notes)})"
-    if lease.claim.entry.parent:
+    if lease.own.entry.parent:
         return f"using {text} inside the parent's lease"
     return f"leased {portion} of {text}" + (
         f" after {lease.waited:.1f} s" if lease.waited >= 0.1 else ""
     )
 
 
-def _sandbox_hides(path: str, environ: dict[str, str]) -> bool:
+def _sandbox_hides(path: str, test_tmpdir: str) -> bool:
     sandbox = sysfs.read("/proc/1/cmdline").split("\0")
-    private = ["/tmp", environ.get("TEST_TMPDIR", "/tmp")]
+    private = ["/tmp", test_tmpdir or "/tmp"]
     if sandbox[0].endswith("linux-sandbox"):  # its -e is --sandbox_tmpfs_path
         private += [sandbox[n + 1] for n, word in enumerate(sandbox[:-1]) if word == "-e"]
     return any(
@@ -104,12 +100,12 @@ def _sandbox_hides(path: str, environ: dict[str, str]) -> bool:
 
 
 def _offer_exclusions(
-    rules: Rules, lease: Lease | None, command: list[str], environ: dict[str, str]
+    settings: Settings, lease: HeldLease | None, command: list[str], environ: dict[str, str]
 ) -> dict[str, str]:
     # Frameworks deal cases out after filtering, so shards with different filters would lose some.
-    is_sharded = environ.get("TEST_TOTAL_SHARDS", "1") != "1"
+    is_sharded = settings.total_shards not in ("", "1")
     devices = [] if not lease else lease.candidates if is_sharded else lease.devices
-    matching = rules.exclusions_for(environ.get("TEST_TARGET", ""), devices)
+    matching = settings.rules.exclusions_for(settings.target, devices)
     if not (exclusions := [exclusion for exclusion in matching if exclusion.cases]):
         return {}
     from accelshard.rules import frameworks

@@ -70,6 +70,20 @@ def test_on_a_mixed_host_each_test_goes_to_a_device_that_suits_it(workspace, mac
     assert "amd:0" in workspace.log("rocm")
 
 
+def test_a_cpu_tag_does_not_let_a_test_that_names_hardware_pass_on_the_cpu(workspace, machine):
+    workspace.build_file('test("t", tags = ["no_gpu"])')
+    machine.write("accelshard.toml", "[[need]]\ntargets = '//:t'\nvendor = 'nvidia'")
+    outcome = drive(machine, "//:t")
+    assert (outcome.status, "left out //:t" in outcome.output) == (4, True)
+    assert drive(machine.simulate("1xh100"), "//:t").named("PASSED") == {"t"}
+    assert workspace.mask("t") == "0"
+
+
+def test_two_spellings_of_a_need_share_a_batch(workspace, machine):
+    workspace.build_file('gpu_test("a", memory = "10GiB")\ngpu_test("b", memory = "10240M")')
+    assert "batch 1 of 1: 2 tests" in drive(machine.simulate("1xh100"), "//...").output
+
+
 MIXED = """test("a", tags = ["mine"])
     test("b", tags = ["mine", "multi_gpu"])
     test("c", tags = ["mine", "slow"])

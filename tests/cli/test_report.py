@@ -8,8 +8,8 @@ from html.parser import HTMLParser
 
 import pytest
 
+from accelshard.needs.need import WHOLE
 from accelshard.pool import history
-from accelshard.pool.request import WHOLE
 from accelshard.statedir import StateDir
 
 from support.machine import ACCELSHARD, PATIENCE, assert_refused
@@ -28,7 +28,7 @@ def record(machine, label, start, end, device="a", share=WHOLE // 2, **fields):
         titles=(device,),
         **fields,
     )
-    state = StateDir(machine.env)
+    state = StateDir(str(machine.state))
     history.append(state, run)
     os.close(state.fd)
 

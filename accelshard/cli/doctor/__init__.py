@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -11,6 +12,9 @@ from accelshard.cli import options
 from accelshard.cli.doctor import machine, workspace
 from accelshard.cli.doctor.finding import Finding
 from accelshard.errors import Error, printable
+from accelshard.rules.rules import Rules
+from accelshard.rules.search import project_rules
+from accelshard.run.settings import read_settings, read_surroundings
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
@@ -26,15 +30,22 @@ def command(**values: Any) -> int:
     Example:
       accelshard doctor
     """
-    findings: list[Finding] = []
-    for subject, check in (
-        ("configuration", machine.check_configuration),
-        ("state directory", machine.check_state_directory),
-        ("devices", machine.check_devices),
-        ("bazel", workspace.check),
-    ):
+    given, environ = options.given(values), dict(os.environ)
+    findings = list(machine.check_variables(environ))
+    # Each check reads no more than it needs, so that one mistake does not hide the others.
+    checks: dict[str, Callable[[], Iterator[Finding]]] = {
+        "configuration": lambda: machine.check_configuration(
+            read_settings(given, environ, project_rules())
+        ),
+        "state directory": lambda: machine.check_state_directory(
+            read_surroundings(environ, Rules()).pool
+        ),
+        "devices": lambda: machine.check_devices(read_settings(given, environ, Rules())),
+        "bazel": lambda: workspace.check(given, environ),
+    }
+    for subject, check in checks.items():
         try:
-            for finding in check(options.given(values), dict(os.environ)):
+            for finding in check():
                 findings.append(finding)
         except Error as error:
             # One cause, such as a bad variable, may stop several checks.

@@ -6,57 +6,58 @@ import difflib
 import fcntl
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from accelshard.cli.doctor.finding import Finding
 from accelshard.devices import sysfs
-from accelshard.devices.inventory import sysroot
 from accelshard.devices.masks import describe_masks, mask_variables
 from accelshard.errors import counted
 from accelshard.pool.ledger import NESTED, Entry, Ledger
-from accelshard.pool.placement import Demand
-from accelshard.pool.pool import Pool
-from accelshard.pool.request import SETTINGS, variable_for
-from accelshard.rules.rules import Rules, project_rules
-from accelshard.run import settings, wrapper
+from accelshard.pool.placement import check_fits
+from accelshard.pool.pool import Pool, PoolSettings
+from accelshard.rules.rules import encode_rules
+from accelshard.run import wrapper
+from accelshard.run.settings import SETTING_VARIABLES, Settings
 from accelshard.statedir import StateDir, lock
 
-_OTHER_VARIABLES = ("STATE_DIR", "SYSROOT", "BAZEL", "LEASE", "RULES", "PYTEST")
+_OTHER_VARIABLES = ("BAZEL", "LEASE", "RULES", "PYTEST")
 _LOW_SPACE = 16 << 20
 
 
-def check_configuration(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]:
-    known = [*map(variable_for, SETTINGS), *(f"ACCELSHARD_{name}" for name in _OTHER_VARIABLES)]
-    for name in environ:
+def check_variables(names: Iterable[str]) -> Iterator[Finding]:
+    known = [*SETTING_VARIABLES, *(f"ACCELSHARD_{name}" for name in _OTHER_VARIABLES)]
+    for name in names:
         if name.upper().startswith("ACCELSHARD_") and name not in known:
             [nearest] = difflib.get_close_matches(name.upper(), known, 1, 0)
             yield Finding(
                 "warning", "configuration", f"{name} is not read", f"did you mean {nearest}?"
             )
-    rules = project_rules()
-    rules.encode()
-    settings.resolve(options, environ, rules)
+
+
+def check_configuration(settings: Settings) -> Iterator[Finding]:
+    rules = settings.rules
+    encode_rules(rules)
     contents = f"{counted(len(rules.needs), 'need')}, {counted(len(rules.exclusions), 'exclusion')}"
     yield Finding("ok", "configuration", f"{rules.path}: {contents}" if rules.path else "defaults")
 
 
-def check_state_directory(_: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]:
-    state = StateDir(environ)
+def check_state_directory(pool: PoolSettings) -> Iterator[Finding]:
+    state = StateDir(pool.state_dir)
     try:
         lock(state.fd, 0)
         fcntl.flock(state.fd, fcntl.LOCK_UN)
         Ledger(state).publish(NESTED, Entry()).close()  # it names no device, so it blocks nobody
     except OSError as error:
         raise state.unusable(error) from None
-    problems = dict(_state_problems(state, environ))
+    problems = dict(_state_problems(state, pool.sysroot))
     yield from (Finding("warning", "state directory", *problem) for problem in problems.items())
     if not problems:
         yield Finding("ok", "state directory", f"{state.path} can be locked, and is shared")
 
 
-def _state_problems(state: StateDir, environ: dict[str, str]) -> Iterator[tuple[str, str]]:
+def _state_problems(state: StateDir, sysroot: str) -> Iterator[tuple[str, str]]:
     path = state.path
-    if _is_private_to_container(path, sysroot(environ)):
+    if _is_private_to_container(path, sysroot):
         yield (
             f"{path} is private to this container, so tests outside it will not see its leases",
             f"start the container with `-v {path}:{path}`, or with --ipc=host",
@@ -80,9 +81,9 @@ def _is_private_to_container(path: str, root: str) -> bool:
     return (source == "shm" and subtree == "/") or (in_container and kind == "overlay")
 
 
-def check_devices(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]:
-    request = settings.resolve(options, environ, Rules())
-    devices = Pool(request, environ).devices(fresh=True)
+def check_devices(settings: Settings) -> Iterator[Finding]:
+    need = settings.need()
+    devices = Pool(settings.pool).devices(fresh=True)
     usable = [device for device in devices if device.usable]
     for (name, simulated), count in Counter((d.name, d.simulated) for d in usable).items():
         yield Finding("ok", "devices", f"{count} x {name}{' (simulated)' * simulated}")
@@ -93,14 +94,14 @@ def check_devices(options: dict[str, str], environ: dict[str, str]) -> Iterator[
         elif device.crowded and device.usable:
             text = f"{device.title} is mostly filled by a process outside the pool"
             yield Finding("warning", "devices", text, "end it, or start it under `accelshard exec`")
-    masks = describe_masks(tuple(mask_variables()), environ)
+    masks = describe_masks(tuple(mask_variables()), settings.pool.masks)
     hidden = [device for device in devices if device.masked]
     if hidden and usable:
         yield Finding("ok", "masks", f"{masks} leaves {len(usable)} and hides {len(hidden)}")
     elif hidden:
         fix = "if that is not meant, unset it, or list indices from `accelshard devices`"
         yield Finding("warning", "masks", f"{masks} hides every device", fix)
-    if request.gpus and not wrapper.runs_on_cpu(request, devices):
-        Demand(request, devices)
+    if not wrapper.runs_on_cpu(need, devices):
+        check_fits(need, devices)
     elif not usable:
         yield Finding("ok", "devices", "no accelerator in use; tests run on the CPU")

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from accelshard.bazel import filters, flags, rcfiles
-from accelshard.bazel.bazelrc import HEADER, Recipe, render
+from accelshard.bazel.bazelrc import HEADER, Recipe, is_current
 from accelshard.bazel.host import Choices, Host
 from accelshard.bazel.rcfiles import Flag
 from accelshard.cli.doctor.finding import Finding
 from accelshard.devices import sysfs
 from accelshard.errors import counted
-from accelshard.pool.placement import Demand
-from accelshard.run.settings import resolve
-from accelshard.statedir import state_path
+from accelshard.pool.placement import seats, ticket_for
+from accelshard.rules.rules import Rules
+from accelshard.run.settings import read_settings, read_surroundings
 
 _BAZEL_9_PATH = "/bin:/usr/bin:/usr/local/bin"
 _REPLACED_FLAGS = {
@@ -31,10 +31,14 @@ def check(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]
     files = {flag.file for flag in found} | {*root.glob("*.bazelrc"), *root.glob(".*bazelrc*")}
     recipes = {file: recipe for file in sorted(files) if (recipe := _recipe(file))}
     theirs = [flag for flag in found if flag.file not in recipes]
-    findings = [*_sandbox_and_path(theirs, root, environ), *_job_counts(theirs, options, environ)]
+    surroundings = read_surroundings(environ, Rules())
+    findings = [
+        *_sandbox_and_path(theirs, root, surroundings.pool.state_dir),
+        *_job_counts(theirs, options, environ),
+    ]
     for file, recipe in recipes.items():
         findings += _generated_file(file, recipe, found, environ)
-    if not shutil.which(environ.get("ACCELSHARD_BAZEL") or "bazel"):
+    if not shutil.which(surroundings.bazel):
         fix = "install it, or set ACCELSHARD_BAZEL"
         findings.append(Finding("warning", "bazel", "bazel is not on PATH", fix))
     yield from findings or [
@@ -47,14 +51,12 @@ def _recipe(file: Path) -> Recipe | None:
     return Recipe.of(text) if text.startswith(HEADER) else None
 
 
-def _sandbox_and_path(found: list[Flag], root: Path, environ: dict[str, str]) -> Iterator[Finding]:
+def _sandbox_and_path(found: list[Flag], root: Path, state_dir: str) -> Iterator[Finding]:
     major = sysfs.read(str(root / ".bazelversion")).partition(".")[0]
     passes_path = any(f.name == "test_env" and f.value.split("=")[0] == "PATH" for f in found)
     short_path = not (passes_path or (major.isdecimal() and int(major) < 9))
     for flag in found:
-        if flag.name == "sandbox_tmpfs_path" and Path(state_path(environ)).is_relative_to(
-            flag.value
-        ):
+        if flag.name == "sandbox_tmpfs_path" and Path(state_dir).is_relative_to(flag.value):
             text = (
                 f"{flag.where} gives each test its own {flag.value}, so none sees another's lease"
             )
@@ -81,17 +83,20 @@ def _job_counts(
     for flag in counts:
         entries = [f.value for f in found if f.name == "test_env" and f.config in ("", flag.config)]
         test_env = dict(entry.split("=", 1) for entry in entries if "=" in entry)
-        request = resolve(options, environ | test_env, host.rules)
-        if request.gpus and int(flag.value) > (seats := Demand(request, host.devices).seats()):
-            text = f"{flag.where} runs {flag.value} tests at once on {counted(seats, 'slot')}"
-            fix = f"waiting spends a test's timeout, so lower --local_test_jobs to {seats}"
+        need = read_settings(options, environ | test_env, host.rules).need()
+        if not need.count:
+            continue
+        most = seats(ticket_for(need, host.devices), host.devices)
+        if int(flag.value) > most:
+            text = f"{flag.where} runs {flag.value} tests at once on {counted(most, 'slot')}"
+            fix = f"waiting spends a test's timeout, so lower --local_test_jobs to {most}"
             yield Finding("warning", "bazel", text, fix)
 
 
 def _generated_file(
     file: Path, recipe: Recipe, found: list[Flag], environ: dict[str, str]
 ) -> Iterator[Finding]:
-    if file.read_text() != render(recipe, Host(recipe.choices, environ)):
+    if not is_current(file.read_text(), recipe, Host(recipe.choices, environ)):
         text = f"{file} is stale: the hardware, rules, settings or installation have changed"
         yield Finding("error", "bazel", text, f"run `accelshard bazelrc -o {file}` again")
     ours = [position for position, flag in enumerate(found) if flag.file == file]

@@ -15,6 +15,8 @@ from accelshard.cli.report import page
 from accelshard.cli.report.summary import Summary
 from accelshard.errors import Error, printable
 from accelshard.pool import history
+from accelshard.rules.rules import Rules
+from accelshard.run.settings import read_surroundings
 from accelshard.statedir import StateDir
 
 _UNITS = {
@@ -49,7 +51,8 @@ def command(form: str, since: str | None) -> None:
       accelshard report --format html > timeline.html
     """
     start = _moment(since) if since is not None else 0
-    runs = [run for run in history.read(StateDir(dict(os.environ))) if run.ended >= start]
+    state = StateDir(read_surroundings(dict(os.environ), Rules()).pool.state_dir)
+    runs = [run for run in history.read(state) if run.ended >= start]
     summary = Summary(runs, start)
     if form == "json":
         click.echo(json.dumps(summary.document(), indent=2))

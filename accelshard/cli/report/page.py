@@ -7,8 +7,8 @@ from html import escape
 from accelshard.cli.display import duration
 from accelshard.cli.report.summary import Summary, Table, Use
 from accelshard.errors import outcome, printable
+from accelshard.needs.need import WHOLE
 from accelshard.pool.history import Run
-from accelshard.pool.request import WHOLE
 
 MAX_DRAWN_RUNS = 5000
 _TICKS = 5

@@ -9,8 +9,8 @@ from datetime import datetime
 
 from accelshard.cli.display import duration
 from accelshard.errors import counted, outcome
+from accelshard.needs.need import WHOLE
 from accelshard.pool.history import Run
-from accelshard.pool.request import WHOLE
 
 Table = tuple[str, tuple[str, ...], list[tuple[object, ...]]]
 _TOP = 10

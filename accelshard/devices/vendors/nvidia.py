@@ -156,7 +156,7 @@ class _Gpu:
                 instance = gpu.replace(
                     id=uuid,
                     alias=uuid,
-                    parent=gpu.id,
+                    slice_of=gpu.id,
                     name=self.ask("Name", of=handle) or f"{gpu.name} MIG",
                     memory_bytes=memory.total // sharers if memory else 0,
                     crowded=bool(memory and memory.used > memory.total / 2),
@@ -206,15 +206,15 @@ def _by_uuid(devices: list[Device], entry: str, shown: list[Device]) -> list[Dev
         return []
     if entry.startswith("MIG-GPU-"):
         raise Error(f"CUDA_VISIBLE_DEVICES has {entry}", "use the MIG UUID from `nvidia-smi -L`")
-    uuids = {u for d in devices for u in (d.alias, d.parent) if _canonical(u).startswith(prefix)}
+    uuids = {u for d in devices for u in (d.alias, d.slice_of) if _canonical(u).startswith(prefix)}
     if not uuids:
         # A lost GPU cannot tell its UUID. Ending the list here would send tests to the CPU.
         return [d for d in devices if d.faulty and not d.alias and d not in shown][:1]
-    return [d for d in devices if len(uuids) == 1 and uuids & {d.alias, d.parent}]
+    return [d for d in devices if len(uuids) == 1 and uuids & {d.alias, d.slice_of}]
 
 
 def _order_is_unknown(devices: list[Device], environ: dict[str, str]) -> bool:
-    models = {d.name for d in devices if not (d.simulated or d.faulty or d.parent)}
+    models = {d.name for d in devices if not (d.simulated or d.faulty or d.slice_of)}
     return len(models) > 1 and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
 
 
@@ -222,7 +222,7 @@ def write_mask(
     chosen: list[Device], devices: list[Device], environ: dict[str, str], ids: str
 ) -> dict[str, str]:
     indices_are_certain = (
-        not any(device.faulty or device.parent for device in devices)
+        not any(device.faulty or device.slice_of for device in devices)
         and environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID") == "PCI_BUS_ID"
         and "CUDA_MPS_PIPE_DIRECTORY" not in environ  # an MPS daemon renumbers devices
     )
@@ -231,7 +231,7 @@ def write_mask(
         if not has_uuids:
             raise Error("--ids uuid: the driver gives no UUID for these GPUs", "use --ids auto")
         return {"CUDA_VISIBLE_DEVICES": ",".join(device.alias for device in chosen)}
-    if any(device.parent for device in chosen):
+    if any(device.slice_of for device in chosen):
         raise Error("--ids index: a MIG instance has no index", "use --ids auto")
     return {
         "CUDA_VISIBLE_DEVICES": ",".join(str(device.index) for device in chosen),

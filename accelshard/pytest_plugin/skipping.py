@@ -8,54 +8,53 @@ import pytest
 
 from accelshard.devices.device import Device
 from accelshard.errors import Error, counted
-from accelshard.pool.request import ALL, Request, parse_setting
+from accelshard.needs.need import ALL, Need
+from accelshard.needs.resolver import resolve
+from accelshard.needs.spelling import parse_need
 from accelshard.pytest_plugin.names import is_named
-from accelshard.rules.rules import rules_for_test
+from accelshard.run.settings import Settings
 
 _SHORT_OF_DEVICES = "accelshard_short_of_devices"  # a keyword, since those reach xdist's controller
 
 
-def _request(mark: pytest.Mark) -> Request:
+def _need(mark: pytest.Mark) -> Need:
     if mark.args or mark.kwargs.keys() - {"gpus", "vendor", "min_capability"}:
         raise Error(
             "the accelerator marker takes only gpus=, vendor= and min_capability=",
             "remove the rest",
         )
-    fields: dict[str, Any] = {}
-    for key, value in mark.kwargs.items():
-        if value is not None:
-            fields |= parse_setting(key.replace("_", "-"), value, f"the accelerator marker's {key}")
-    return Request(**fields)
+    settings = {k.replace("_", "-"): v for k, v in mark.kwargs.items() if v is not None}
+    stated = parse_need(settings, lambda key: f"the accelerator marker's {key.replace('-', '_')}")
+    return resolve(marker=stated)
 
 
-class Requirements:
-    def __init__(self, devices: list[Device], environ: dict[str, str]) -> None:
+class Skipping:
+    def __init__(self, devices: list[Device], settings: Settings) -> None:
         self._devices = devices
-        rules = rules_for_test(environ)
-        self._exclusions = list(rules.exclusions_for(environ.get("TEST_TARGET", ""), devices))
+        self._exclusions = list(settings.rules.exclusions_for(settings.target, devices))
         self._short_of_devices: set[str] = set()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         try:
-            requests = [_request(mark) for mark in item.iter_markers("accelerator")]
+            needs = [_need(mark) for mark in item.iter_markers("accelerator")]
         except Error as error:
             raise pytest.fail.Exception(f"accelshard: {error}", pytrace=False) from None
-        wants_several = any(request.gpus > 1 or request.gpus == ALL for request in requests)
+        wants_several = any(need.count > 1 or need.gpus == ALL for need in needs)
         if len(self._devices) == 1 and (
             wants_several or item.get_closest_marker("multiaccelerator")
         ):
             item.keywords[_SHORT_OF_DEVICES] = True
         reasons = [f"excluded: {e.reason}" for e in self._exclusions if is_named(item, e.cases)]
-        if reasons := reasons + list(filter(None, map(self._shortfall, requests))):
+        if reasons := reasons + list(filter(None, map(self._shortfall, needs))):
             item.add_marker(pytest.mark.skip(reason=f"accelshard: {reasons[0]}"))
 
-    def _shortfall(self, request: Request) -> str:
-        needed = 1 if request.gpus == ALL else request.gpus
+    def _shortfall(self, need: Need) -> str:
+        needed = 1 if need.gpus == ALL else need.count
         if len(self._devices) < needed:
             return f"needs {counted(needed, 'device')}, and the lease has {len(self._devices)}"
         for device in self._devices:
-            if objection := request.objection(device):
+            if objection := need.objection(device):
                 return f"{device.name} is {objection}"
         return ""
 

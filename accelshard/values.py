@@ -1,0 +1,56 @@
+"""The one reading of each kind of value, wherever it was typed.
+
+A reader takes tidy text, and raises ValueError with the fix.
+"""
+
+from __future__ import annotations
+
+from accelshard.errors import Error
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection
+    from typing import TypeVar
+
+    Value = TypeVar("Value")
+
+MAX_COUNT = 4096
+
+
+def parse(reader: Callable[[str], Value], typed: object, source: str) -> Value:
+    """An error names `source`."""
+    try:
+        return reader(str(typed).strip().lower())
+    except ValueError as error:
+        raise Error(f"{source}: {str(typed)[:80]!r} is not valid", str(error)) from None
+
+
+def count(text: str, least: int = 1) -> int:
+    if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= MAX_COUNT):
+        raise ValueError(f"give a whole number from {least} to {MAX_COUNT}")
+    return int(text)
+
+
+def switch(text: str) -> bool:
+    if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("give 1 or 0")
+    return text in ("1", "true", "yes", "on")
+
+
+def choice(text: str, choices: Collection[str]) -> str:
+    if text not in choices:
+        raise ValueError(f"give one of {', '.join(choices)}")
+    return text
+
+
+def fraction(text: str) -> tuple[int, int] | None:
+    """A plain decimal number, exactly: its numerator and denominator."""
+    whole, _, decimals = text.strip().partition(".")
+    digits = whole + decimals
+    return (int(digits), 10 ** len(decimals)) if digits.isdecimal() and len(digits) < 20 else None
+
+
+def seconds(text: str) -> float:
+    if not (amount := fraction(text.removesuffix("s"))):
+        raise ValueError("give a number of seconds, as in 600")
+    return amount[0] / amount[1]
