@@ -6,6 +6,7 @@ import json
 import re
 import shlex
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 from accelshard.bazel import filters, flags
 from accelshard.bazel.host import Choices, Host, architectures
@@ -59,6 +60,21 @@ def render(recipe: Recipe, host: Host) -> str:
         if patterns and recipe.patterns:
             lines.append(pattern_line(name, patterns))
     return "\n".join(lines) + "\n"
+
+
+def write(path: Path, text: str) -> None:
+    try:
+        existing = path.read_text(errors="replace") if path.is_file() else ""
+        if existing.strip() and not existing.startswith(HEADER):
+            raise Error(
+                f"{path} was not written by accelshard", "name a new file and try-import it"
+            )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    except OSError as error:
+        raise Error(
+            f"cannot write {path}: {error.strerror}", "mend that, or name another file"
+        ) from None
 
 
 def is_current(text: str, recipe: Recipe, host: Host) -> bool:

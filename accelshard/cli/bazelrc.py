@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from accelshard.bazel import filters, flags
-from accelshard.bazel.bazelrc import HEADER, Recipe, render
+from accelshard.bazel.bazelrc import Recipe, render, write
 from accelshard.bazel.host import Host
 from accelshard.cli import options
 from accelshard.errors import Error, say
@@ -48,24 +48,9 @@ def command(
     host = Host(recipe.choices, dict(os.environ))
     text = render(recipe, host)
     if output and str(output) != "-":
-        _write(output, text)
+        write(output, text)
         say(f"wrote {output.absolute()}, with {host.rules.path or 'no accelshard.toml found'}")
     else:
         click.echo(text, nl=False)
     for warning in filters.warnings_for(host, "multi_gpu" if host.width > 1 else "single_gpu"):
         say(f"warning: {warning}")
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        existing = path.read_text(errors="replace") if path.is_file() else ""
-        if existing.strip() and not existing.startswith(HEADER):
-            raise Error(
-                f"{path} was not written by accelshard", "name a new file and try-import it"
-            )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-    except OSError as error:
-        raise Error(
-            f"cannot write {path}: {error.strerror}", "mend that, or name another file"
-        ) from None

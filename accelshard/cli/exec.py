@@ -11,6 +11,7 @@ from accelshard.cli import options
 from accelshard.errors import Error
 from accelshard.run import launch, wrapper
 from accelshard.run.settings import read_settings
+from accelshard.values import parse
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -47,14 +48,21 @@ def command(
         raise Error("there is nothing to run", "give a command, as in `accelshard exec -- pytest`")
     if words[0] in misplaced:
         raise Error("options go after the command", f"see `accelshard {words[0]} --help`")
+    if shards is not None and shard is not None:
+        raise Error("--shards runs them all, and --shard runs one", "give either, not both")
     environ = launch.original_environment()
-    settings = read_settings(options.given(values), environ)
-    if shards is not None or shard is not None:
-        from accelshard.cli.sharded import run_shards
+    test = (list(words), read_settings(options.given(values), environ), environ)
+    if shards is not None:
+        from accelshard.cli.shard_output import follow
+        from accelshard.run.sharded import read_total, run_all
 
-        status = run_shards(list(words), settings, environ, shards, shard, junit_xml)
+        status = run_all(*test, parse(read_total, shards, "--shards"), junit_xml, follow)
+    elif shard is not None:
+        from accelshard.run.sharded import read_position, run_one
+
+        status = run_one(*test, parse(read_position, shard, "--shard"), junit_xml)
     elif junit_xml:
         raise Error("--junit-xml merges shards' results", "add --shards N or --shard I/N")
     else:
-        status = wrapper.run_test(list(words), settings, environ)
+        status = wrapper.run_test(*test)
     launch.exit_like(status)

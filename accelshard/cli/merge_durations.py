@@ -31,14 +31,5 @@ def command(output: Path, sources: tuple[Path, ...]) -> None:
     """
     if not output.name:
         raise Error("--output is empty", "give a file's name")
-    beside = [] if sources else durations.parts_beside(output)
-    parts = [part for source in sources or beside for part in durations.read_parts(source)]
-    if not parts:
-        raise Error(
-            "found no recorded durations", "run the shards with --accelshard-store-durations"
-        )
-    recorded = {case: seconds for part in parts for case, seconds in part.items()}
-    durations.update(output, recorded)
-    for path in beside:
-        path.unlink()
-    say(f"merged {counted(len(recorded), 'case')} from {counted(len(parts), 'file')} into {output}")
+    cases, files = durations.merge(list(sources), output)
+    say(f"merged {counted(cases, 'case')} from {counted(files, 'file')} into {output}")

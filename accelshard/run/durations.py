@@ -86,16 +86,31 @@ def part_of(path: Path, index: int, total: int) -> Path:
     return path.with_name(f"{path.name}.{index}-of-{total}{_PART_SUFFIX}")
 
 
-def parts_beside(path: Path) -> list[Path]:
+def merge(sources: list[Path], path: Path) -> tuple[int, int]:
+    """Gives the numbers of cases and of parts. With no sources, it uses up the parts beside."""
+    beside = [] if sources else _parts_beside(path)
+    parts = [part for source in sources or beside for part in _read_parts(source)]
+    if not parts:
+        raise Error(
+            "found no recorded durations", "run the shards with --accelshard-store-durations"
+        )
+    recorded = {case: seconds for part in parts for case, seconds in part.items()}
+    update(path, recorded)
+    for file in beside:
+        file.unlink()
+    return len(recorded), len(parts)
+
+
+def _parts_beside(path: Path) -> list[Path]:
     return [p for p in path.parent.glob(f"*{_PART_SUFFIX}") if p.name.startswith(f"{path.name}.")]
 
 
-def read_parts(source: Path) -> Iterator[dict[str, float]]:
+def _read_parts(source: Path) -> Iterator[dict[str, float]]:
     """The parts in a file, or under a directory such as bazel-testlogs, oldest first."""
     if source.is_dir():
         found = [*source.rglob(f"*{_PART_SUFFIX}"), *source.rglob("outputs.zip")]
         for path in sorted(found, key=os.path.getmtime):
-            yield from read_parts(path)
+            yield from _read_parts(path)
     elif zipfile.is_zipfile(source):  # Bazel 7 zips undeclared outputs
         with zipfile.ZipFile(source) as archive:
             for name in archive.namelist():

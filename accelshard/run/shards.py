@@ -19,8 +19,6 @@ from accelshard.run.relay import Relay
 from accelshard.run.settings import Settings
 from accelshard.run.wrapper import run_test
 
-MAX_SHARDS = 1024
-
 
 class Receipt(Record):
     """What our pytest plugin writes in the status file. Other programs leave it empty."""

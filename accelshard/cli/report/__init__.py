@@ -12,9 +12,10 @@ import click
 
 from accelshard.cli import display
 from accelshard.cli.report import page
-from accelshard.cli.report.summary import Summary
+from accelshard.cli.report.tables import headline, tables
 from accelshard.errors import Error, printable
 from accelshard.pool import history
+from accelshard.pool.usage import Summary
 from accelshard.rules.rules import Rules
 from accelshard.run.settings import read_surroundings
 from accelshard.statedir import StateDir
@@ -62,8 +63,8 @@ def command(form: str, since: str | None) -> None:
         click.echo(_markdown(summary))
     else:
         console = display.console()
-        click.echo(summary.headline())
-        for title, headings, rows in summary.tables():
+        click.echo(headline(summary))
+        for title, headings, rows in tables(summary):
             console.print(f"\n{title}", style="bold")
             console.print(display.table(headings, rows))
 
@@ -87,8 +88,8 @@ def _markdown(summary: Summary) -> str:
         escaped = (re.sub(r"([\\`*_\[\]<>|&~$@#])", r"\\\1", printable(str(c))) for c in cells)
         return f"| {' | '.join(escaped)} |"
 
-    lines = ["## accelshard report", "", summary.headline()]
-    for title, headings, rows in summary.tables():
+    lines = ["## accelshard report", "", headline(summary)]
+    for title, headings, rows in tables(summary):
         lines += ["", f"### {title}", "", line(headings), "|---" * len(headings) + "|"]
         lines += map(line, rows)
     return "\n".join(lines)

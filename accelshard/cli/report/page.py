@@ -5,10 +5,11 @@ from __future__ import annotations
 from html import escape
 
 from accelshard.cli.display import duration
-from accelshard.cli.report.summary import Summary, Table, Use
+from accelshard.cli.report.tables import Table, headline, tables
 from accelshard.errors import outcome, printable
 from accelshard.needs.need import WHOLE
 from accelshard.pool.history import Run
+from accelshard.pool.usage import Summary, Use
 
 MAX_DRAWN_RUNS = 5000
 _TICKS = 5
@@ -36,10 +37,10 @@ th:first-child, td:first-child { text-align: left; padding-left: 0; white-space:
 
 
 def render(summary: Summary) -> str:
-    body = [f"<h1>accelshard report</h1><p>{_text(summary.headline())}</p>"]
+    body = [f"<h1>accelshard report</h1><p>{_text(headline(summary))}</p>"]
     if summary.runs:
         body.append(_timeline(summary))
-    body += map(_table, summary.tables())
+    body += map(_table, tables(summary))
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>accelshard report</title>'
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>\n'

@@ -8,9 +8,9 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from accelshard.cli.doctor.finding import Finding
 from accelshard.devices import sysfs
 from accelshard.devices.masks import describe_masks, mask_variables
+from accelshard.doctor.finding import Finding
 from accelshard.errors import counted
 from accelshard.pool.ledger import NESTED, Entry, Ledger
 from accelshard.pool.placement import check_fits

@@ -1,18 +1,14 @@
-"""The figures of a report, whatever its format."""
+"""Where device time went: the figures of a report."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from datetime import datetime
 
-from accelshard.cli.display import duration
-from accelshard.errors import counted, outcome
 from accelshard.needs.need import WHOLE
 from accelshard.pool.history import Run
 
-Table = tuple[str, tuple[str, ...], list[tuple[object, ...]]]
 _TOP = 10
 
 
@@ -26,10 +22,6 @@ class Use:
     failures: int = 0
     busy_seconds: float = 0  # with any lease
     leased_seconds: float = 0  # each weighted by its share
-
-
-def clock(moment: float) -> str:
-    return f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M:%S}"
 
 
 def _natural(text: str) -> str:
@@ -63,46 +55,6 @@ class Summary:
 
     def _top(self, measure: Callable[[Run], float]) -> list[Run]:
         return sorted(filter(measure, self.runs), key=measure, reverse=True)[:_TOP]
-
-    def headline(self) -> str:
-        if not self.runs:
-            return "No runs were recorded in this window."
-        return (
-            f"{counted(len(self.runs), 'run')} in {duration(self.span)} from {clock(self.start)}: "
-            f"{self.failures} failed, and {duration(self.waited)} went to waiting."
-        )
-
-    def tables(self) -> Iterator[Table]:
-        if self.uses:
-            rows: list[tuple[object, ...]] = [
-                (
-                    u.name,
-                    f"{u.busy_seconds / self.span:.0%}",
-                    f"{u.leased_seconds / self.span:.0%}",
-                    u.runs,
-                    u.failures,
-                )
-                for u in self.uses
-            ]
-            yield "Devices", ("Device", "Busy", "Leased", "Runs", "Failed"), rows
-        for title, runs in (
-            ("Slowest", self.slowest),
-            ("Longest waits", self.longest_waiting),
-            ("Leaked processes", self.leaking),
-        ):
-            if runs:
-                rows = [
-                    (
-                        r.label,
-                        duration(r.ended - r.started),
-                        duration(r.waited),
-                        len(r.shares),
-                        r.leaks,
-                        outcome(r.status),
-                    )
-                    for r in runs
-                ]
-                yield title, ("Test", "Ran", "Waited", "Devices", "Leaks", "Result"), rows
 
     def document(self) -> dict[str, object]:
         def described(runs: list[Run]) -> list[dict[str, object]]:

@@ -10,8 +10,8 @@ from accelshard.bazel import filters, flags, rcfiles
 from accelshard.bazel.bazelrc import HEADER, Recipe, is_current
 from accelshard.bazel.host import Choices, Host
 from accelshard.bazel.rcfiles import Flag
-from accelshard.cli.doctor.finding import Finding
 from accelshard.devices import sysfs
+from accelshard.doctor.finding import Finding
 from accelshard.errors import counted
 from accelshard.pool.placement import seats, ticket_for
 from accelshard.rules.rules import Rules

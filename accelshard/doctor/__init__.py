@@ -1,0 +1,1 @@
+"""Checks of a host and its workspace."""
