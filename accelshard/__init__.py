@@ -2,5 +2,6 @@
 
 __version__ = "0.1.0"
 
-# Where the wrapper finds its dependencies. Inside pytest, sys.path is the test's instead.
+# The wrapper's Python, and where it finds its packages. Inside pytest, sys has the test's instead.
+interpreter = ""
 library_path: tuple[str, ...] = ()

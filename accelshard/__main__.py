@@ -54,6 +54,7 @@ def _drop_borrowed_import_paths() -> None:
     sys.path[:] = [path for path in sys.path if path not in borrowed or path.startswith(installed)]
     if home not in sys.path:
         sys.path.append(home)  # after `pip install --target`, the dependencies are there too
+    accelshard.interpreter = sys.executable
     accelshard.library_path = tuple(sys.path)
 
 

@@ -13,6 +13,10 @@ import time
 
 from accelshard.errors import Error
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 DEFAULT_PATH = "/dev/shm/accelshard"
 _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _MAX_RECORD_BYTES = 1 << 18
@@ -25,19 +29,29 @@ def state_path(typed: str) -> str:
     return os.path.normpath(path)
 
 
-def lock(descriptor: int, patience: float) -> bool:
-    """Take a file's lock. Its holder may have been stopped, so no wait is endless."""
+def keep_trying(attempt: Callable[[], bool], patience: float) -> bool:
+    """For locks. A holder may have been stopped, so no wait is endless."""
     deadline = time.monotonic() + patience
     pause = 0.0005
-    while True:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                return False
+    while not attempt():
+        if time.monotonic() >= deadline:
+            return False
         time.sleep(pause)
         pause = min(2 * pause, 0.02)
+    return True
+
+
+def lock(descriptor: int, patience: float) -> bool:
+    """On the per-test path, where filelock would take longer to import than all the rest."""
+
+    def attempt() -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    return keep_trying(attempt, patience)
 
 
 class StateDir:

@@ -8,6 +8,7 @@ import shlex
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from accelshard import files
 from accelshard.bazel import filters, flags
 from accelshard.bazel.host import Choices, Host, architectures
 from accelshard.bazel.presets import PRESETS
@@ -63,18 +64,15 @@ def render(recipe: Recipe, host: Host) -> str:
 
 
 def write(path: Path, text: str) -> None:
-    try:
+    def replacement() -> bytes:
         existing = path.read_text(errors="replace") if path.is_file() else ""
         if existing.strip() and not existing.startswith(HEADER):
             raise Error(
                 f"{path} was not written by accelshard", "name a new file and try-import it"
             )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-    except OSError as error:
-        raise Error(
-            f"cannot write {path}: {error.strerror}", "mend that, or name another file"
-        ) from None
+        return text.encode()
+
+    files.rewrite(path, replacement)
 
 
 def is_current(text: str, recipe: Recipe, host: Host) -> bool:

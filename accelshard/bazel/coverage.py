@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+from accelshard import files
 from accelshard.bazel.events import Events
 
 _DEFAULT_FILTER = re.compile(r'Using default value for --instrumentation_filter: "(.*)"')
@@ -32,4 +33,4 @@ class CombinedReport:
 
     def write(self) -> None:
         if self._parts:
-            self._path.write_bytes(b"".join(self._parts))
+            files.rewrite(self._path, lambda: b"".join(self._parts))

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import os
 import subprocess
-import sys
 
-import accelshard
+from accelshard import own_python
 from accelshard.devices.device import Device
 from accelshard.devices.vendors import vendor, vendor_names
 from accelshard.errors import Error
 from accelshard.record import Record
 
 TIME_LIMIT = 20
-_CHILD = (
-    "import sys; _, sysroot, *paths = sys.argv; sys.path += paths; "
-    "from accelshard.devices.discovery import report; report(sysroot)"
-)
 
 
 class _Answer(Record):
@@ -26,10 +21,8 @@ class _Answer(Record):
 
 
 def discover(sysroot: str) -> list[Device]:
-    isolation = "-IS" if accelshard.library_path else "-I"
-    paths = accelshard.library_path or [os.path.dirname(accelshard.__path__[0])]
     child = subprocess.Popen(
-        [sys.executable, isolation, "-c", _CHILD, sysroot, *paths],
+        own_python.command(report, sysroot),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

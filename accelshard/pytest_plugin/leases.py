@@ -9,6 +9,8 @@ from typing import Any
 
 import pytest
 
+import accelshard
+from accelshard import own_python
 from accelshard.errors import counted
 from accelshard.needs.need import Need
 from accelshard.pool.jobs import job_count
@@ -30,6 +32,13 @@ def set_environment(config: pytest.Config, variables: dict[str, str]) -> None:
     config.add_cleanup(patch.undo)
     for name, value in variables.items():
         patch.setenv(name, value)
+
+
+def borrow_python(inherited: InheritedLease) -> None:
+    """Let our child processes use the wrapper's packages, which this Python may lack."""
+    accelshard.library_path = inherited.library_path
+    if own_python.HOME in inherited.library_path:  # otherwise we are another installation
+        accelshard.interpreter = inherited.interpreter
 
 
 class _Keeper:

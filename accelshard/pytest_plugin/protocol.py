@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 
+from accelshard import files, own_python
 from accelshard.pytest_plugin.names import is_named
+from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
 
 
@@ -45,8 +46,8 @@ def follow(config: pytest.Config, runner: Runner, is_worker: bool) -> list[objec
 
 def _copy(source: Path, destination: Path) -> None:
     if source.exists():
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, destination)
+        with reported():
+            own_python.call(files.copy, str(source), str(destination))
 
 
 def _is_node_id(text: str) -> bool:

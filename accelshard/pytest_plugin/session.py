@@ -7,7 +7,6 @@ from typing import Any
 
 import pytest
 
-import accelshard
 from accelshard.pytest_plugin import leases, protocol
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.sharding import Sharding
@@ -38,7 +37,7 @@ def activate(config: pytest.Config) -> None:
     in_charge = bool(inherited) and not _another_is_sharding(config, runner.status_file)
     parts: list[object] = [Sharding(config, runner, splitting=in_charge)]
     if inherited:
-        accelshard.library_path = inherited.library_path
+        leases.borrow_python(inherited)
         settings = read_surroundings(environ)
         parts.append(Skipping(inherited.leased_devices(), settings))
         if inherited.root and is_worker:

@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from accelshard import own_python
 from accelshard.pytest_plugin.protocol import deselect
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
@@ -77,6 +78,6 @@ class Sharding:
                 path = durations.part_of(path, self._index, self._total)
                 path.unlink(missing_ok=True)
             with reported():
-                durations.update(path, recorded)
+                own_python.call(durations.record, str(path), recorded)
         if self._status_file:
             Path(self._status_file).write_text(receipt.encode())

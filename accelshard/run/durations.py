@@ -10,8 +10,8 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from accelshard import files
 from accelshard.errors import Error
-from accelshard.statedir import lock
 
 FILE_NAME = ".accelshard-durations.json"
 PYTEST_SPLIT_FILE_NAME = ".test_durations"
@@ -62,23 +62,24 @@ def _parse(content: bytes, name: str) -> dict[str, float]:
 
 
 def update(path: Path, recorded: dict[str, float]) -> None:
-    """Add to a file in one step. Cases that did not run keep their figures."""
-    draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
+    """Cases that did not run keep their figures."""
+    files.rewrite(path, lambda: _encode((read(path) if path.exists() else {}) | recorded))
+
+
+def record(file: str, recorded: dict[str, float]) -> None:
+    """Store a run's figures, which exist nowhere else."""
+    path = Path(file)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            lock(folder, 30)
-            durations = (read(path) if path.exists() else {}) | recorded
-            draft.write_text(json.dumps(durations, indent=1, sort_keys=True) + "\n")
-            draft.replace(path)
-        finally:
-            os.close(folder)
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(
-            f"cannot write {path}: {error.strerror}", "mend that, or name another file"
-        ) from None
+        update(path, recorded)
+    except files.LockedError as error:
+        kept = path.with_name(f"{path.name}.{os.urandom(4).hex()}{_PART_SUFFIX}")
+        kept.write_bytes(_encode(recorded))
+        fix = f"this run's durations are in {kept}, for `accelshard merge-durations`"
+        raise Error(error.cause, fix) from None
+
+
+def _encode(durations: dict[str, float]) -> bytes:
+    return f"{json.dumps(durations, indent=1, sort_keys=True)}\n".encode()
 
 
 def part_of(path: Path, index: int, total: int) -> Path:

@@ -33,6 +33,7 @@ def lease_variables(
     inherited = InheritedLease(
         root=lease.root if lease else "",
         request=InheritedLease.describe_request(need, pool),
+        interpreter=accelshard.interpreter,
         library_path=accelshard.library_path,
         devices=tuple(device.encode() for device in lease.devices) if lease else (),
         added=tuple(name for name in [*variables, LEASE_VARIABLE] if name not in environ),

@@ -19,6 +19,7 @@ class InheritedLease(Record):
     devices: tuple[str, ...] = ()
     added: tuple[str, ...] = ()  # variables
     replaced: dict[str, str] = {}
+    interpreter: str = ""
     library_path: tuple[str, ...] = ()
 
     @staticmethod

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from xml.etree import ElementTree
 
-from accelshard.errors import Error
+from accelshard import files
 
 
 def suites_of(path: Path, shard: str, problem: str) -> list[ElementTree.Element]:
@@ -32,10 +32,4 @@ def write(path: Path, suites: list[ElementTree.Element]) -> None:
     for count in ("tests", "failures", "errors", "skipped"):
         texts = [suite.get(count, "") for suite in suites]
         root.set(count, str(sum(int(text) for text in texts if text.isdecimal())))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        ElementTree.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
-    except OSError as error:
-        raise Error(
-            f"cannot write {path}: {error.strerror}", "mend that, or name another file"
-        ) from None
+    files.rewrite(path, lambda: ElementTree.tostring(root, "utf-8", xml_declaration=True))

@@ -1,5 +1,6 @@
 """xdist workers, each on its own lease."""
 
+import json
 import re
 import subprocess
 import sys
@@ -110,7 +111,9 @@ def test_merely_installing_the_plugin_changes_no_run(machine):
     assert not (machine.cwd / "out.xml").exists()
 
 
-def test_the_plugin_reaches_a_python_that_lacks_accelshard(machine):
+@pytest.fixture
+def python(machine):
+    """One that has pytest and xdist, but neither accelshard nor its dependencies."""
     other = machine.folder / "other"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", other], check=True)
     [site] = other.glob("lib/*/site-packages")
@@ -122,7 +125,27 @@ def test_the_plugin_reaches_a_python_that_lacks_accelshard(machine):
         for path in ours.glob(pattern):
             (site / path.name).symlink_to(path)
     python = other / "bin/python"
-    assert machine.call(python, "-c", "import accelshard").returncode == 1
+    for package in ("accelshard", "filelock", "psutil"):
+        assert machine.call(python, "-c", f"import {package}").returncode == 1
+    return python
+
+
+def test_the_plugin_reaches_a_python_that_lacks_accelshard(machine, python):
     machine.nvidia({}, {})
     machine.ok("exec", "--exclusive", "--", python, "-m", "pytest", "-n", "2", "-W", "error")
     assert workers(machine) == {"0": 1, "1": 1}
+
+
+def test_runs_at_once_in_such_a_python_lose_no_durations_and_no_report(machine, python):
+    store = [python, "-m", "pytest", "--accelshard-store-durations"]
+    runs = []
+    for n in range(6):
+        file = machine.write(f"test_{n}.py", "def test_it(): pass")
+        arguments = [*store, file, f"--junitxml={n}.xml"]
+        runs.append(machine.start("exec", "--", *arguments, XML_OUTPUT_FILE=f"bazel{n}.xml"))
+    assert [run.wait() for run in runs] == [0] * 6
+    recorded = json.loads((machine.cwd / ".accelshard-durations.json").read_text())
+    assert recorded.keys() == {f"test_{n}.py::test_it" for n in range(6)}
+    assert "test_5" in (machine.cwd / "5.xml").read_text()
+    refused = machine.run("exec", "--", *store, "--accelshard-durations=/proc/d/d.json")
+    assert (refused.returncode, "cannot write /proc/d/d.json" in refused.stderr) == (4, True)

@@ -1,0 +1,69 @@
+"""The files that accelshard rewrites."""
+
+import fcntl
+import json
+import os
+
+import pytest
+
+from accelshard import files
+from accelshard.errors import Error
+from accelshard.run import durations
+
+from support.machine import ACCELSHARD, PATIENCE, assert_refused
+
+
+def test_a_reader_of_the_bazelrc_keeps_the_whole_old_one(machine):
+    machine.simulate("1xh100").ok("bazelrc", "-o", "a.bazelrc")
+    path = machine.cwd / "a.bazelrc"
+    before = path.read_text()
+    with path.open() as reader:
+        machine.ok("bazelrc", "-o", path, "--prefix=new_")
+        assert reader.read() == before
+    assert "new_cpu" in path.read_text()
+
+
+def test_a_write_that_fails_half_way_leaves_the_old_file(machine):
+    machine.simulate("1xh100").ok("bazelrc", "-o", "a.bazelrc")
+    before = (machine.cwd / "a.bazelrc").read_text()
+    result = machine.call("prlimit", "--fsize=2000", ACCELSHARD, "bazelrc", "-o", "a.bazelrc")
+    assert_refused(result, "cannot write a.bazelrc: File too large")
+    assert [path.read_text() for path in machine.cwd.iterdir()] == [before]
+
+
+def test_a_link_and_a_mode_are_kept_and_nothing_is_left_beside(machine):
+    real = machine.write("shared/real.bazelrc", "", 0o640)
+    (machine.cwd / "link").symlink_to(real)
+    machine.ok("bazelrc", "-o", "link")
+    assert (machine.cwd / "link").is_symlink()
+    assert (real.stat().st_mode & 0o777, list(real.parent.iterdir())) == (0o640, [real])
+    assert real.read_text() == machine.ok("bazelrc", "-o", "/dev/stdout") != ""
+
+
+def test_a_file_that_is_mounted_is_written_in_place(machine, as_root):
+    outside, _ = machine.write("outside", ""), machine.write("inside", "")
+    script = "mount --bind outside inside && accelshard bazelrc -o inside"
+    assert machine.call("unshare", "--mount", "sh", "-c", script).returncode == 0
+    assert "test:cpu" in outside.read_text()
+
+
+def test_merges_at_once_lose_nothing(machine):
+    parts = [machine.write(f"{n}.json", json.dumps({f"case{n}": n})) for n in range(12)]
+    many = {f"old{n}": 1 for n in range(30_000)}  # so that the merges overlap
+    output = machine.write("all.json", json.dumps(many))
+    merges = [machine.start("merge-durations", "-o", output, part) for part in parts]
+    assert [merge.wait(PATIENCE) for merge in merges] == [0] * 12
+    assert json.loads(output.read_text()) == many | {f"case{n}": n for n in range(12)}
+
+
+def test_when_the_lock_is_refused_the_file_is_untouched_and_the_figures_kept(machine, monkeypatch):
+    monkeypatch.setattr(files, "LOCK_PATIENCE", 0)
+    path = machine.write(durations.FILE_NAME, '{"old": 1}')
+    folder = os.open(machine.cwd, os.O_RDONLY)
+    fcntl.flock(folder, fcntl.LOCK_EX)  # as release 701dc07 does
+    with pytest.raises(Error, match=r"folder locked.*merge-durations"):
+        durations.record(str(path), {"new": 2})
+    os.close(folder)
+    assert path.read_text() == '{"old": 1}'
+    machine.ok("merge-durations")
+    assert json.loads(path.read_text()) == {"old": 1, "new": 2}
