@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import click
+import psutil
 from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
@@ -123,10 +124,6 @@ def _user(entry: Entry) -> str:
 def _process(entry: Entry) -> str:
     if entry.pid_namespace != pid_namespace():
         return "in a sandbox or container"
-    try:
-        import psutil  # compiled, so the Bazel module does not carry it
-    except ImportError:
-        return str(entry.pid)
     try:
         stopped = psutil.Process(entry.pid).status() == psutil.STATUS_STOPPED
     except (psutil.Error, ValueError, OverflowError):

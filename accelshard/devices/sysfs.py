@@ -64,4 +64,5 @@ def mount_of(path: str) -> tuple[str, str, str, str]:
 
 
 def host_memory_bytes() -> int:
+    """For discovery, which runs on workers that psutil may have no build for."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

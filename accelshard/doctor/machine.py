@@ -8,6 +8,8 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+import psutil
+
 from accelshard.devices import sysfs
 from accelshard.devices.masks import describe_masks, mask_variables
 from accelshard.doctor.finding import Finding
@@ -69,8 +71,8 @@ def _state_problems(state: StateDir, sysroot: str) -> Iterator[tuple[str, str]]:
         )
     if os.fstat(state.fd).st_mode & 0o777 != 0o777:
         yield f"other users cannot take leases in {path}", f"chmod 777 {path}"
-    space = os.fstatvfs(state.fd)
-    if space.f_blocks and space.f_bavail * space.f_frsize < _LOW_SPACE:
+    space = psutil.disk_usage(path)
+    if space.total and space.free < _LOW_SPACE:
         yield f"the file system of {path} is nearly full", "free some space, or raise --shm-size"
 
 

@@ -10,11 +10,12 @@ HOST_MEMORY_PER_TEST = 6 * GIB  # JAX's CI allows this much
 
 def job_count(seats: int | None, jobs: int, sysroot: str) -> int:
     """The least of the devices' `seats` and either the user's `jobs` or what the host bears."""
-    most = jobs or min(cores(sysroot), max(1, memory_bytes(sysroot) // HOST_MEMORY_PER_TEST))
+    most = jobs or min(cores(sysroot), max(1, _memory_bytes(sysroot) // HOST_MEMORY_PER_TEST))
     return min(most, seats or most)
 
 
 def cores(sysroot: str) -> int:
+    # Not from psutil, which fails when /proc is that of another pid namespace.
     limits = [len(os.sched_getaffinity(0))]
     for group in _control_groups(sysroot, "cpu"):
         quota, _, period = sysfs.read(f"{group}/cpu.max").partition(" ")
@@ -26,13 +27,15 @@ def cores(sysroot: str) -> int:
     return min(limits)
 
 
-def memory_bytes(sysroot: str) -> int:
+def _memory_bytes(sysroot: str) -> int:
+    import psutil  # here, since pytest's own Python may lack it
+
     limits = [
         sysfs.read_number(f"{group}/{file}")
         for group in _control_groups(sysroot, "memory")
         for file in ("memory.max", "memory.limit_in_bytes")
     ]
-    return min([sysfs.host_memory_bytes(), *filter(None, limits)])
+    return min([psutil.virtual_memory().total, *filter(None, limits)])
 
 
 def _control_groups(sysroot: str, controller: str) -> list[str]:

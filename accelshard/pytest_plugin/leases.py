@@ -105,12 +105,15 @@ def _request_of(inherited: InheritedLease, before: dict[str, str]) -> tuple[Need
 
 def worker_count() -> int:
     environ, most = dict(os.environ), None
-    if (inherited := InheritedLease.of(environ)) and inherited.root:
+    if inherited := InheritedLease.of(environ):
+        borrow_python(inherited)
+    if inherited and inherited.root:
         need, settings = _request_of(inherited, inherited.undo(environ))
         devices = Pool(settings.pool).devices()
         most = seats(ticket_for(need, devices), devices)
     here = read_surroundings(environ, Rules())
-    return job_count(most, 0 if here.under_bazel else project_rules().jobs, here.pool.sysroot)
+    jobs = 0 if here.under_bazel else project_rules().jobs
+    return own_python.call(job_count, most, jobs, here.pool.sysroot)
 
 
 class WorkerLeases:

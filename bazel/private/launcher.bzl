@@ -5,7 +5,9 @@ def _launcher_impl(ctx):
         return ctx.workspace_name + "/" + file.short_path
 
     main = [file for file in ctx.files.package if file.basename == "__main__.py"][0]
-    paths = [runfiles_path(main).rsplit("/", 2)[0]] + [runfiles_path(w) for w in ctx.files.wheels]
+    wheels = [runfiles_path(file) for file in ctx.files.wheels if file.extension == "whl"]
+    unpacked = wheels[0].rsplit("/", 1)[0] + "/{machine}"
+    paths = [runfiles_path(main).rsplit("/", 2)[0], unpacked] + wheels
     executable = ctx.actions.declare_file(ctx.label.name)
     ctx.actions.expand_template(
         template = ctx.file._template,

@@ -1,5 +1,5 @@
 #!/usr/bin/env -S python3 -I -B
-"""Runs accelshard from Bazel's runfiles. Wheels are imported as they are, as zip files."""
+"""Runs accelshard from Bazel's runfiles. Pure wheels are imported as they are, as zip files."""
 
 import os
 import sys
@@ -11,6 +11,7 @@ if sys.version_info < (3, 10):  # noqa: UP036 (this is whichever python3 the mac
 own = sys.argv[0] + ".runfiles"
 runfiles = own if os.path.isdir(own) else os.environ["TEST_SRCDIR"]
 paths = "{paths}"  # filled in by launcher.bzl
+paths = paths.replace("{machine}", os.uname().machine)
 sys.path[:0] = [os.path.abspath(os.path.join(runfiles, path)) for path in paths.split(":")]
 
 if "TEST_SRCDIR" not in os.environ:  # `bazel run @accelshard -- bazelrc`

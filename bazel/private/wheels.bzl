@@ -1,27 +1,41 @@
-"""The pure-Python packages that accelshard imports, fetched with the user's own pip settings."""
+"""The packages that accelshard imports, fetched with the user's own pip settings."""
 
 _BUILD = """\
 filegroup(
     name = "accelshard_wheels",
-    srcs = glob(["*.whl"]),
+    srcs = glob(["*.whl", "*/psutil/*"]),
     visibility = ["//visibility:public"],
 )
 """
 
-def _wheels_impl(ctx):
+def _download(ctx, requirements, platform, folder):
     python = ctx.which("python3")
     if not python:
         fail("accelshard needs python3, with pip, on PATH")
 
-    # For the oldest Python and any platform: a remote worker's may not be this machine's.
+    # For the oldest Python and a stated platform: a remote worker's may not be this machine's.
     command = [python, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
-    command += ["--implementation=py", "--platform=any", "--python-version=3.10"]
-    result = ctx.execute(command + ["--requirement", ctx.path(ctx.attr._requirements)])
+    command += ["--platform=" + platform, "--python-version=3.10", "--dest=" + folder]
+    command.append("--implementation=" + ("py" if platform == "any" else "cp"))
+    result = ctx.execute(command + ["--requirement", requirements])
     if result.return_code:
         fail("pip could not fetch accelshard's packages:\n" + result.stderr)
+
+def _wheels_impl(ctx):
+    pure, psutil = ctx.path(ctx.attr._requirements), ctx.path(ctx.attr._psutil)
+    _download(ctx, pure, "any", ".")
+    for machine in ("aarch64", "x86_64"):
+        _download(ctx, psutil, "manylinux2014_" + machine, machine)
+
+        # Python cannot load compiled code from a zip file.
+        ctx.symlink(ctx.path(machine).readdir()[0], machine + ".zip")
+        ctx.extract(machine + ".zip", machine)
     ctx.file("BUILD.bazel", _BUILD)
 
 wheels = repository_rule(
     implementation = _wheels_impl,
-    attrs = {"_requirements": attr.label(default = Label(":requirements.txt"))},
+    attrs = {
+        "_psutil": attr.label(default = Label(":psutil.txt")),
+        "_requirements": attr.label(default = Label(":requirements.txt")),
+    },
 )

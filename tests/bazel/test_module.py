@@ -22,7 +22,7 @@ def test_the_module_needs_only_a_python_with_pip(workspace, machine, bazel_versi
         )
     machine.nvidia({}, {})
     workspace.build_file('gpu_test("t", gpus = 2)')
-    machine.write("accelshard.toml", "jobs = 3")
+    machine.write("accelshard.toml", "slots-per-device = 3")
     generated = workspace.bazel("run", "@accelshard", "--", "bazelrc", "-o", "accelshard.bazelrc")
     assert generated.status == 0, generated.output
     assert "--run_under=@accelshard\n" in (workspace.path / "accelshard.bazelrc").read_text()

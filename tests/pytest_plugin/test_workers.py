@@ -1,6 +1,7 @@
 """xdist workers, each on its own lease."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -134,6 +135,12 @@ def test_the_plugin_reaches_a_python_that_lacks_accelshard(machine, python):
     machine.nvidia({}, {})
     machine.ok("exec", "--exclusive", "--", python, "-m", "pytest", "-n", "2", "-W", "error")
     assert workers(machine) == {"0": 1, "1": 1}
+
+
+def test_auto_counts_the_hosts_cores_in_such_a_python(machine, python):
+    command = ["taskset", "-c", str(min(os.sched_getaffinity(0))), python, "-m", "pytest"]
+    machine.simulate("2xh100").ok("exec", "--", *command, "-n", "auto")
+    assert workers(machine) == {"0": 1}
 
 
 def test_runs_at_once_in_such_a_python_lose_no_durations_and_no_report(machine, python):
