@@ -29,6 +29,23 @@ def state_path(typed: str) -> str:
     return os.path.normpath(path)
 
 
+def _monotonic_offset() -> float:
+    try:
+        with open("/proc/self/timens_offsets", "rb") as file:
+            _, seconds, nanoseconds = file.readline().split()
+    except OSError:
+        return 0  # a kernel with no time namespaces
+    return int(seconds) + int(nanoseconds) / 1e9
+
+
+_MONOTONIC_OFFSET = _monotonic_offset()
+
+
+def host_time() -> float:
+    """Seconds on a clock that nobody sets, and that every container on the host shares."""
+    return time.monotonic() - _MONOTONIC_OFFSET
+
+
 def keep_trying(attempt: Callable[[], bool], patience: float) -> bool:
     """For locks. A holder may have been stopped, so no wait is endless."""
     deadline = time.monotonic() + patience

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import pwd
 import signal
 import time
 from contextlib import suppress
@@ -19,8 +18,9 @@ from accelshard.cli import display, options
 from accelshard.cli.devices import notes
 from accelshard.errors import Error
 from accelshard.needs.need import WHOLE
-from accelshard.pool.ledger import LEASE, TICKET, Entry, pid_namespace, total_loads
+from accelshard.pool.ledger import LEASE, NESTED_TICKET, TICKET, Entry, pid_namespace
 from accelshard.pool.pool import Pool
+from accelshard.pool.schedule import Lease, loads_of
 
 _BAR_WIDTH = 20
 
@@ -58,14 +58,15 @@ def command(as_json: bool, watch: bool, **values: Any) -> None:
 
 def _entries(pool: Pool) -> tuple[list[Entry], list[Entry]]:
     pool.ledger.state.reattach()
-    return list(pool.ledger.live(LEASE).values()), list(pool.ledger.live(TICKET).values())
+    tickets = pool.ledger.live(TICKET) | pool.ledger.live(NESTED_TICKET)
+    return list(pool.ledger.live(LEASE).values()), list(tickets.values())
 
 
 def _document(pool: Pool) -> dict[str, object]:
     def describe(entry: Entry) -> dict[str, object]:
         return {
             "label": entry.label,
-            "user": _user(entry),
+            "user": entry.user,
             "pid": entry.pid,
             "since": entry.since,
             "gpus": entry.count,
@@ -86,16 +87,21 @@ def _view(pool: Pool) -> RenderableType:
     except Error as error:  # who holds what matters most just when the driver is in trouble
         devices = []
         parts.append(Text(f"Devices unknown: {error}\n"))
-    loads = total_loads(leases, [device.id for device in devices])
+    device_ids = [device.id for device in devices]
+    loads = loads_of([Lease(shares=entry.shares_of(device_ids)) for entry in leases])
     if devices:
         rows = [(d.title, d.name, _bar(loads.get(d.id, 0) / WHOLE), notes(d)) for d in devices]
         parts += [display.table(("device", "name", "leased", "notes"), rows), ""]
     titles = {device.id: device.title for device in devices}
 
     def row(entry: Entry, devices: object) -> tuple[object, ...]:
-        label = entry.label + " (simulated)" * entry.simulated
+        label = (
+            entry.label
+            + " (inside a lease)" * bool(entry.inside)
+            + " (simulated)" * entry.simulated
+        )
         age = display.duration(max(0, time.time() - entry.since))
-        return (label, devices, f"{_share(entry):.0%}", _user(entry), _process(entry), age)
+        return (label, devices, f"{_share(entry):.0%}", entry.user, _process(entry), age)
 
     columns = ("devices", "share", "user", "process", "for")
     held = [row(entry, ", ".join(titles.get(d, d) for d in entry.shares)) for entry in leases]
@@ -112,13 +118,6 @@ def _share(entry: Entry) -> float:
 def _bar(load: float) -> str:
     filled = min(_BAR_WIDTH, round(load * _BAR_WIDTH + 0.499))
     return f"{'#' * filled:.<{_BAR_WIDTH}} {load:4.0%}"
-
-
-def _user(entry: Entry) -> str:
-    try:
-        return pwd.getpwuid(entry.uid).pw_name
-    except KeyError:
-        return str(entry.uid)
 
 
 def _process(entry: Entry) -> str:

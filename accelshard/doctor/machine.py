@@ -22,7 +22,7 @@ from accelshard.run import wrapper
 from accelshard.run.settings import SETTING_VARIABLES, Settings
 from accelshard.statedir import StateDir, lock
 
-_OTHER_VARIABLES = ("BAZEL", "LEASE", "RULES", "PYTEST")
+_OTHER_VARIABLES = ("BAZEL", "LEASE", "SLOT", "RULES", "PYTEST")
 _LOW_SPACE = 16 << 20
 
 
@@ -48,7 +48,10 @@ def check_state_directory(pool: PoolSettings) -> Iterator[Finding]:
     try:
         lock(state.fd, 0)
         fcntl.flock(state.fd, fcntl.LOCK_UN)
-        Ledger(state).publish(NESTED, Entry()).close()  # it names no device, so it blocks nobody
+        ledger = Ledger(state)
+        ledger.publish(
+            NESTED, Entry(), ledger.listing()
+        ).close()  # inside nothing, it blocks nobody
     except OSError as error:
         raise state.unusable(error) from None
     problems = dict(_state_problems(state, pool.sysroot))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import time
 
 from accelshard.devices.device import Device
 from accelshard.needs.need import WHOLE
 from accelshard.pool.ledger import Entry
 from accelshard.record import Record
-from accelshard.statedir import StateDir
+from accelshard.statedir import StateDir, host_time
 
 FORMAT = 1
 MAX_FILE_BYTES = 4 << 20
@@ -33,7 +32,7 @@ class Run(Record):
             format=FORMAT,
             label=lease.label,
             started=lease.since,
-            ended=time.time(),
+            ended=lease.since + (host_time() - lease.began),  # the wall clock may have been set
             waited=round(waited, 3),
             status=status,
             leaks=leaks,

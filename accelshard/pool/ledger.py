@@ -1,6 +1,6 @@
 """The record of who holds and who waits.
 
-An entry is a FIFO, `KIND.TIME.RANDOM`, beside a description, `KIND.TIME.RANDOM.info`. It lives
+An entry is a FIFO, `KIND.STAMP.RANDOM`, beside a description, `KIND.STAMP.RANDOM.info`. It lives
 while some process has the FIFO open for writing. So the kernel alone says who is alive, in any
 sandbox, and the hang-up that ends an entry wakes whoever waits for it, even after a SIGKILL.
 """
@@ -12,39 +12,71 @@ import stat
 import time
 
 from accelshard.needs.need import WHOLE
+from accelshard.pool.slots import MAX_SLOT, SlotLock
 from accelshard.record import Record
-from accelshard.statedir import StateDir
+from accelshard.statedir import StateDir, host_time
 
 FORMAT = 1
 LEASE = "lease"
 TICKET = "ticket"  # a place in the queue
-NESTED = "nested"  # a run inside a lease; it takes no capacity
+NESTED = "nested"  # a run inside a lease; it takes none of the host's capacity
+NESTED_TICKET = "nested-ticket"
+SLOWEST_BEAT = 8.0
+_OVERDUE = 3.0  # a waiter this late was stopped, and is passed over
+_RETRIES = 3
 _STAMP_DIGITS = 20
 _ABANDONED_NS = 60 * 10**9
 
 
 class Entry(Record):
+    """The stored form of a lease or a ticket. Release 701dc07 knows the keys up to `parent`."""
+
     format: int = 0
     label: str = "a test that this release cannot identify"
     uid: int = -1
     pid: int = 0
     pid_namespace: int = 0
-    since: float = 0.0
+    since: float = 0.0  # by the wall clock, so only for people to read
     count: int = 0
     shares: dict[str, int] = {}  # by device: held by a lease, or acceptable to a ticket
     simulated: bool = False
-    parent: str = ""  # the lease that a nested entry is inside
+    parent: str = ""  # the outermost lease around a nested entry
+    inside: str = ""  # the innermost that has a share to offer
+    sized: bool = False  # whether a nested entry takes from that share
+    began: float = 0.0  # by `host_time`
+    slot: int | None = None
+    # As in a Ticket.
+    arrival: int = 0
+    run: str = ""
+    rank: int = 0
+    seconds: float = 0.0
+    backfills: bool = False
 
     @staticmethod
     def parse(text: str) -> Entry:
         """An entry that cannot be read, perhaps a later release's, comes back with no shares."""
         try:
             entry = Entry.decode(text[:-1])
-            valid = all(0 < share <= WHOLE for share in entry.shares.values())
         except ValueError:
             return Entry()
-        sound = valid and text.endswith("\n") and entry.format == FORMAT
-        return entry if sound and 0 <= entry.since < 2**33 and 0 <= entry.uid < 2**32 else Entry()
+        is_sound = (
+            text.endswith("\n")
+            and entry.format == FORMAT
+            and all(0 < share <= WHOLE for share in entry.shares.values())
+            and 0 <= entry.since < 2**33
+            and 0 <= entry.uid < 2**32
+            and 0 <= (entry.slot or 0) < MAX_SLOT
+        )
+        return entry if is_sound else Entry()
+
+    @property
+    def user(self) -> str:
+        import pwd
+
+        try:
+            return pwd.getpwuid(self.uid).pw_name
+        except KeyError:
+            return str(self.uid)
 
     def shares_of(self, device_ids: list[str]) -> dict[str, int]:
         """With no shares known, only assuming that it has all of `device_ids` is safe."""
@@ -53,12 +85,19 @@ class Entry(Record):
         return self.shares
 
 
-def total_loads(entries: list[Entry], device_ids: list[str]) -> dict[str, int]:
-    loads: dict[str, int] = {}
-    for entry in entries:
-        for device, share in entry.shares_of(device_ids).items():
-            loads[device] = loads.get(device, 0) + share
-    return loads
+def stamp_of(name: str) -> int:
+    """0 for a name that is none of ours."""
+    digits = name.partition(".")[2][:_STAMP_DIGITS]
+    return int(digits) if digits.isdecimal() and digits.startswith("0") else 0
+
+
+def is_overdue(ticket: os.stat_result | None) -> bool:
+    """Whether a waiter has missed the heartbeat that it promised."""
+    if ticket is None:
+        return True
+    has_one_date = ticket.st_atime_ns == ticket.st_mtime_ns  # as an earlier release gives it
+    left = ticket.st_mtime - time.time() if has_one_date else ticket.st_atime - host_time()
+    return not -_OVERDUE < left < 2 * SLOWEST_BEAT
 
 
 def has_writer(fifo: int) -> bool:
@@ -72,26 +111,46 @@ def pid_namespace() -> int:
     return os.stat("/proc/self/ns/pid").st_ino
 
 
+class Listing:
+    """The state directory's names at one moment."""
+
+    def __init__(self, state: StateDir) -> None:
+        self._state = state
+        self._files = state.names()
+        self._by_kind: dict[str, list[str]] = {}
+
+    def names(self, kind: str) -> list[str]:
+        """The entries of one kind, alive or not, oldest first."""
+        if kind not in self._by_kind:
+            prefix = f"{kind}."
+            files = [name for name in self._files if name.startswith(prefix)]
+            length = len(prefix) + _STAMP_DIGITS + 9
+            names = {name for name in files if len(name) == length}
+            if len(files) != 2 * len(names):  # a wrapper is publishing, or was killed at it
+                self._remove_abandoned([file for file in files if file[:length] not in names])
+            self._by_kind[kind] = sorted(names)
+        return self._by_kind[kind]
+
+    def _remove_abandoned(self, files: list[str]) -> None:
+        for file in files:
+            if 0 < stamp_of(file) < time.time_ns() - _ABANDONED_NS:
+                self._state.remove(file)
+
+    def next_stamp(self) -> int:
+        """After every entry's, even if the clock stepped back. Earlier releases use the clock."""
+        stamp = time.time_ns()
+        for kind in (LEASE, TICKET, NESTED, NESTED_TICKET):
+            newest = next(filter(None, map(stamp_of, reversed(self.names(kind)))), 0)
+            stamp = max(stamp, newest + 1)
+        return stamp
+
+
 class Ledger:
     def __init__(self, state: StateDir) -> None:
         self.state = state
 
-    def names(self, kind: str) -> list[str]:
-        """The entries of one kind, alive or not, oldest first."""
-        prefix = f"{kind}."
-        files = [name for name in self.state.names() if name.startswith(prefix)]
-        length = len(prefix) + _STAMP_DIGITS + 9
-        names = {name for name in files if len(name) == length}
-        if len(files) != 2 * len(names):  # a wrapper is publishing, or was killed at it
-            cutoff = f"{prefix}{time.time_ns() - _ABANDONED_NS:0{_STAMP_DIGITS}}"
-            for file in files:
-                if (
-                    f"{prefix}0" < file < cutoff
-                    and len(file) > length
-                    and file[:length] not in names
-                ):
-                    self.state.remove(file)
-        return sorted(names)
+    def listing(self) -> Listing:
+        return Listing(self.state)
 
     def watch(self, name: str) -> int | None:
         """A descriptor that hangs up when the entry ends, or None if it has."""
@@ -122,20 +181,23 @@ class Ledger:
         return Entry.parse(text or self.state.read(f"{name}.info"))
 
     def live(self, kind: str) -> dict[str, Entry]:
-        return {name: entry for name in self.names(kind) if (entry := self.read(name))}
+        return {name: entry for name in self.listing().names(kind) if (entry := self.read(name))}
 
-    def loads_inside(self, parent: str) -> dict[str, int]:
-        return total_loads([e for e in self.live(NESTED).values() if e.parent == parent], [])
-
-    def publish(self, kind: str, entry: Entry) -> OwnEntry:
-        name = f"{kind}.{time.time_ns():0{_STAMP_DIGITS}}.{os.urandom(4).hex()}"
+    def publish(self, kind: str, entry: Entry, listing: Listing) -> OwnEntry:
+        name = f"{kind}.{listing.next_stamp():0{_STAMP_DIGITS}}.{os.urandom(4).hex()}"
         entry = entry.replace(
             format=FORMAT,
             uid=os.geteuid(),
             pid=os.getpid(),
             pid_namespace=pid_namespace(),
             since=time.time(),
+            began=host_time(),
         )
+        for _ in range(_RETRIES):
+            try:
+                return OwnEntry(self, name, entry)
+            except FileNotFoundError:  # the directory, or a draft, was deleted under us
+                self.state.reattach()
         return OwnEntry(self, name, entry)
 
 
@@ -150,6 +212,11 @@ class OwnEntry:
         self._text = entry.encode() + "\n"
         self._describe()
         self.fd = self._create_fifo()
+        self._slot_lock = self._lock_slot()
+
+    def _lock_slot(self) -> SlotLock | None:
+        slot, device_ids = self.entry.slot, list(self.entry.shares)
+        return None if slot is None else SlotLock(self._state, slot, device_ids)
 
     def _describe(self) -> None:
         self._state.write(f"{self.name}.info", self._text, 0o644)
@@ -182,8 +249,20 @@ class OwnEntry:
         if not published:
             old, self.fd = self.fd, self._create_fifo()
             os.close(old)
+            old_lock, self._slot_lock = (
+                self._slot_lock,
+                self._lock_slot(),
+            )  # the directory may be new
+            if old_lock:
+                old_lock.release()
+
+    def beat(self, interval: float) -> None:
+        """Date a ticket to its next heartbeat: by the wall clock too, for earlier releases."""
+        os.utime(self.fd, (host_time() + interval, time.time() + interval))
 
     def close(self) -> None:
         """Let go. The entry lasts while another process, such as the test, still has it open."""
+        if self._slot_lock:
+            self._slot_lock.release()
         os.close(self.fd)
         self._ledger.read(self.name)  # which sweeps it, if it has ended

@@ -13,9 +13,21 @@ class Ticket(Record):
 
     count: int = 1
     acceptable: dict[str, int] = {}  # by device, the share that it would take there
+    name: str = ""
+    arrival: int = 0  # a later ticket has a larger number
+    run: str = ""
+    rank: int = 0  # within its run, lowest first
+    seconds: float = 0.0  # expected; 0: unknown
+    backfills: bool = True  # an earlier release's wrapper waits for all who want its devices
 
     def candidates(self, devices: list[Device]) -> list[Device]:
         return [device for device in devices if device.id in self.acceptable]
+
+    def competes_with(self, other: Ticket) -> bool:
+        return not self.acceptable.keys().isdisjoint(other.acceptable)
+
+    def asks_the_same_as(self, other: Ticket) -> bool:
+        return (self.count, self.acceptable) == (other.count, other.acceptable)
 
     def shares_on(self, devices: list[Device]) -> dict[str, int]:
         return {device.id: self.acceptable[device.id] for device in devices}
@@ -44,7 +56,7 @@ def place(ticket: Ticket, devices: list[Device], loads: dict[str, int]) -> list[
         for device in ticket.candidates(devices)
         if loads.get(device.id, 0) + ticket.acceptable[device.id] <= WHOLE
     ]
-    return best_of(ticket.count, roomy, loads)
+    return best_of(ticket.count, roomy, loads) if len(roomy) >= ticket.count else []
 
 
 def best_of(count: int, devices: list[Device], loads: dict[str, int]) -> list[Device]:

@@ -1,4 +1,4 @@
-"""The pool as one request sees it: the host's devices inside its masks, and leases on them."""
+"""The pool as one process sees it: the host's devices inside its masks, and leases on them."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from accelshard.devices.masks import apply_masks, assume_devices, write_masks
 from accelshard.errors import GAVE_UP, Error, counted, say
 from accelshard.needs.need import Need
 from accelshard.pool import history
-from accelshard.pool.ledger import LEASE, Entry, Ledger, OwnEntry, total_loads
+from accelshard.pool.ledger import LEASE, Entry, Ledger, OwnEntry
 from accelshard.pool.placement import Ticket, best_of, ticket_for
 from accelshard.pool.queue import Applicant
+from accelshard.pool.view import Scope
 from accelshard.record import Record
 from accelshard.statedir import StateDir
 
@@ -22,27 +23,44 @@ class PoolSettings(Record):
     sysroot: str = ""
     loader: dict[str, str] = {}
     masks: dict[str, str] = {}  # those inherited
-    parent: str = ""  # the lease that this process runs under
+    within: tuple[str, ...] = ()  # the leases that this process runs under, innermost first
     simulate: str = ""
     ids: str = "auto"  # how a mask names devices
     pool_size: int = 0  # use only this many of the host's devices
     wait: float = float("inf")
 
 
+class Hint(Record):
+    """What a front end knows of a test. It changes only when and where the test runs."""
+
+    run: str = ""
+    rank: int = 0
+    seconds: float = 0.0
+
+
+NO_HINT = Hint()
+
+
 class HeldLease:
+    """A lease that this process keeps alive."""
+
     def __init__(
         self,
         pool: Pool,
-        candidates: list[Device],
+        scope: Scope,
         own: OwnEntry,
         devices: list[Device],
+        candidates: list[Device],
         waited: float,
     ) -> None:
         self.own = own
         self.devices = devices
-        self.candidates = candidates  # what the same request might have got
+        self.candidates = candidates  # what the same need might have got
         self.waited = waited
-        self.root = own.entry.parent or own.name  # the entry that holds the capacity
+        self.is_nested = bool(scope.within)
+        # What a run inside this one draws on. A guest has no share of its own to offer.
+        is_guest = self.is_nested and not own.entry.sized
+        self.within = scope.within if is_guest else (own.name, *scope.within)
         self.mask = pool.mask_for(devices)
         self._pool = pool
 
@@ -56,7 +74,7 @@ class HeldLease:
         if status:  # first, so that a device that just died is not handed on
             self._pool.recheck_health()
         self.own.close()
-        if not self.own.entry.parent:
+        if not self.is_nested:
             run = history.Run.of(self.own.entry, self.devices, self.waited, status, leaks)
             history.append(self._pool.ledger.state, run)
 
@@ -65,6 +83,7 @@ class Pool:
     def __init__(self, settings: PoolSettings) -> None:
         self.settings = settings
         self.ledger = Ledger(StateDir(settings.state_dir))
+        self._deadline = time.monotonic() + settings.wait  # discovery counts too
         self._found: list[Device] = []
         self._inventory: Inventory | None = None
         if settings.simulate:
@@ -76,23 +95,25 @@ class Pool:
                 self.ledger.state, settings.sysroot, settings.loader, self._leased_ids
             )
 
-    def _leased_ids(self) -> dict[str, int]:
-        return total_loads(list(self.ledger.live(LEASE).values()), [])
+    def _leased_ids(self) -> set[str]:
+        return {device for entry in self.ledger.live(LEASE).values() for device in entry.shares}
 
     def devices(self, *, fresh: bool = False) -> list[Device]:
         """Every device of the host. Those outside this pool say why."""
-        size = self.settings.pool_size
         if self._inventory:
             self._found = self._inventory.devices(fresh=fresh)
+        return self._in_this_pool()
+
+    def _in_this_pool(self) -> list[Device]:
+        size, masks = self.settings.pool_size, self.settings.masks
         if size and not any(device.usable or device.faulty for device in self._found):
             # An inherited mask may name any index.
             self._found = assume_devices(max(size, 64))
-            shown = [
-                device for device in apply_masks(self._found, self.settings.masks) if device.usable
-            ]
-            return shown[:size]
-        devices = apply_masks(self._found, self.settings.masks)
-        surplus = {d.id for d in [d for d in devices if d.usable][size:]} if size else set()
+        devices = apply_masks(self._found, masks)
+        usable = [device for device in devices if device.usable]
+        if self._found and self._found[0].assumed:
+            return usable[:size]
+        surplus = {device.id for device in usable[size:]} if size else set()
         reason = f"JAX_ACCELERATOR_COUNT or TF_GPU_COUNT is {size}"
         return [d.replace(reason=reason) if d.id in surplus else d for d in devices]
 
@@ -103,84 +124,99 @@ class Pool:
         if self._inventory:
             self._inventory.recheck()
 
-    def lease(self, need: Need, label: str, devices: list[Device]) -> HeldLease:
+    def lease(
+        self, need: Need, label: str, devices: list[Device], hint: Hint = NO_HINT
+    ) -> HeldLease:
         """Wait for a lease. `devices` is what `devices()` just gave."""
         started = time.monotonic()
-        deadline = started + self.settings.wait
-        applicant = Applicant(self.ledger, label)
+        applicant = Applicant(self.ledger, self._scope(devices), label, need.states_size)
         try:
             while True:
-                lease, ticket = self._attempt(need, applicant, devices, time.monotonic() - started)
-                if lease:
+                ticket = _ticket_in(applicant.scope, need, devices).replace(**vars(hint))
+                if lease := self._attempt(applicant, ticket, devices, started):
                     return lease
-                wanted = counted(ticket.count, "device")
-                if time.monotonic() >= deadline:
-                    raise Error(
-                        f"gave up after {self.settings.wait:g} s waiting for {wanted}: "
-                        f"{applicant.obstacles(ticket)}",
-                        "run fewer tests at once, or raise --wait",
-                        GAVE_UP,
-                    )
-                if applicant.is_queued:
-                    applicant.wait(deadline, self._devices_changed)
-                else:
-                    applicant.join(ticket, devices)
-                    say(f"waiting for {wanted}: {applicant.obstacles(ticket)}")
+                self._wait(applicant, ticket, devices)
                 devices = self.devices()
+                if (scope := self._scope(devices)).within != applicant.scope.within:
+                    applicant.leave()
+                    applicant = Applicant(self.ledger, scope, label, need.states_size)
         except OSError as error:
             raise self.ledger.state.unusable(error) from None
         finally:
             applicant.leave()
 
     def lease_if_free(self, need: Need, label: str, devices: list[Device]) -> HeldLease | None:
+        applicant = Applicant(self.ledger, self._scope(devices), label, need.states_size)
+        ticket = _ticket_in(applicant.scope, need, devices)
         try:
-            lease = self._attempt(need, Applicant(self.ledger, label), devices, 0)[0]
-            if lease and lease.own.entry.parent and self._overfills_parent(lease):
-                lease.own.close()
-                return None
-            return lease
+            return self._attempt(applicant, ticket, devices, time.monotonic(), only_if_free=True)
         except OSError as error:
             raise self.ledger.state.unusable(error) from None
 
-    def _overfills_parent(self, lease: HeldLease) -> bool:
-        device_ids = [device.id for device in lease.devices]
-        room = (self.ledger.read(self.settings.parent) or Entry()).shares_of(device_ids)
-        loads = self.ledger.loads_inside(self.settings.parent)
-        return any(loads.get(device, 0) > room[device] for device in device_ids)
-
-    def _devices_changed(self) -> bool:
-        return bool(self._inventory and self._inventory.has_changed())
+    def _scope(self, devices: list[Device]) -> Scope:
+        """The innermost lease around this process that has not ended, or else the host."""
+        scope = Scope()
+        for name in reversed(self.settings.within):
+            entry = self.ledger.read(name)
+            if not (entry and any(device.id in entry.shares for device in devices)):
+                break
+            scope = Scope(within=(name, *scope.within), parent=entry)
+        return scope
 
     def _attempt(
-        self, need: Need, applicant: Applicant, devices: list[Device], waited: float
-    ) -> tuple[HeldLease | None, Ticket]:
-        parent = self.ledger.read(self.settings.parent) if self.settings.parent else None
-        if parent and any(device.id in parent.shares for device in devices):
-            ticket = self._ticket_inside(need, parent, devices)
-            nested = applicant.nest(ticket, devices, self.settings.parent)
-            return HeldLease(self, ticket.candidates(devices), *nested, waited), ticket
-        ticket = ticket_for(need, devices)
+        self,
+        applicant: Applicant,
+        ticket: Ticket,
+        devices: list[Device],
+        started: float,
+        *,
+        only_if_free: bool = False,
+    ) -> HeldLease | None:
         candidates = ticket.candidates(devices)
         if not applicant.is_queued:
             self.mask_for(best_of(ticket.count, candidates, {}))  # fail now, not after the wait
-        try:
-            granted = applicant.attempt(ticket, devices)
-        except FileNotFoundError:  # the directory was deleted under us
-            self.ledger.state.reattach()
-            granted = None
-        return (HeldLease(self, candidates, *granted, waited) if granted else None), ticket
+        waited = time.monotonic() - started
+        if granted := applicant.attempt(ticket, devices, only_if_free=only_if_free):
+            return HeldLease(self, applicant.scope, *granted, candidates, waited)
+        return None
 
-    def _ticket_inside(self, need: Need, parent: Entry, devices: list[Device]) -> Ticket:
-        def shortfall(device: Device) -> str:
-            if device.id not in parent.shares:
-                return "not in that lease"
-            sized = need.states_size and not need.objection(device)
-            too_big = sized and need.share(device) > parent.shares[device.id]
-            return "that lease has a smaller share" if too_big else device.reason
-
-        try:
-            return ticket_for(need, [d.replace(reason=shortfall(d)) for d in devices])
-        except Error as error:
+    def _wait(self, applicant: Applicant, ticket: Ticket, devices: list[Device]) -> None:
+        wanted = counted(ticket.count, "device")
+        if applicant.scope.within:
+            wanted += f" inside the lease of {applicant.scope.parent.label}"
+        if time.monotonic() >= self._deadline:
             raise Error(
-                f"inside the lease of {parent.label}, {error.cause}", "ask for more there"
-            ) from None
+                f"gave up after {self.settings.wait:g} s waiting for {wanted}: "
+                f"{applicant.obstacles(ticket, devices)}",
+                "run fewer tests at once, or raise --wait",
+                GAVE_UP,
+            )
+        if applicant.is_queued:
+            applicant.wait(self._deadline, self._may_have_changed)
+        else:
+            applicant.join(ticket, devices)
+            say(f"waiting for {wanted}: {applicant.obstacles(ticket, devices)}")
+
+    def _may_have_changed(self) -> bool:
+        """Whether the devices, or the leases around this process, deserve another look."""
+        return bool(self.settings.within or (self._inventory and self._inventory.has_changed()))
+
+
+def _ticket_in(scope: Scope, need: Need, devices: list[Device]) -> Ticket:
+    if not scope.within:
+        return ticket_for(need, devices)
+    try:
+        return ticket_for(need, [_as_lent(device, scope.parent, need) for device in devices])
+    except Error as error:
+        raise Error(
+            f"inside the lease of {scope.parent.label}, {error.cause}", "ask for more there"
+        ) from None
+
+
+def _as_lent(device: Device, parent: Entry, need: Need) -> Device:
+    if device.id not in parent.shares:
+        return device.replace(reason="not in that lease")
+    is_sized = need.states_size and not need.objection(device)
+    if is_sized and need.share(device) > parent.shares[device.id]:
+        return device.replace(reason="that lease has a smaller share")
+    return device

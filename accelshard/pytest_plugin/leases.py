@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pytest
@@ -91,8 +92,8 @@ def hold(config: pytest.Config, state_dir: str, inherited: InheritedLease) -> No
     with suppress(OSError):
         state = StateDir(state_dir)
         config.add_cleanup(lambda: os.close(state.fd))
-        fifo = state.open(inherited.root, os.O_RDWR)
-        config.add_cleanup(lambda: os.close(fifo))
+        for name in reversed(inherited.within):
+            config.add_cleanup(partial(os.close, state.open(name, os.O_RDWR)))
 
 
 def _request_of(inherited: InheritedLease, before: dict[str, str]) -> tuple[Need, Settings]:

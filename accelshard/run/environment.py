@@ -26,18 +26,24 @@ def lease_variables(
         if environ.get("XLA_CLIENT_MEM_FRACTION"):  # having both names is an error in JAX
             memory.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
         variables = lease.mask | {k: v for k, v in memory.items() if k not in environ}
+        variables["ACCELSHARD_SLOT"] = str(lease.own.entry.slot)
     else:
         variables = {} if need.count else write_masks([], [], pool.masks, pool.ids)
     if pool.simulate:
         variables["ACCELSHARD_SIMULATE"] = pool.simulate
+    replaced = {name: environ[name] for name in [*variables, LEASE_VARIABLE] if name in environ}
+    if outer := InheritedLease.of(environ):
+        # Held whole, the variable would double in length at each depth.
+        replaced[LEASE_VARIABLE] = outer.replace(added=(), replaced={}).encode()
     inherited = InheritedLease(
-        root=lease.root if lease else "",
+        root=lease.within[-1] if lease else "",
+        within=lease.within if lease else (),
         request=InheritedLease.describe_request(need, pool),
         interpreter=accelshard.interpreter,
         library_path=accelshard.library_path,
         devices=tuple(device.encode() for device in lease.devices) if lease else (),
         added=tuple(name for name in [*variables, LEASE_VARIABLE] if name not in environ),
-        replaced={name: environ[name] for name in [*variables, LEASE_VARIABLE] if name in environ},
+        replaced=replaced,
     )
     return variables | {LEASE_VARIABLE: inherited.encode()}
 

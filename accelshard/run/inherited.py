@@ -15,6 +15,7 @@ LEASE_VARIABLE = "ACCELSHARD_LEASE"
 
 class InheritedLease(Record):
     root: str = ""  # the ledger entry that holds the capacity; "" on the CPU
+    within: tuple[str, ...] = ()  # the entries with a share to offer, from the innermost to `root`
     request: str = ""  # the fields of the need, and of the pool's settings that options can give
     devices: tuple[str, ...] = ()
     added: tuple[str, ...] = ()  # variables
@@ -28,7 +29,11 @@ class InheritedLease(Record):
             lease = InheritedLease.decode(environ[LEASE_VARIABLE])
         except (KeyError, ValueError):
             return None
-        return lease if lease.request and "/" not in lease.root else None
+        if lease.root and not lease.within:  # an earlier release's, which offers no share
+            outer = InheritedLease.of(lease.replaced)
+            is_inside = outer and outer.root == lease.root
+            lease = lease.replace(within=outer.within if outer and is_inside else (lease.root,))
+        return lease if lease.request and "/" not in "".join(lease.within) else None
 
     @staticmethod
     def describe_request(need: Need, pool: PoolSettings) -> str:

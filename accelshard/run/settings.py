@@ -130,7 +130,7 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
         sysroot=os.path.abspath(sysroot).rstrip("/"),
         loader={name: environ[name] for name in LOADER_VARIABLES if name in environ},
         masks=rules.masks | masks_in(environ),
-        parent=around.root if around else "",
+        within=around.within if around else (),
     )
     return Settings(
         rules=rules,

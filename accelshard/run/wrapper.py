@@ -80,7 +80,7 @@ def _announcement(need: Need, lease: HeldLease) -> str:
     notes = [*dict.fromkeys(device.name for device in lease.devices)]
     notes += ["simulated"] * first.simulated
     text = f"{', '.join(device.title for device in lease.devices)} ({', '.join(notes)})"
-    if lease.own.entry.parent:
+    if lease.is_nested:
         return f"using {text} inside the parent's lease"
     return f"leased {portion} of {text}" + (
         f" after {lease.waited:.1f} s" if lease.waited >= 0.1 else ""

@@ -25,6 +25,7 @@ def test_two_users_share_one_pool(machine, as_root, order):
         holders = [Holder(machine.spawn(*user)).granted() for user in (first, second)]
         assert [holder.mask for holder in holders] == ["0", "1"]
         waiter = Holder(machine.spawn(*second)).queued()
+        assert f"({61000 + order[0]}, pid {holders[0].process.pid})" in waiter.line
         os.killpg(holders[0].process.pid, signal.SIGKILL)
         assert waiter.granted().mask == "0"
     assert len(list(machine.state.glob("inventory.*.lock"))) == 2
@@ -50,6 +51,34 @@ def test_leases_and_waiters_come_back_after_the_directory_is_deleted(machine):
     eventually(lambda: machine.status() == before)
     holder.release()
     waiter.granted()
+
+
+def remove_files_of_leases(machine):
+    """As systemd's RemoveIPC does when the holder's user logs out."""
+    for path in machine.state.glob("lease.*"):
+        path.unlink()
+
+
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_waiter_remembers_a_holder_whose_files_are_removed(machine, number):
+    holder = machine.simulate("1xh100", slots=1).hold()
+    waiter = machine.request("--wait", "4").queued()
+    holder.process.send_signal(number)  # so that the files never come back
+    eventually(lambda: machine.status()["waiting"])
+    remove_files_of_leases(machine)
+    assert waiter.process.wait(PATIENCE) == 75
+
+
+def test_so_does_the_kernel_for_those_who_never_saw_it(machine):
+    holder = machine.simulate("2xh100", slots=1).hold()
+    holder.process.send_signal(signal.SIGSTOP)
+    remove_files_of_leases(machine)
+    other = machine.hold()
+    assert (other.mask, other.variables()["ACCELSHARD_SLOT"]) == ("1", "1")
+    waiter = machine.request().queued()
+    assert "files in the state directory were just removed" in waiter.line
+    os.killpg(holder.process.pid, signal.SIGKILL)
+    assert waiter.granted().mask == "0"
 
 
 def test_garbage_over_a_live_lease_blocks_rather_than_frees_and_is_mended(machine):

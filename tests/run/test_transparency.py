@@ -52,7 +52,7 @@ def test_the_environment_gains_only_documented_variables(machine):
     machine.env |= {"a.b": "\udcff", "BASH_FUNC_rlocation%%": "() { :\n}", "PYTHONPATH": "/x"}
     seen = machine.environment()
     assert {name: seen[name] for name in machine.env} == machine.env
-    added = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ACCELSHARD_LEASE"}
+    added = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ACCELSHARD_LEASE", "ACCELSHARD_SLOT"}
     assert seen.keys() - machine.env.keys() == added
 
 

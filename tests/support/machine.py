@@ -74,6 +74,11 @@ class Holder:
         assert "waiting for" in self.line
         return self
 
+    def variables(self):
+        """Its test's environment. A run that is given it is inside the lease."""
+        entries = Path(f"/proc/{self.test_pid}/environ").read_text().split("\0")
+        return dict(entry.split("=", 1) for entry in entries if entry)
+
     def release(self):
         self.process.stdin.close()
         self.process.wait(PATIENCE)
