@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 import subprocess
+from collections.abc import Callable
 
 from accelshard import own_python
 from accelshard.devices.device import Device
+from accelshard.devices.turn import out_of_time
 from accelshard.devices.vendors import vendor, vendor_names
 from accelshard.errors import Error
 from accelshard.record import Record
 
 TIME_LIMIT = 20
+_TICK = 0.25
 
 
 class _Answer(Record):
@@ -20,7 +23,8 @@ class _Answer(Record):
     fix: str = ""
 
 
-def discover(sysroot: str) -> list[Device]:
+def discover(sysroot: str, patience: float, beat: Callable[[], None]) -> list[Device]:
+    """`beat` is called often while the driver is waited for."""
     child = subprocess.Popen(
         own_python.command(report, sysroot),
         stdin=subprocess.DEVNULL,
@@ -28,13 +32,20 @@ def discover(sysroot: str) -> list[Device]:
         stderr=subprocess.PIPE,
         errors="replace",
     )
-    try:
-        output, noise = child.communicate(timeout=TIME_LIMIT)
-    except subprocess.TimeoutExpired:
+    # Ticks are counted, not time, so that a wrapper that was stopped does not blame the driver.
+    for _ in range(round(min(patience, TIME_LIMIT) / _TICK)):
+        try:
+            output, noise = child.communicate(timeout=_TICK)
+            break
+        except subprocess.TimeoutExpired:
+            beat()
+    else:
         child.kill()  # and no wait: it may be stuck in the driver for good
+        if patience < TIME_LIMIT:
+            raise out_of_time()
         raise Error(
             f"the driver did not answer in {TIME_LIMIT} s", "a device may be hung, so look at dmesg"
-        ) from None
+        )
     if child.returncode or not output.endswith("\n"):
         words = noise.strip().rpartition("\n")[2] or "no message"
         raise Error(

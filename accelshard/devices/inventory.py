@@ -8,9 +8,9 @@ import time
 from accelshard import __version__
 from accelshard.devices import sysfs
 from accelshard.devices.device import Device
-from accelshard.errors import Error
+from accelshard.errors import GAVE_UP, Error
 from accelshard.record import Record
-from accelshard.statedir import StateDir, lock
+from accelshard.statedir import StateDir, host_time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,12 +21,16 @@ LIFETIME = 30
 # After failed tests, health is read again at most this often, once a burst is spent.
 RECHECK_INTERVAL = 3
 RECHECK_BURST = 3
+_LEAST_PATIENCE = 3  # however short --wait is, a sound driver gets time to answer
+_NEVER = float("inf")
 _SWEEP_AGE = 3600
 _NODE_DIRECTORIES = ("dev", "dev/dri", "dev/vfio", "dev/nvidia-caps")
 LOADER_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "ROCM_HOME", "ROCM_PATH")
 
 
 class _Snapshot(Record):
+    """Its times are by `host_time`."""
+
     taken: float = 0.0
     expires: float = 0.0
     rechecks_repaid: float = 0.0  # when the whole burst is available again
@@ -53,11 +57,11 @@ class Inventory:
         self._stamp_seen = 0
         self._name = f"inventory.{os.geteuid()}.{_view(sysroot, loader)}"
 
-    def devices(self, *, fresh: bool = False) -> list[Device]:
-        now = time.time()
+    def devices(self, *, fresh: bool = False, deadline: float = _NEVER) -> list[Device]:
+        now = host_time()
         self._stamp_seen, snapshot = self._stamp(), self._read()
-        if fresh or snapshot.error or not snapshot.taken <= time.time() < snapshot.expires:
-            snapshot = self._refresh(now, forget=fresh)
+        if fresh or snapshot.error or not snapshot.taken <= host_time() < snapshot.expires:
+            snapshot = self._refresh(now, forget=fresh, deadline=deadline)
         if snapshot.error:
             raise Error(snapshot.error, snapshot.fix)
         self._given = snapshot.devices
@@ -76,7 +80,7 @@ class Inventory:
 
     def recheck(self) -> None:
         """Read health again now or, if many tests are failing, soon."""
-        now = time.time()
+        now = host_time()
         snapshot = self._read()
         allowed = snapshot.rechecks_repaid - (RECHECK_BURST - 1) * RECHECK_INTERVAL
         if now >= allowed:
@@ -97,32 +101,39 @@ class Inventory:
         except OSError:
             pass  # only a cache: the ledger reports an unusable directory
 
-    def _refresh(self, asked: float, *, forget: bool = False, cost: float = 0) -> _Snapshot:
+    def _refresh(
+        self, asked: float, *, forget: bool = False, cost: float = 0, deadline: float = _NEVER
+    ) -> _Snapshot:
+        """Gives a snapshot that was taken after `asked`, by this wrapper or by another."""
         from accelshard.devices import discovery
+        from accelshard.devices.turn import Turn
 
-        turn = None
+        turn = Turn(self._state, f"{self._name}.lock")
         try:
-            turn = self._state.open_own(f"{self._name}.lock", 0o600)
-            lock(turn, discovery.TIME_LIMIT + 2)
-        except OSError:
-            pass  # taking turns only saves work
-        try:
-            old = self._read()
-            if asked <= old.taken <= time.time():
+            turn.take(max(deadline, host_time() + _LEAST_PATIENCE))
+            old, began = self._read(), host_time()
+            if asked <= old.taken <= began < old.expires:
                 return old
             new = _Snapshot(rechecks_repaid=max(old.rechecks_repaid, asked) + cost)
             try:
-                devices = self._reconcile(discovery.discover(self._sysroot), old, forget)
+                patience = max(deadline - began, _LEAST_PATIENCE)
+                found = discovery.discover(self._sysroot, patience, turn.beat)
+                devices = self._reconcile(found, old, forget)
                 new = new.replace(devices=tuple(device.encode() for device in devices))
             except Error as error:
+                if error.status == GAVE_UP:  # that says nothing of the driver to anyone else
+                    raise
                 new = new.replace(error=error.cause, fix=error.fix, devices=old.devices)
-            new = new.replace(taken=time.time(), expires=time.time() + LIFETIME)
-            self._write(new)
-            self._sweep()
-            return new
+            now = host_time()
+            if now < began + LIFETIME and self._read().taken == old.taken:
+                new = new.replace(taken=now, expires=now + LIFETIME)
+                self._write(new)
+                self._sweep()
+                return new
         finally:
-            if turn is not None:
-                os.close(turn)
+            turn.end()
+        # This wrapper was stopped, and what it found is out of date.
+        return self._refresh(began, forget=forget, cost=cost, deadline=deadline)
 
     def _reconcile(self, found: list[Device], old: _Snapshot, forget: bool) -> list[Device]:
         before = [Device.decode(line) for line in old.devices]
@@ -151,6 +162,7 @@ def _view(root: str, loader: dict[str, str]) -> str:
     facts = [
         _FORMAT,
         __version__,
+        sysfs.read("/proc/sys/kernel/random/boot_id"),  # the clock starts again at each boot
         root,
         os.stat(f"{root}/dev").st_dev if os.path.isdir(f"{root}/dev") else None,
         sysfs.read("/proc/self/cgroup"),

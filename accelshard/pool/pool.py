@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-
 from accelshard.devices.device import Device
 from accelshard.devices.inventory import Inventory
 from accelshard.devices.masks import apply_masks, assume_devices, write_masks
@@ -15,7 +13,7 @@ from accelshard.pool.placement import Ticket, best_of, ticket_for
 from accelshard.pool.queue import Applicant
 from accelshard.pool.view import Scope
 from accelshard.record import Record
-from accelshard.statedir import StateDir
+from accelshard.statedir import StateDir, host_time
 
 
 class PoolSettings(Record):
@@ -83,7 +81,7 @@ class Pool:
     def __init__(self, settings: PoolSettings) -> None:
         self.settings = settings
         self.ledger = Ledger(StateDir(settings.state_dir))
-        self._deadline = time.monotonic() + settings.wait  # discovery counts too
+        self._deadline = host_time() + settings.wait  # discovery counts too
         self._found: list[Device] = []
         self._inventory: Inventory | None = None
         if settings.simulate:
@@ -102,6 +100,13 @@ class Pool:
         """Every device of the host. Those outside this pool say why."""
         if self._inventory:
             self._found = self._inventory.devices(fresh=fresh)
+        return self._in_this_pool()
+
+    def devices_in_time(self) -> list[Device]:
+        """For a test, whose wait includes discovery. A wait of 0 only means not to queue."""
+        if self._inventory:
+            deadline = self._deadline if self.settings.wait else float("inf")
+            self._found = self._inventory.devices(deadline=deadline)
         return self._in_this_pool()
 
     def _in_this_pool(self) -> list[Device]:
@@ -127,8 +132,8 @@ class Pool:
     def lease(
         self, need: Need, label: str, devices: list[Device], hint: Hint = NO_HINT
     ) -> HeldLease:
-        """Wait for a lease. `devices` is what `devices()` just gave."""
-        started = time.monotonic()
+        """Wait for a lease. `devices` is what `devices_in_time()` just gave."""
+        started = host_time()
         applicant = Applicant(self.ledger, self._scope(devices), label, need.states_size)
         try:
             while True:
@@ -136,7 +141,7 @@ class Pool:
                 if lease := self._attempt(applicant, ticket, devices, started):
                     return lease
                 self._wait(applicant, ticket, devices)
-                devices = self.devices()
+                devices = self.devices_in_time()
                 if (scope := self._scope(devices)).within != applicant.scope.within:
                     applicant.leave()
                     applicant = Applicant(self.ledger, scope, label, need.states_size)
@@ -149,7 +154,7 @@ class Pool:
         applicant = Applicant(self.ledger, self._scope(devices), label, need.states_size)
         ticket = _ticket_in(applicant.scope, need, devices)
         try:
-            return self._attempt(applicant, ticket, devices, time.monotonic(), only_if_free=True)
+            return self._attempt(applicant, ticket, devices, host_time(), only_if_free=True)
         except OSError as error:
             raise self.ledger.state.unusable(error) from None
 
@@ -175,7 +180,7 @@ class Pool:
         candidates = ticket.candidates(devices)
         if not applicant.is_queued:
             self.mask_for(best_of(ticket.count, candidates, {}))  # fail now, not after the wait
-        waited = time.monotonic() - started
+        waited = host_time() - started
         if granted := applicant.attempt(ticket, devices, only_if_free=only_if_free):
             return HeldLease(self, applicant.scope, *granted, candidates, waited)
         return None
@@ -184,7 +189,7 @@ class Pool:
         wanted = counted(ticket.count, "device")
         if applicant.scope.within:
             wanted += f" inside the lease of {applicant.scope.parent.label}"
-        if time.monotonic() >= self._deadline:
+        if host_time() >= self._deadline:
             raise Error(
                 f"gave up after {self.settings.wait:g} s waiting for {wanted}: "
                 f"{applicant.obstacles(ticket, devices)}",

@@ -20,7 +20,7 @@ from accelshard.pool.ledger import (
 from accelshard.pool.placement import Ticket, best_of, place
 from accelshard.pool.schedule import loads_of, must_follow
 from accelshard.pool.view import UNLISTED, Scope, View
-from accelshard.statedir import lock
+from accelshard.statedir import host_time, lock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Applicant:
         self, ticket: Ticket, devices: list[Device], *, only_if_free: bool = False
     ) -> tuple[OwnEntry, list[Device]] | None:
         """Take a lease if the scheduler allows. `only_if_free` lets a guest be refused too."""
-        if time.monotonic() < self._not_before:
+        if host_time() < self._not_before:
             return None
         self._blockers, self._follows = {}, False
         for _ in range(_COLLISIONS):
@@ -178,7 +178,7 @@ class Applicant:
         ended = not self._watch_blockers()
         for fifo, _ in self._watched.values():
             hang_ups.register(fifo, select.POLLHUP)
-        while self._beat() and not ended and (left := deadline - time.monotonic()) > 0:
+        while self._beat() and not ended and (left := deadline - host_time()) > 0:
             # With nothing to watch, only a short time can tell.
             pause = self._interval if self._watched else RENEW_INTERVAL / 5
             ended = (
@@ -187,7 +187,7 @@ class Applicant:
                 or any(is_overdue(os.fstat(fifo)) for fifo, _ in self._watched.values())
                 or should_look()
             )
-        if (pause := min(self._not_before, deadline) - time.monotonic()) > 0:
+        if (pause := min(self._not_before, deadline) - host_time()) > 0:
             time.sleep(pause)
 
     def _watch_blockers(self) -> bool:
@@ -212,6 +212,6 @@ class Applicant:
             except FileNotFoundError:
                 pass  # the deletion is still going on
             # The directory was emptied, so the devices only look free until the holders are back.
-            self._not_before = time.monotonic() + 3 * RENEW_INTERVAL
+            self._not_before = host_time() + 3 * RENEW_INTERVAL
         self._queued.beat(self._interval)
         return was_published

@@ -48,7 +48,7 @@ def take_lease(need: Need, label: str, settings: Settings) -> HeldLease | None:
             f"warning: Bazel's sandbox makes {state_dir} private to each test, so tests "
             "cannot see each other's leases; keep ACCELSHARD_STATE_DIR under a shared /dev/shm"
         )
-    devices = pool.devices()
+    devices = pool.devices_in_time()
     if runs_on_cpu(need, devices):
         why = f"{devices[0].title} is left out: {devices[0].reason}" if devices else "none found"
         say(f"no accelerator ({why}); running on the CPU")

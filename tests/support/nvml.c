@@ -10,12 +10,13 @@
 enum { NOT_SUPPORTED = 3, NOT_FOUND = 6 };
 
 int nvmlInitWithFlags(unsigned flags) {
+  load("nvml.txt");
   FILE *calls = open_beside("calls", "a");
   if (calls) fputc('.', calls), fclose(calls);
-  load("nvml.txt");
   puts("a vendor library's chatter"), fflush(stdout);
   if (number(0, "crash")) fputs("the driver's last words\n", stderr), abort();
   while (number(0, "hang")) pause();
+  while (number(0, "gated") && !open_beside("gate", "r")) usleep(10000);
   return number(0, "init");
 }
 
