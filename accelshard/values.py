@@ -15,6 +15,18 @@ if TYPE_CHECKING:
     Value = TypeVar("Value")
 
 MAX_COUNT = 4096
+_SECONDS = {
+    spelling: seconds
+    for seconds, spellings in {
+        0.001: "ms",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
 
 
 def parse(reader: Callable[[str], Value], typed: object, source: str) -> Value:
@@ -51,6 +63,13 @@ def fraction(text: str) -> tuple[int, int] | None:
 
 
 def seconds(text: str) -> float:
-    if not (amount := fraction(text.removesuffix("s"))):
-        raise ValueError("give a number of seconds, as in 600")
-    return amount[0] / amount[1]
+    """A plain number, or numbers with units, as in 5m or 1h 30m."""
+    if amount := fraction(text):
+        return amount[0] / amount[1]
+    import re
+
+    term = re.compile(r"([0-9]{1,12}\.?[0-9]{0,9}|\.[0-9]{1,9}) *([a-z]+) *")
+    terms = term.findall(text)
+    if not terms or term.sub("", text) or any(unit not in _SECONDS for _, unit in terms):
+        raise ValueError("give seconds, or a time with its unit, as in 600, 90s, 5m or 1h30m")
+    return sum(float(number) * _SECONDS[unit] for number, unit in terms)

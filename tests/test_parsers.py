@@ -26,7 +26,7 @@ def near(*pieces):
     return st.lists(piece, max_size=8).map("".join)
 
 
-@pytest.mark.parametrize("setting", [*NEED_READERS, "wait", "simulate", "ids"])
+@pytest.mark.parametrize("setting", [*NEED_READERS, "wait", "simulate", "ids", "min-devices"])
 @given(text=near("0", "1", "10", ".", ",", "%", "GiB", "m", "x", "h100", "all", "sm", "-"))
 def test_settings(setting, text):
     try:

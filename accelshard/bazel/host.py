@@ -14,7 +14,7 @@ from accelshard.needs.spelling import parse_need
 from accelshard.needs.tags import TagMeaning
 from accelshard.pool.jobs import job_count
 from accelshard.pool.placement import Ticket, check_fits, seats, widest
-from accelshard.pool.pool import Pool
+from accelshard.pool.pool import Pool, check_min_devices
 from accelshard.rules.file import parse_tags
 from accelshard.rules.rules import encode_rules
 from accelshard.rules.search import project_rules
@@ -46,14 +46,16 @@ class Host:
         if choices.capability is not None:
             stated = parse_need({"min-capability": choices.capability}, lambda _: "--capability")
             self.capability = stated.min_capability
-        self.devices = self._usable_devices()
+        found = self._find_devices()
+        check_min_devices(self.settings.pool, found)
+        self.devices = [device for device in found if device.usable]
         self.is_described = bool(self.capability) and not self.devices
         if self.is_described:
             self.devices = [Device(id="worker", vendor="nvidia", arch=f"sm{self.capability}")]
         if self.capability and not any(device.capability for device in self.devices):
             raise Error("--capability: these devices have no compute capability", "leave it out")
 
-    def _usable_devices(self) -> list[Device]:
+    def _find_devices(self) -> list[Device]:
         pool = self.settings.pool
         if self.choices.remote:
             if not (pool.simulate or self.capability):
@@ -65,17 +67,16 @@ class Host:
         devices = Pool(pool).devices(fresh=True)
         if any(device.faulty for device in devices):
             check_fits(UNSTATED, devices)  # with every device bad, say why; it is no CPU host
-        return [device for device in devices if device.usable]
+        return devices
 
     @property
     def variables_for_tests(self) -> dict[str, str]:
         """The settings to pass on. Remote workers get none of this host's own."""
-        given = {variable_for(setting) for setting in self.choices.settings}
-        return {
-            name: text
-            for name, text in self.settings.as_typed.items()
-            if not self.choices.remote or name in given - {"ACCELSHARD_SIMULATE"}
-        }
+        names = set(self.settings.as_typed)
+        if self.choices.remote:
+            names = set(map(variable_for, self.choices.settings)) - {"ACCELSHARD_SIMULATE"}
+        names.discard("ACCELSHARD_MIN_DEVICES")  # checked here, and kept out of the cache key
+        return {name: text for name, text in self.settings.as_typed.items() if name in names}
 
     @property
     def masks_for_tests(self) -> dict[str, str]:

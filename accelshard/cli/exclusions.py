@@ -13,7 +13,7 @@ from accelshard.cli import display, options
 @click.command("exclusions")
 @options.as_json
 @click.option("--patterns", is_flag=True, help="Print negative patterns for a pattern file.")
-@options.settings("simulate")
+@options.settings("simulate", "min-devices")
 def command(as_json: bool, patterns: bool, **values: Any) -> None:
     """List what accelshard.toml excludes on this host, and why.
 

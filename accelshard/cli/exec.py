@@ -36,7 +36,7 @@ def command(
 ) -> None:
     """Run a command on leased devices.
 
-    Each run option is also a variable: --gpus is ACCELSHARD_GPUS.
+    Each run option but --label is also a variable: --gpus is ACCELSHARD_GPUS.
 
     \b
     Examples:

@@ -20,9 +20,11 @@ _SETTINGS = {
     "slots-per-device": ("N", "Tests per device. [default: one per 2 GiB, at most 32]"),
     "memory": ("SIZE", "Memory needed on each device: 10GiB, 512M or 25%."),
     "exclusive": (None, "Take whole devices."),
-    "wait": ("SECONDS", "Longest wait for a lease. [default: none; half of Bazel's timeout]"),
+    "wait": ("TIME", "Longest wait: 90, 5m or 1h. [default: none; half of Bazel's timeout]"),
     "simulate": ("SPEC", "Pretend devices, as in 4xh100 or 2xh100,1xl4."),
     "ids": ("auto|uuid|index", "How the mask names devices. [default: auto]"),
+    "min-devices": ("N", "Exit 125 unless the pool has this many usable devices."),
+    "label": ("TEXT", "The test's name in `status` and reports."),
 }
 RUN_SETTINGS = tuple(_SETTINGS)
 
@@ -64,7 +66,7 @@ def selection(command: Command) -> Command:
             type=click.Choice(["xla", "jax"], case_sensitive=False),
             help="Select the tests that this project's own CI does.",
         ),
-        settings("simulate"),
+        settings("simulate", "min-devices"),
     ):
         command = option(command)
     return command

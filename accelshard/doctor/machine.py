@@ -16,7 +16,7 @@ from accelshard.doctor.finding import Finding
 from accelshard.errors import counted
 from accelshard.pool.ledger import NESTED, Entry, Ledger
 from accelshard.pool.placement import check_fits
-from accelshard.pool.pool import Pool, PoolSettings
+from accelshard.pool.pool import Pool, PoolSettings, check_min_devices
 from accelshard.rules.rules import encode_rules
 from accelshard.run import wrapper
 from accelshard.run.settings import SETTING_VARIABLES, Settings
@@ -106,6 +106,7 @@ def check_devices(settings: Settings) -> Iterator[Finding]:
     elif hidden:
         fix = "if that is not meant, unset it, or list indices from `accelshard devices`"
         yield Finding("warning", "masks", f"{masks} hides every device", fix)
+    check_min_devices(settings.pool, devices)
     if not wrapper.runs_on_cpu(need, devices):
         check_fits(need, devices)
     elif not usable:

@@ -107,12 +107,13 @@ def _never_fits(need: Need, devices: list[Device], most: int) -> Error:
         needs += " of one vendor"
     cause = f"{needs}, but this host has {most or 'none'} that can serve it"
     return Error(
-        cause + _left_out(need, devices),
+        cause + left_out(need, devices),
         "ask for less, or for what `accelshard devices` lists as usable",
     )
 
 
-def _left_out(need: Need, devices: list[Device]) -> str:
+def left_out(need: Need, devices: list[Device]) -> str:
+    """Why devices cannot serve a need, in brackets, or ""."""
     titles: dict[str, list[str]] = {}  # by reason
     for device in devices:
         if reason := device.reason or need.objection(device):

@@ -6,10 +6,10 @@ from accelshard.devices.device import Device
 from accelshard.devices.inventory import Inventory
 from accelshard.devices.masks import apply_masks, assume_devices, write_masks
 from accelshard.errors import GAVE_UP, Error, counted, say
-from accelshard.needs.need import Need
+from accelshard.needs.need import UNSTATED, Need
 from accelshard.pool import history
 from accelshard.pool.ledger import LEASE, Entry, Ledger, OwnEntry
-from accelshard.pool.placement import Ticket, best_of, ticket_for
+from accelshard.pool.placement import Ticket, best_of, left_out, ticket_for
 from accelshard.pool.queue import Applicant
 from accelshard.pool.view import Scope
 from accelshard.record import Record
@@ -26,6 +26,8 @@ class PoolSettings(Record):
     ids: str = "auto"  # how a mask names devices
     pool_size: int = 0  # use only this many of the host's devices
     wait: float = float("inf")
+    min_devices: int = 0
+    devices_counted: int = 0  # for an outer run's --min-devices, before its mask hid them
 
 
 class Hint(Record):
@@ -102,12 +104,14 @@ class Pool:
             self._found = self._inventory.devices(fresh=fresh)
         return self._in_this_pool()
 
-    def devices_in_time(self) -> list[Device]:
+    def devices_for_test(self) -> list[Device]:
         """For a test, whose wait includes discovery. A wait of 0 only means not to queue."""
         if self._inventory:
             deadline = self._deadline if self.settings.wait else float("inf")
             self._found = self._inventory.devices(deadline=deadline)
-        return self._in_this_pool()
+        devices = self._in_this_pool()
+        check_min_devices(self.settings, devices)
+        return devices
 
     def _in_this_pool(self) -> list[Device]:
         size, masks = self.settings.pool_size, self.settings.masks
@@ -132,7 +136,7 @@ class Pool:
     def lease(
         self, need: Need, label: str, devices: list[Device], hint: Hint = NO_HINT
     ) -> HeldLease:
-        """Wait for a lease. `devices` is what `devices_in_time()` just gave."""
+        """Wait for a lease. `devices` is what `devices_for_test()` just gave."""
         started = host_time()
         applicant = Applicant(self.ledger, self._scope(devices), label, need.states_size)
         try:
@@ -141,7 +145,7 @@ class Pool:
                 if lease := self._attempt(applicant, ticket, devices, started):
                     return lease
                 self._wait(applicant, ticket, devices)
-                devices = self.devices_in_time()
+                devices = self.devices_for_test()
                 if (scope := self._scope(devices)).within != applicant.scope.within:
                     applicant.leave()
                     applicant = Applicant(self.ledger, scope, label, need.states_size)
@@ -205,6 +209,21 @@ class Pool:
     def _may_have_changed(self) -> bool:
         """Whether the devices, or the leases around this process, deserve another look."""
         return bool(self.settings.within or (self._inventory and self._inventory.has_changed()))
+
+
+class TooFewDevicesError(Error):
+    pass
+
+
+def check_min_devices(settings: PoolSettings, devices: list[Device]) -> None:
+    # Devices that the scripts' variables only take for granted prove nothing.
+    usable = [device for device in devices if device.usable and not device.assumed]
+    if settings.min_devices > max(len(usable), settings.devices_counted):
+        raise TooFewDevicesError(
+            f"--min-devices or ACCELSHARD_MIN_DEVICES is {settings.min_devices}, but the pool has "
+            f"{counted(len(usable), 'usable device')}{left_out(UNSTATED, devices)}",
+            "see `accelshard doctor`, or lower it",
+        )
 
 
 def _ticket_in(scope: Scope, need: Need, devices: list[Device]) -> Ticket:

@@ -12,11 +12,11 @@ import pytest
 
 import accelshard
 from accelshard import own_python
-from accelshard.errors import counted
+from accelshard.errors import counted, say
 from accelshard.needs.need import Need
 from accelshard.pool.jobs import job_count
 from accelshard.pool.placement import seats, ticket_for
-from accelshard.pool.pool import HeldLease, Pool
+from accelshard.pool.pool import HeldLease, Pool, TooFewDevicesError
 from accelshard.pool.queue import RENEW_INTERVAL
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.rules.rules import Rules
@@ -81,7 +81,11 @@ def lease_for_session(config: pytest.Config) -> None:
     environ = dict(os.environ)
     settings = read_settings({}, environ)
     need = settings.need()
-    lease = wrapper.take_lease(need, wrapper.label_for(["pytest"], settings), settings)
+    try:
+        lease = wrapper.take_lease(need, wrapper.label_for(["pytest"], settings), settings)
+    except TooFewDevicesError as error:  # a CI job is promised 125, where pytest would give 4
+        say(str(error))
+        raise SystemExit(error.status) from None
     if lease:
         config.pluginmanager.register(_SessionLease(config, lease))
     set_environment(config, lease_variables(need, lease, settings, environ))
@@ -101,7 +105,9 @@ def _request_of(inherited: InheritedLease, before: dict[str, str]) -> tuple[Need
     # All of one vendor: a worker's environment can gain variables but not lose them.
     need = inherited.need().replace(vendor=inherited.leased_devices()[0].vendor)
     settings = read_surroundings(before, Rules())
-    return need, settings.replace(pool=inherited.pool_settings(settings.pool))
+    return need, settings.replace(
+        pool=inherited.pool_settings(settings.pool), label=inherited.label
+    )
 
 
 def worker_count() -> int:

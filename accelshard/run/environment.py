@@ -39,6 +39,8 @@ def lease_variables(
         root=lease.within[-1] if lease else "",
         within=lease.within if lease else (),
         request=InheritedLease.describe_request(need, pool),
+        label=settings.label,
+        devices_counted=max(pool.min_devices, pool.devices_counted),
         interpreter=accelshard.interpreter,
         library_path=accelshard.library_path,
         devices=tuple(device.encode() for device in lease.devices) if lease else (),

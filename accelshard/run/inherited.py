@@ -17,6 +17,8 @@ class InheritedLease(Record):
     root: str = ""  # the ledger entry that holds the capacity; "" on the CPU
     within: tuple[str, ...] = ()  # the entries with a share to offer, from the innermost to `root`
     request: str = ""  # the fields of the need, and of the pool's settings that options can give
+    label: str = ""  # as the user gave it
+    devices_counted: int = 0
     devices: tuple[str, ...] = ()
     added: tuple[str, ...] = ()  # variables
     replaced: dict[str, str] = {}

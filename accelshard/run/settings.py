@@ -7,6 +7,7 @@ import os
 from accelshard import values
 from accelshard.devices.inventory import LOADER_VARIABLES
 from accelshard.devices.masks import masks_in
+from accelshard.errors import Error
 from accelshard.needs.need import ALL, UNSTATED, Need
 from accelshard.needs.resolver import resolve
 from accelshard.needs.spelling import NEED_READERS, parse_need
@@ -20,6 +21,8 @@ from accelshard.statedir import state_path
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+MAX_LABEL = 200
 
 
 def _simulation(text: str) -> str:
@@ -37,6 +40,7 @@ _POOL_READERS: dict[str, Callable[[str], object]] = {
     "wait": values.seconds,
     "simulate": _simulation,
     "ids": lambda text: values.choice(text, ("auto", "uuid", "index")),
+    "min-devices": lambda text: values.count(text, least=0),
 }
 # The scripts' variables for the devices and the slots, by the TF memory limit that each exports.
 _SCRIPTS = {
@@ -57,6 +61,7 @@ class Settings(Record):
     as_typed: dict[str, str] = {}  # options too, by their variables, for passing on to Bazel
     scripts_memory_limit: str = ""
     bazel: str = "bazel"
+    label: str = ""  # the user's name for the test
     # What Bazel, or our own shards, say of the test.
     under_bazel: bool = False
     target: str = ""
@@ -109,6 +114,7 @@ def read_settings(
         variable=parse_need(variables, variable_for).over(scripts_need),
         pool=settings.pool.replace(**pool),
         as_typed=typed,
+        label=_label(options["label"]) if "label" in options else "",
     )
 
 
@@ -131,6 +137,7 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
         loader={name: environ[name] for name in LOADER_VARIABLES if name in environ},
         masks=rules.masks | masks_in(environ),
         within=around.within if around else (),
+        devices_counted=around.devices_counted if around else 0,
     )
     return Settings(
         rules=rules,
@@ -143,6 +150,13 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
         total_shards=environ.get("TEST_TOTAL_SHARDS", ""),
         test_tmpdir=environ.get("TEST_TMPDIR", ""),
     )
+
+
+def _label(typed: str) -> str:
+    """Unlike other values, it keeps its letter case."""
+    if not 0 < len(label := typed.strip()) <= MAX_LABEL:
+        raise Error(f"--label: {typed[:80]!r} is not valid", f"give 1 to {MAX_LABEL} characters")
+    return label
 
 
 def _option_for(setting: str) -> str:

@@ -77,7 +77,8 @@ def run_all(
 
 def _count(total: int | None, settings: Settings) -> int:
     need = settings.need()
-    devices = Pool(settings.pool).devices_in_time() if need.count else []
+    looks = need.count or settings.pool.min_devices
+    devices = Pool(settings.pool).devices_for_test() if looks else []
     most = None if wrapper.runs_on_cpu(need, devices) else seats(ticket_for(need, devices), devices)
     return total or min(job_count(most, settings.rules.jobs, settings.pool.sysroot), MAX_SHARDS)
 

@@ -12,7 +12,7 @@ from accelshard.pool.pool import HeldLease, Pool
 from accelshard.rules.rules import RULES_VARIABLE, encode_rules
 from accelshard.run import launch
 from accelshard.run.environment import lease_variables, plugin_variables
-from accelshard.run.settings import Settings
+from accelshard.run.settings import MAX_LABEL, Settings
 from accelshard.run.supervise import supervise
 
 
@@ -40,6 +40,8 @@ def runs_on_cpu(need: Need, devices: list[Device]) -> bool:
 def take_lease(need: Need, label: str, settings: Settings) -> HeldLease | None:
     """Wait for a lease and announce it. None for a test that runs on the CPU."""
     if need.count == 0:
+        if settings.pool.min_devices:
+            Pool(settings.pool).devices_for_test()
         return None
     pool = Pool(settings.pool)
     state_dir = settings.pool.state_dir
@@ -48,7 +50,7 @@ def take_lease(need: Need, label: str, settings: Settings) -> HeldLease | None:
             f"warning: Bazel's sandbox makes {state_dir} private to each test, so tests "
             "cannot see each other's leases; keep ACCELSHARD_STATE_DIR under a shared /dev/shm"
         )
-    devices = pool.devices_in_time()
+    devices = pool.devices_for_test()
     if runs_on_cpu(need, devices):
         why = f"{devices[0].title} is left out: {devices[0].reason}" if devices else "none found"
         say(f"no accelerator ({why}); running on the CPU")
@@ -65,7 +67,7 @@ def label_for(command: list[str], settings: Settings) -> str:
         if (word.startswith("-") and word != "-m") or "=" in word:
             break
         words.append(word)
-    label = (settings.target or " ".join(words))[:200]
+    label = (settings.label or settings.target or " ".join(words))[:MAX_LABEL]
     if settings.total_shards:
         label += f" (shard {settings.shard_index[:9]}/{settings.total_shards[:9]})"
     return label

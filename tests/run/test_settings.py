@@ -4,6 +4,9 @@ import re
 
 import pytest
 
+from accelshard.rules.rules import Rules
+from accelshard.run.settings import read_settings
+
 from support.machine import assert_refused
 
 GROWTH = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
@@ -93,6 +96,12 @@ def test_zero_gpus_takes_no_lease_and_shows_no_device(machine):
         ("memory", "1,5G"),
         ("memory", "101%"),
         ("wait", "nan"),
+        ("wait", "5 fortnights"),
+        ("wait", "1h30"),
+        ("wait", "1,5m"),
+        ("wait", "m5"),
+        ("wait", "-1"),
+        ("min-devices", "all"),
         ("simulate", "4xh9000"),
         ("simulate", "999xh100"),
         ("ids", "serial"),
@@ -124,3 +133,28 @@ def test_a_test_that_names_hardware_does_not_pass_under_the_cpu_config(machine):
     machine.ok("/bin/true", ACCELSHARD_RULES=rules, TEST_TARGET="//:other")
     result = machine.run("/bin/true", ACCELSHARD_RULES=rules, TEST_TARGET="//:t")
     assert_refused(result, "no accelerator")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["5400", "5400.0 s", "90m", " 90 Min\r", "1.5h", "1h30m", "1 hour 30 minutes", "5400000ms"],
+)
+def test_a_wait_may_have_units(text):
+    assert read_settings({"wait": text}, {}, Rules()).pool.wait == 5400
+
+
+def test_a_label_names_the_test_wherever_it_is_shown(machine):
+    label = "Bob's run; a=b, <é>"
+    holder = machine.simulate("1xh100", slots=1).hold("--label", f" {label} ", TEST_TARGET="//:t")
+    assert machine.status()["leases"][0]["label"] == label
+    assert f"held by {label} (" in machine.request().queued().line
+    holder.release()
+    assert machine.runs()[0]["label"] == label
+    for text in (" ", "x" * 201):
+        assert_refused(machine.run("--label", text, "/bin/echo"), "--label", "1 to 200")
+
+
+def test_shards_and_workers_add_their_own_names_to_a_label(machine):
+    machine.simulate("1xh100").write("test_it.py", "def test_it(): pass")
+    machine.ok("exec", "--label", "Unit", "--shard", "0/1", "--", "pytest", "-n", "2")
+    assert {run["label"] for run in machine.runs()} == {"Unit (shard 0/1)", "Unit (shard 0/1) gw1"}

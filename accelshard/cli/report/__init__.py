@@ -6,10 +6,12 @@ import json
 import os
 import re
 import time
+from contextlib import suppress
 from datetime import datetime
 
 import click
 
+from accelshard import values
 from accelshard.cli import display
 from accelshard.cli.report import page
 from accelshard.cli.report.tables import headline, tables
@@ -19,18 +21,6 @@ from accelshard.pool.usage import Summary
 from accelshard.rules.rules import Rules
 from accelshard.run.settings import read_surroundings
 from accelshard.statedir import StateDir
-
-_UNITS = {
-    spelling: seconds
-    for seconds, spellings in {
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hrs hour hours",
-        86400: "d day days",
-        604800: "w week weeks",
-    }.items()
-    for spelling in spellings.split()
-}
 
 
 @click.command("report")
@@ -70,9 +60,10 @@ def command(form: str, since: str | None) -> None:
 
 
 def _moment(text: str) -> float:
-    ago = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([a-z]+)(?: ago)?", text.strip().lower())
-    if ago and ago[2] in _UNITS:
-        return time.time() - float(ago[1]) * _UNITS[ago[2]]
+    age = text.strip().lower().removesuffix(" ago")
+    if age[-1:].isalpha():  # a bare number might be a year
+        with suppress(ValueError):
+            return time.time() - values.seconds(age)
     try:
         return datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00")).timestamp()
     except (ValueError, OverflowError):
