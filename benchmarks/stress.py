@@ -3,6 +3,8 @@
 Capacity is judged without the ledger. Each test connects to this program's socket and says which
 devices it was shown; the kernel closes the connection when the test ends. So the connections open
 at any moment are exactly the tests alive. Without root, there is one user and one namespace.
+
+A test that starts while an earlier request is seen to be waiting counts as backfilled.
 """
 
 import argparse
@@ -20,7 +22,10 @@ from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import users
+from accelshard.pool.ledger import LEASE, TICKET, Ledger, is_overdue, stamp_of
+from accelshard.statedir import StateDir
+
+from support import release, users
 
 DEVICES, SLOTS, AT_ONCE = 4, 4, 24
 STUCK_AFTER = 90
@@ -29,19 +34,23 @@ TEST = """
 import _socket, os, sys
 link = _socket.socket(_socket.AF_UNIX)
 link.connect(sys.argv[1])
-link.send(f"{sys.argv[2]} {os.environ['CUDA_VISIBLE_DEVICES']}".encode())
+seen = [os.environ["CUDA_VISIBLE_DEVICES"], os.environ.get("ACCELSHARD_SLOT", "none")]
+link.send(" ".join([sys.argv[2], *seen]).encode())
 link.recv(1)
 os._exit(0)
 """
 
 
 class Stress:
-    def __init__(self, folder, seed):
+    def __init__(self, folder, seed, released_share):
         self.random = random.Random(seed)
         self.is_root = os.geteuid() == 0
         self.accelshard = users.install_for_all(folder)
+        self.released = release.install(folder / "release") if released_share else None
+        self.released_share = released_share
         subprocess.run([self.accelshard[0], "-m", "compileall", "-q", folder], check=True)
         self.state = folder / "state"
+        self.state_dir = StateDir(str(self.state))
         self.address = str(folder / "socket")
         self.server = socket.socket(socket.AF_UNIX)
         self.server.bind(self.address)
@@ -52,13 +61,15 @@ class Stress:
         self.wrappers = {}  # process: when it started
         self.stopped = {}  # process: when to continue it
         self.tests = {}  # connection: slots by device, and when to end it
+        self.numbers = {}  # connection: its ACCELSHARD_SLOT
         self.counts = Counter()
 
     def start_one(self):
         gpus, exclusive = self.random.choice(KINDS)
         slots = SLOTS if exclusive else 1
         test = [self.accelshard[0], "-IS", "-c", TEST, self.address, str(slots)]
-        command = [*self.accelshard, *test]
+        is_released = self.random.random() < self.released_share
+        command = [*(self.released if is_released else self.accelshard), *test]
         if self.is_root:
             command = users.as_user(self.random.choice([1, 2]), command)
             if self.random.random() < 0.5:
@@ -102,13 +113,19 @@ class Stress:
             if key.fileobj is self.server:
                 self.selector.register(self.server.accept()[0], selectors.EVENT_READ)
             elif message := self.receive(key.fileobj):
-                slots, mask = message.decode().split()
+                slots, mask, number = message.decode().split()
                 held = dict.fromkeys(mask.split(","), int(slots))
                 self.tests[key.fileobj] = (held, time.monotonic() + self.random.random() / 50)
                 self.counts["leases"] += 1
+                if number == "none":
+                    self.counts["released"] += 1
+                else:
+                    self.numbers[key.fileobj] = number
+                    self.counts["backfilled"] += self.has_passed_a_waiter(number)
                 self.check_capacity()
             else:
                 self.tests.pop(key.fileobj, None)
+                self.numbers.pop(key.fileobj, None)
                 self.selector.unregister(key.fileobj).fileobj.close()
         for link, (_, end) in self.tests.items():
             if time.monotonic() > end:
@@ -121,16 +138,26 @@ class Stress:
             return link.recv(99)
 
     def check_capacity(self):
-        loads = Counter()
+        loads, numbers = Counter(), Counter()
         for link, (held, _) in self.tests.items():
             # A test that has just ended reads as end-of-file; a live one would block.
             try:
                 link.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK)
             except BlockingIOError:
                 loads.update(held)
+                numbers[self.numbers.get(link, link)] += 1
             except ConnectionError:
                 pass
         self.counts["over"] += max(loads.values(), default=0) > SLOTS
+        self.counts["twice"] += max(numbers.values(), default=0) > 1
+
+    def has_passed_a_waiter(self, number):
+        ledger = Ledger(self.state_dir)
+        for lease in ledger.live(LEASE).values():
+            if lease.slot == int(number):
+                earlier = [name for name in ledger.live(TICKET) if stamp_of(name) < lease.arrival]
+                return any(not is_overdue(self.state_dir.stat(name)) for name in earlier)
+        return False
 
     def tend(self):
         now = time.monotonic()
@@ -177,19 +204,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--leases", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--released", type=float, default=0, help=f"the share of wrappers from {release.COMMIT}"
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="accelshard-stress-", dir="/dev/shm") as folder:
         os.chmod(folder, 0o777)
-        stress = Stress(Path(folder), arguments.seed)
+        stress = Stress(Path(folder), arguments.seed, arguments.released)
         stress.run(arguments.leases)
     counts = stress.counts
     who = "two users, in and out of pid namespaces" if stress.is_root else "one user"
     print(f"{counts['leases']} leases from {who}; {counts['kills']} kills, {counts['stops']} stops")
+    print(f"{counts['released']} by release {release.COMMIT}; {counts['backfilled']} backfilled")
     print(
         f"{counts['over']} over-capacity moments, {counts['stuck']} stuck waiters, "
-        f"{counts['left']} leftover leases, {counts['failed']} unprovoked failures"
+        f"{counts['left']} leftover leases, {counts['twice']} slots held twice, "
+        f"{counts['failed']} unprovoked failures"
     )
-    sys.exit(any(counts[name] for name in ("over", "stuck", "left", "failed")))
+    sys.exit(any(counts[name] for name in ("over", "stuck", "left", "twice", "failed")))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ ROOT = Path(__file__).parents[2]
 _SETTING = Path("/proc/sys/fs/protected_regular")
 
 
-def install_for_all(folder):
+def install_for_all(folder, source=ROOT):
     """Gives the command of a copy that every user can run, on the system's Python."""
-    shutil.copytree(ROOT / "accelshard", folder / "site/accelshard")
+    shutil.copytree(source / "accelshard", folder / "site/accelshard")
     for name in ("click", "pynvml"):
         origin = Path(importlib.util.find_spec(name).origin)
         if origin.name == "__init__.py":
