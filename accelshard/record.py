@@ -23,8 +23,9 @@ class Record:
     """Each field has a default. A record that is stored has only the types in `_DECODERS`."""
 
     def __init__(self, **fields: object) -> None:
-        if unknown := fields.keys() - type(self).__annotations__.keys():
-            raise TypeError(f"{type(self).__name__} has no field {min(unknown)}")
+        known = type(self).__annotations__.keys()
+        if not fields.keys() <= known:
+            raise TypeError(f"{type(self).__name__} has no field {min(fields.keys() - known)}")
         vars(self).update(fields)
 
     def __setattr__(self, name: str, value: object = None) -> None:
@@ -54,13 +55,13 @@ class Record:
     @classmethod
     def decode(cls, line: str) -> Self:
         """Raises ValueError for text that `encode` cannot have written."""
-        fields = {}
-        types = cls.__annotations__
+        record = cls.__new__(cls)
+        fields, types = vars(record), cls.__annotations__
         for field in line.split(";") if line else ():
             name, text = field.split("=", 1)
             if name in types:
                 fields[name] = _DECODERS[types[name]](text)
-        return cls(**fields)
+        return record
 
 
 def _encode(value: object) -> str:
@@ -77,11 +78,11 @@ def _text(text: str) -> str:
 
 
 def _texts(text: str) -> tuple[str, ...]:
-    return tuple(_text(item) for item in text.split(",") if item)
+    return tuple(map(_text, filter(None, text.split(","))))
 
 
 def _pairs(text: str) -> list[list[str]]:
-    return [item.split("=", 1) for item in _texts(text)]
+    return [item.split("=", 1) for item in map(_text, text.split(",")) if item]
 
 
 # By annotation, which is text in a module that imports `annotations` from `__future__`.

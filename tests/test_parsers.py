@@ -6,7 +6,7 @@ import pytest
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
-from accelshard.devices.masks import apply_masks, mask_variables, write_masks
+from accelshard.devices.masks import apply_masks, mask_variables, masks_in, write_masks
 from accelshard.devices.simulation import simulate
 from accelshard.devices.vendors.amd import parse_properties
 from accelshard.errors import Error
@@ -62,6 +62,11 @@ def test_a_mask_written_inside_any_masks_shows_only_its_device(spec, masks, ids)
     for device in shown:
         inner = masks | write_masks([device], devices, masks, ids)
         assert [d.id for d in apply_masks(devices, inner) if d.usable] == [device.id]
+
+
+def test_every_vendors_mask_is_taken_from_the_environment():
+    masks = dict.fromkeys(mask_variables(), "0")
+    assert masks_in(masks | {"HOME": "/"}) == masks
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,9 @@
 from accelshard.devices.device import Device
 from accelshard.devices.vendors import vendor, vendor_names
 
+# Listed here, so that a test need not import the vendors that its host lacks.
+_MASK_PREFIXES = ("CUDA_", "HIP_", "ROCR_", "TPU_", "ZE_")
+
 
 def mask_variables() -> list[str]:
     return sorted({variable for name in vendor_names() for variable in vendor(name).MASK_VARIABLES})
@@ -10,8 +13,7 @@ def mask_variables() -> list[str]:
 
 def masks_in(environ: dict[str, str]) -> dict[str, str]:
     """All that the vendors' modules read of an environment."""
-    names = (*mask_variables(), "CUDA_MPS_PIPE_DIRECTORY")
-    return {name: environ[name] for name in names if name in environ}
+    return {name: value for name, value in environ.items() if name.startswith(_MASK_PREFIXES)}
 
 
 def describe_masks(variables: tuple[str, ...], masks: dict[str, str]) -> str:

@@ -6,7 +6,7 @@ import os
 
 from accelshard.devices.device import Device
 from accelshard.needs.need import WHOLE
-from accelshard.pool.ledger import Entry
+from accelshard.pool.ledger import OwnEntry
 from accelshard.record import Record
 from accelshard.statedir import StateDir, host_time
 
@@ -27,12 +27,13 @@ class Run(Record):
     simulated: bool = False
 
     @staticmethod
-    def of(lease: Entry, devices: list[Device], waited: float, status: int, leaks: int) -> Run:
+    def of(own: OwnEntry, devices: list[Device], waited: float, status: int, leaks: int) -> Run:
+        lease = own.entry
         return Run(
             format=FORMAT,
             label=lease.label,
             started=lease.since,
-            ended=lease.since + (host_time() - lease.began),  # the wall clock may have been set
+            ended=lease.since + (host_time() - own.began),  # the wall clock may have been set
             waited=round(waited, 3),
             status=status,
             leaks=leaks,

@@ -43,10 +43,10 @@ class Entry(Record):
     parent: str = ""  # the outermost lease around a nested entry
     inside: str = ""  # the innermost that has a share to offer
     sized: bool = False  # whether a nested entry takes from that share
-    began: float = 0.0  # by `host_time`
+    ends: float = float("inf")  # by its estimate, in `host_time`
     slot: int | None = None
     # As in a Ticket.
-    arrival: int = 0
+    arrival: int = 0  # of a lease that waited
     run: str = ""
     rank: int = 0
     seconds: float = 0.0
@@ -191,7 +191,6 @@ class Ledger:
             pid=os.getpid(),
             pid_namespace=pid_namespace(),
             since=time.time(),
-            began=host_time(),
         )
         for _ in range(_RETRIES):
             try:
@@ -207,6 +206,7 @@ class OwnEntry:
     def __init__(self, ledger: Ledger, name: str, entry: Entry) -> None:
         self.name = name
         self.entry = entry
+        self.began = host_time()
         self._ledger = ledger
         self._state = ledger.state
         self._text = entry.encode() + "\n"

@@ -75,7 +75,7 @@ class HeldLease:
             self._pool.recheck_health()
         self.own.close()
         if not self.is_nested:
-            run = history.Run.of(self.own.entry, self.devices, self.waited, status, leaks)
+            run = history.Run.of(self.own, self.devices, self.waited, status, leaks)
             history.append(self._pool.ledger.state, run)
 
 

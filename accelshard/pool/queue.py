@@ -124,9 +124,11 @@ class Applicant:
         self, view: View, ticket: Ticket, chosen: list[Device]
     ) -> OwnEntry | None:
         slot = view.free_slot()
-        entry = self._entry(ticket, chosen).replace(
-            slot=slot, arrival=self._in_line(view, ticket).arrival
-        )
+        entry = self._entry(ticket, chosen).replace(slot=slot)
+        if self._queued:
+            entry = entry.replace(arrival=stamp_of(self._queued.name))
+        if ticket.seconds:
+            entry = entry.replace(ends=host_time() + ticket.seconds)
         own = self._ledger.publish(self.scope.lease_kind, entry, view.listing)
         view.catch_up()
         loads = loads_of(view.leases())

@@ -16,7 +16,7 @@ from accelshard.pool.ledger import (
     stamp_of,
 )
 from accelshard.pool.placement import Ticket
-from accelshard.pool.schedule import NEVER, Lease, Verdict, schedule
+from accelshard.pool.schedule import Lease, Verdict, schedule
 from accelshard.record import Record
 from accelshard.statedir import host_time
 
@@ -62,6 +62,7 @@ class View:
         self._device_ids = [device.id for device in devices]
         self._remembered = remembered
         self._holders: dict[str, Entry] = {}  # in every scope
+        self._leases: dict[str, Lease] = {}
         self._unlisted_slots: set[int] = set()
         self._unlisted_devices: list[str] = []
 
@@ -99,12 +100,11 @@ class View:
 
     def leases(self) -> list[Lease]:
         """All that takes up the scope's capacity."""
-        inside = self.scope.name
+        inside, kind = self.scope.name, self.scope.lease_kind
         leases = [
             self._lease(name, entry)
             for name, entry in self._holders.items()
-            if name.startswith(self.scope.lease_kind)
-            and (not inside or (entry.sized and entry.inside == inside))
+            if name.startswith(kind) and (not inside or (entry.sized and entry.inside == inside))
         ]
         if inside:
             held = self.scope.parent.shares
@@ -117,23 +117,25 @@ class View:
 
     def guests(self) -> list[Lease]:
         """The runs inside the scope that state no size, and so take none of its capacity."""
+        if not (inside := self.scope.name):
+            return []
         return [
             self._lease(name, entry)
             for name, entry in self._holders.items()
-            if name.startswith(NESTED)
-            and not entry.sized
-            and (entry.inside or entry.parent) == self.scope.name != ""
+            if (entry.inside or entry.parent) == inside and not entry.sized
         ]
 
     def _lease(self, name: str, entry: Entry) -> Lease:
-        return Lease(
-            name=name,
-            shares=entry.shares_of(self._device_ids),
-            ends=entry.began + entry.seconds if entry.seconds else NEVER,
-            arrival=entry.arrival or stamp_of(name),
-            run=entry.run,
-            rank=entry.rank,
-        )
+        if name not in self._leases:
+            self._leases[name] = Lease(
+                name=name,
+                shares=entry.shares_of(self._device_ids),
+                ends=entry.ends,
+                arrival=entry.arrival or stamp_of(name),
+                run=entry.run,
+                rank=entry.rank,
+            )
+        return self._leases[name]
 
     def names_before(self, ticket: Ticket) -> list[str]:
         names = self.listing.names(self.scope.ticket_kind)
