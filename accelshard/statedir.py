@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import select
 import stat
 import time
 
@@ -46,15 +47,20 @@ def host_time() -> float:
     return time.monotonic() - _MONOTONIC_OFFSET
 
 
+def pause(seconds: float) -> None:
+    """Not `time.sleep`, which fails where libfaketime sets the wall clock."""
+    select.select((), (), (), seconds)
+
+
 def keep_trying(attempt: Callable[[], bool], patience: float) -> bool:
-    """For locks. A holder may have been stopped, so no wait is endless."""
+    """Whoever is waited for may have been stopped, so no wait is endless."""
     deadline = time.monotonic() + patience
-    pause = 0.0005
+    interval = 0.0005
     while not attempt():
         if time.monotonic() >= deadline:
             return False
-        time.sleep(pause)
-        pause = min(2 * pause, 0.02)
+        pause(interval)
+        interval = min(2 * interval, 0.02)
     return True
 
 

@@ -12,6 +12,7 @@ from accelshard.devices.turn import out_of_time
 from accelshard.devices.vendors import vendor, vendor_names
 from accelshard.errors import Error
 from accelshard.record import Record
+from accelshard.statedir import keep_trying
 
 TIME_LIMIT = 20
 _TICK = 0.25
@@ -30,29 +31,36 @@ def discover(sysroot: str, patience: float, beat: Callable[[], None]) -> list[De
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        errors="replace",
     )
-    # Ticks are counted, not time, so that a wrapper that was stopped does not blame the driver.
-    for _ in range(round(min(patience, TIME_LIMIT) / _TICK)):
-        try:
-            output, noise = child.communicate(timeout=_TICK)
-            break
-        except subprocess.TimeoutExpired:
+    assert child.stdout
+    assert child.stderr
+    output = noise = b""
+    has_ended = False
+    with child.stdout, child.stderr:
+        for pipe in (child.stdout, child.stderr):
+            os.set_blocking(pipe.fileno(), False)
+        # Ticks are counted, not time, so that a wrapper that was stopped does not blame the driver.
+        for _ in range(round(min(patience, TIME_LIMIT) / _TICK)):
+            has_ended = keep_trying(lambda: child.poll() is not None, _TICK)
+            output += child.stdout.read() or b""
+            noise += child.stderr.read() or b""
+            if has_ended:
+                break
             beat()
-    else:
+    if not has_ended:
         child.kill()  # and no wait: it may be stuck in the driver for good
         if patience < TIME_LIMIT:
             raise out_of_time()
         raise Error(
             f"the driver did not answer in {TIME_LIMIT} s", "a device may be hung, so look at dmesg"
         )
-    if child.returncode or not output.endswith("\n"):
-        words = noise.strip().rpartition("\n")[2] or "no message"
+    if child.returncode or not output.endswith(b"\n"):
+        words = noise.decode(errors="replace").strip().rpartition("\n")[2] or "no message"
         raise Error(
             f"device discovery crashed with status {child.returncode}: {words}",
             "see what the vendor's own tool says, such as nvidia-smi",
         )
-    answer = _Answer.decode(output[:-1])
+    answer = _Answer.decode(output[:-1].decode())
     if answer.cause:
         raise Error(answer.cause, answer.fix)
     return [Device.decode(line) for line in answer.devices]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
-import time
+import select
 
 from accelshard.devices.device import Device
 from accelshard.needs.need import WHOLE
@@ -20,7 +20,7 @@ from accelshard.pool.ledger import (
 from accelshard.pool.placement import Ticket, best_of, place
 from accelshard.pool.schedule import loads_of, must_follow
 from accelshard.pool.view import UNLISTED, Scope, View
-from accelshard.statedir import host_time, lock
+from accelshard.statedir import host_time, lock, pause
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Applicant:
                     return own, chosen
             finally:
                 fcntl.flock(self._ledger.state.fd, fcntl.LOCK_UN)
-            time.sleep(os.urandom(1)[0] / 10_000)  # so that two rivals do not meet again
+            pause(os.urandom(1)[0] / 10_000)  # so that two rivals do not meet again
         return None
 
     def _look(self, devices: list[Device]) -> View:
@@ -174,23 +174,21 @@ class Applicant:
 
     def wait(self, deadline: float, should_look: Callable[[], bool]) -> None:
         """Sleep until another attempt may succeed. `should_look` is asked at each heartbeat."""
-        import select
-
         hang_ups = select.poll()
         ended = not self._watch_blockers()
         for fifo, _ in self._watched.values():
             hang_ups.register(fifo, select.POLLHUP)
         while self._beat() and not ended and (left := deadline - host_time()) > 0:
             # With nothing to watch, only a short time can tell.
-            pause = self._interval if self._watched else RENEW_INTERVAL / 5
+            longest = self._interval if self._watched else RENEW_INTERVAL / 5
             ended = (
-                bool(hang_ups.poll(min(left, pause) * 1000))
+                bool(hang_ups.poll(min(left, longest) * 1000))
                 or not self._follows
                 or any(is_overdue(os.fstat(fifo)) for fifo, _ in self._watched.values())
                 or should_look()
             )
-        if (pause := min(self._not_before, deadline) - host_time()) > 0:
-            time.sleep(pause)
+        if (left := min(self._not_before, deadline) - host_time()) > 0:
+            pause(left)
 
     def _watch_blockers(self) -> bool:
         """Says whether all of them are still there."""

@@ -11,9 +11,9 @@ from __future__ import annotations
 import os
 import select
 import signal
-import time
 
 from accelshard.run import processes
+from accelshard.statedir import pause
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Relay:
         alarm = select.poll()
         alarm.register(self._alarm, select.POLLIN)
         if alarm.poll(timeout * 1000) and (numbers := self._drain()):
-            time.sleep(_SETTLE)
+            pause(_SETTLE)
             self._pass_on(list(dict.fromkeys(numbers + self._drain())))
         return self._reap()
 
