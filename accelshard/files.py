@@ -6,11 +6,10 @@ import errno
 import os
 import shutil
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 
 from accelshard.errors import Error
-from accelshard.statedir import keep_trying
 
 LOCK_PATIENCE = 30
 
@@ -21,26 +20,27 @@ class LockedError(Error):
 
 def rewrite(path: Path, produce: Callable[[], bytes]) -> None:
     """`produce` gives the new content. It runs under the lock, so it may read the old."""
-    from filelock import lock_descriptor  # here, since pytest's own Python may lack it
+    import filelock  # here, since pytest's own Python may lack it
 
+    file = Path(os.path.realpath(path))
     try:
-        if path.exists() and not path.is_file():  # /dev/stdout, or a pipe
+        if _is_stream(path) or (file.exists() and not os.access(file.parent, os.W_OK)):
             path.write_bytes(produce())
             return
-        file = Path(os.path.realpath(path))
         file.parent.mkdir(parents=True, exist_ok=True)
-        # The folder is what is locked: a lock file would be litter in the user's repository.
-        folder = os.open(file.parent, os.O_RDONLY)
-        try:
-            if not keep_trying(partial(lock_descriptor, folder, blocking=False), LOCK_PATIENCE):
-                raise LockedError(
-                    f"cannot write {path}: another process has had its folder locked for "
-                    f"{LOCK_PATIENCE} s",
-                    "end or resume that process, and try again",
-                )
-            _replace(file, produce())
-        finally:
-            os.close(folder)
+        lock_file = file.with_name(f".{file.name}.lock")
+        with filelock.FileLock(lock_file, timeout=LOCK_PATIENCE, mode=0o666):
+            try:
+                _replace(file, produce())
+            finally:
+                # It would be litter in a repository. filelock notices, and locks a new one.
+                with suppress(OSError):
+                    lock_file.unlink()
+    except filelock.Timeout:
+        raise LockedError(
+            f"cannot write {path}: another process has had it locked for {LOCK_PATIENCE} s",
+            "end or resume that process, and try again",
+        ) from None
     except OSError as error:
         raise Error(
             f"cannot write {path}: {error.strerror}", "mend that, or name another file"
@@ -49,6 +49,12 @@ def rewrite(path: Path, produce: Callable[[], bytes]) -> None:
 
 def copy(source: str, destination: str) -> None:
     rewrite(Path(destination), Path(source).read_bytes)
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe, a device, or an open descriptor, which may well lead to a file."""
+    is_descriptor = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    return is_descriptor or (path.exists() and not path.is_file())
 
 
 def _replace(file: Path, content: bytes) -> None:
@@ -62,10 +68,9 @@ def _replace(file: Path, content: bytes) -> None:
             shutil.copymode(file, draft)
         draft.replace(file)
     except OSError as error:
-        # A file that is mounted into a container, or is in a closed folder, cannot be replaced.
-        if error.errno not in (errno.EBUSY, errno.EACCES, errno.EPERM, errno.EROFS):
+        # A file that is mounted into a container, or is another user's in /tmp, cannot be replaced.
+        if error.errno not in (errno.EBUSY, errno.EPERM):
             raise
         file.write_bytes(content)
     finally:
-        if draft.exists():
-            draft.unlink()
+        draft.unlink(missing_ok=True)

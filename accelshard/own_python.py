@@ -31,17 +31,16 @@ def command(function: Callable[[str], None], argument: str) -> list[str]:
 
 
 def call(function: Callable[..., Result], *arguments: object) -> Result:
-    """For the plugin: pytest's Python may lack our packages. All that passes must fit in JSON."""
-    try:
+    """For the plugin, whose Python may lack our packages. All that passes must fit in JSON."""
+    if not accelshard.interpreter:  # no wrapper lent us to this Python, so we are installed in it
         return function(*arguments)
-    except ImportError:
-        child = subprocess.run(
-            command(_serve, f"{function.__module__}:{function.__name__}"),
-            input=json.dumps(arguments),
-            capture_output=True,
-            errors="replace",
-            check=False,
-        )
+    child = subprocess.run(
+        command(_serve, f"{function.__module__}:{function.__name__}"),
+        input=json.dumps(arguments),
+        capture_output=True,
+        errors="replace",
+        check=False,
+    )
     if child.returncode:
         words = child.stderr.strip().rpartition("\n")[2]
         raise Error(f"{function.__name__} failed in a child: {words}", "install accelshard again")

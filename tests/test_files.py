@@ -1,9 +1,8 @@
 """The files that accelshard rewrites."""
 
-import fcntl
 import json
-import os
 
+import filelock
 import pytest
 
 from accelshard import files
@@ -40,6 +39,12 @@ def test_a_link_and_a_mode_are_kept_and_nothing_is_left_beside(machine):
     assert real.read_text() == machine.ok("bazelrc", "-o", "/dev/stdout") != ""
 
 
+def test_neither_a_redirected_stream_nor_the_users_own_lock_is_in_the_way(machine):
+    script = "(flock . accelshard bazelrc -o a; accelshard bazelrc -o /dev/stdout; echo end) >> log"
+    machine.call("sh", "-ec", script)
+    assert (machine.cwd / "log").read_text() == (machine.cwd / "a").read_text() + "end\n"
+
+
 def test_a_file_that_is_mounted_is_written_in_place(machine, as_root):
     outside, _ = machine.write("outside", ""), machine.write("inside", "")
     script = "mount --bind outside inside && accelshard bazelrc -o inside"
@@ -59,11 +64,9 @@ def test_merges_at_once_lose_nothing(machine):
 def test_when_the_lock_is_refused_the_file_is_untouched_and_the_figures_kept(machine, monkeypatch):
     monkeypatch.setattr(files, "LOCK_PATIENCE", 0)
     path = machine.write(durations.FILE_NAME, '{"old": 1}')
-    folder = os.open(machine.cwd, os.O_RDONLY)
-    fcntl.flock(folder, fcntl.LOCK_EX)  # as release 701dc07 does
-    with pytest.raises(Error, match=r"folder locked.*merge-durations"):
+    lock = filelock.FileLock(machine.cwd / f".{path.name}.lock")
+    with lock, pytest.raises(Error, match=r"had it locked.*merge-durations"):
         durations.record(str(path), {"new": 2})
-    os.close(folder)
     assert path.read_text() == '{"old": 1}'
     machine.ok("merge-durations")
     assert json.loads(path.read_text()) == {"old": 1, "new": 2}
