@@ -249,10 +249,8 @@ class OwnEntry:
         if not published:
             old, self.fd = self.fd, self._create_fifo()
             os.close(old)
-            old_lock, self._slot_lock = (
-                self._slot_lock,
-                self._lock_slot(),
-            )  # the directory may be new
+            # Locked anew, since the directory may be another.
+            old_lock, self._slot_lock = self._slot_lock, self._lock_slot()
             if old_lock:
                 old_lock.release()
 

@@ -13,7 +13,6 @@ _NAMED = 3
 
 
 def describe(view: View, ticket: Ticket) -> str:
-    view.read_holders()
     leases = view.leases()
     earlier = view.names_before(ticket)
     if view.scope.within:  # other leases have queues of their own

@@ -13,12 +13,12 @@ from accelshard.pool.ledger import (
     Entry,
     Ledger,
     OwnEntry,
-    has_writer,
     is_overdue,
     stamp_of,
 )
+from accelshard.pool.lookout import Lookout
 from accelshard.pool.placement import Ticket, best_of, place
-from accelshard.pool.schedule import loads_of, must_follow
+from accelshard.pool.schedule import NEVER, loads_of, must_follow, outranks
 from accelshard.pool.view import UNLISTED, Scope, View
 from accelshard.statedir import host_time, lock, pause
 
@@ -31,7 +31,9 @@ RENEW_INTERVAL = 0.5  # how often a holder looks whether its lease is still publ
 _FASTEST_BEAT, _BEAT_PER_PLACE = 2.0, 0.04
 _LOCK_PATIENCE = 1.0
 _COLLISIONS = 5
-_MAX_WATCHED = 200  # descriptors are limited; the heartbeat notices the rest
+# Behind this many of about its size, a waiter is not woken by each lease that ends. It looks for a
+# gap at intervals that grow with the queue, as the cost of looking does.
+_CROWD, _LOOK_PER_PLACE = 8, 0.25
 
 
 class Applicant:
@@ -43,14 +45,14 @@ class Applicant:
         self._sized = sized
         self._is_guest = bool(scope.within) and not sized
         self._queued: OwnEntry | None = None
+        self._lookout = Lookout(ledger)
         self._is_first_of_its_kind = False
         self._not_before = 0.0
+        self._crowd_look_due = 0.0
         # What the last attempt found.
-        self._blockers: dict[str, Entry] = {}
-        self._follows = False  # a ticket, so that nothing else matters until that has gone
+        self._blockers: list[str] = []
+        self._look_due = 0.0  # when to try again, even if no blocker has ended
         self._interval = _FASTEST_BEAT
-        # The blockers stay open, which shows that they live even if their files are removed.
-        self._watched: dict[str, tuple[int, Entry]] = {}
 
     def attempt(
         self, ticket: Ticket, devices: list[Device], *, only_if_free: bool = False
@@ -58,7 +60,7 @@ class Applicant:
         """Take a lease if the scheduler allows. `only_if_free` lets a guest be refused too."""
         if host_time() < self._not_before:
             return None
-        self._blockers, self._follows = {}, False
+        self._blockers, self._look_due = [], 0.0
         for _ in range(_COLLISIONS):
             view = self._look(devices)
             if not (chosen := self._choose(view, ticket, only_if_free)):
@@ -79,12 +81,7 @@ class Applicant:
         return None
 
     def _look(self, devices: list[Device]) -> View:
-        alive = {
-            name: entry
-            for name, (fifo, entry) in self._watched.items()
-            if name.startswith(self.scope.lease_kind + ".") and has_writer(fifo)
-        }
-        return View(self._ledger, self.scope, devices, alive)
+        return View(self._ledger, self.scope, devices, self._lookout.live_holders())
 
     def _in_line(self, view: View, ticket: Ticket) -> Ticket:
         if self._queued:
@@ -101,12 +98,40 @@ class Applicant:
         ticket = self._in_line(view, ticket)
         earlier = view.names_before(ticket)
         self._interval = min(_FASTEST_BEAT + _BEAT_PER_PLACE * len(earlier), SLOWEST_BEAT)
-        # From the back, so that in a long queue each waiter reads and watches just one ticket.
-        for other in () if self._is_first_of_its_kind else view.tickets(earlier[::-1]):
+        leader, is_strict = self._find_leader(view, ticket, earlier)
+        if leader is None:
+            return self._ask_scheduler(view, ticket)
+        if not is_strict and host_time() >= self._crowd_look_due:
+            if chosen := self._ask_scheduler(view, ticket):
+                return chosen
+            self._crowd_look_due = host_time() + _LOOK_PER_PLACE * len(earlier)
+        self._blockers = [leader.name]
+        self._look_due = NEVER if is_strict else self._crowd_look_due
+        return []
+
+    def _find_leader(
+        self, view: View, ticket: Ticket, earlier: list[str]
+    ) -> tuple[Ticket | None, bool]:
+        """The one ticket to watch, if any, and whether this one cannot start before it."""
+        if self._is_first_of_its_kind:
+            return None, False
+        crowd = 0
+        # From the back, so that in a long queue each waiter reads just one ticket, or a few.
+        for other in view.tickets(earlier[::-1]):
             if must_follow(ticket, other):
-                self._blockers, self._follows = {other.name: view.entries[other.name]}, True
-                return []
+                return other, True
+            if (
+                other.backfills
+                and _is_about_as_large(ticket, other)
+                and not outranks(ticket, other)
+            ):
+                crowd += 1
+            if crowd == _CROWD:
+                return other, False
         self._is_first_of_its_kind = self.is_queued  # nobody can join the queue ahead of it
+        return None, False
+
+    def _ask_scheduler(self, view: View, ticket: Ticket) -> list[Device]:
         view.read_holders()
         leases = view.leases()
         names = [lease.name for lease in leases if ticket.acceptable.keys() & lease.shares.keys()]
@@ -117,7 +142,8 @@ class Applicant:
             names = [other.name for other in verdict.behind] + names
         if UNLISTED in names:  # there is nothing of theirs to watch
             self._interval = RENEW_INTERVAL / 2
-        self._blockers = {name: view.entries[name] for name in names if name not in ("", UNLISTED)}
+        self._blockers = [name for name in names if name not in ("", UNLISTED)]
+        self._lookout.remember(view.holders)
         return []
 
     def _publish_and_check(
@@ -163,45 +189,40 @@ class Applicant:
     def leave(self) -> None:
         if self._queued:
             self._queued.close()
-        for fifo, _ in self._watched.values():
-            os.close(fifo)
+        self._lookout.close()
 
     def obstacles(self, ticket: Ticket, devices: list[Device]) -> str:
         from accelshard.pool.obstacles import describe
 
         view = self._look(devices)
+        view.read_holders()
+        self._lookout.remember(
+            view.holders
+        )  # one that follows a ticket may not look again for long
         return describe(view, self._in_line(view, ticket))
 
     def wait(self, deadline: float, should_look: Callable[[], bool]) -> None:
         """Sleep until another attempt may succeed. `should_look` is asked at each heartbeat."""
-        hang_ups = select.poll()
-        ended = not self._watch_blockers()
-        for fifo, _ in self._watched.values():
-            hang_ups.register(fifo, select.POLLHUP)
-        while self._beat() and not ended and (left := deadline - host_time()) > 0:
-            # With nothing to watch, only a short time can tell.
-            longest = self._interval if self._watched else RENEW_INTERVAL / 5
-            ended = (
-                bool(hang_ups.poll(min(left, longest) * 1000))
-                or not self._follows
-                or any(is_overdue(os.fstat(fifo)) for fifo, _ in self._watched.values())
-                or should_look()
-            )
+        if self._beat() and (fifos := self._lookout.open(self._blockers)) is not None:
+            try:
+                self._sleep_on(fifos, deadline, should_look)
+            finally:
+                for fifo in fifos:
+                    os.close(fifo)
         if (left := min(self._not_before, deadline) - host_time()) > 0:
             pause(left)
 
-    def _watch_blockers(self) -> bool:
-        """Says whether all of them are still there."""
-        before, self._watched = self._watched, {}
-        blockers = list(self._blockers.items())[:_MAX_WATCHED]
-        for name, entry in blockers:
-            if (fifo := self._ledger.watch(name)) is not None:
-                self._watched[name] = (fifo, entry)
-            elif name in before and has_writer(before[name][0]):
-                self._watched[name] = before.pop(name)
-        for fifo, _ in before.values():
-            os.close(fifo)
-        return len(self._watched) == len(blockers)
+    def _sleep_on(self, fifos: list[int], deadline: float, should_look: Callable[[], bool]) -> None:
+        hang_ups = select.poll()
+        for fifo in fifos:
+            hang_ups.register(fifo, select.POLLHUP)
+        longest = self._interval if fifos else RENEW_INTERVAL / 5
+        while (left := deadline - host_time()) > 0:
+            one_ended = hang_ups.poll(min(left, longest) * 1000)
+            if not self._beat() or one_ended or host_time() >= self._look_due:
+                return
+            if is_overdue(os.fstat(fifos[0])) or should_look():  # the one that it follows
+                return
 
     def _beat(self) -> bool:
         """Show that this waiter is running, and say whether its ticket was still there."""
@@ -215,3 +236,10 @@ class Applicant:
             self._not_before = host_time() + 3 * RENEW_INTERVAL
         self._queued.beat(self._interval)
         return was_published
+
+
+def _is_about_as_large(ticket: Ticket, other: Ticket) -> bool:
+    return ticket.count >= other.count and all(
+        device in other.acceptable and 2 * share > other.acceptable[device]
+        for device, share in ticket.acceptable.items()
+    )

@@ -85,16 +85,19 @@ def in_order(tickets: list[Ticket]) -> list[Ticket]:
     return [ticket for stretch in stretches for ticket in sorted(stretch, key=lambda t: t.rank)]
 
 
+def outranks(one: Ticket | Lease, other: Ticket) -> bool:
+    return bool(one.run) and one.run == other.run and one.rank < other.rank
+
+
 def must_follow(ticket: Ticket, earlier: Ticket) -> bool:
     """Whether a ticket cannot start while one that arrived earlier waits, whatever is leased."""
-    outranks = bool(ticket.run) and ticket.run == earlier.run and ticket.rank < earlier.rank
     # Only an estimate can make a reservation bar one ticket and admit another.
     may_fit_a_gap = bool(earlier.seconds) and ticket.seconds < earlier.seconds
     needs_as_much = ticket.count >= earlier.count and all(
-        share >= earlier.acceptable.get(device, WHOLE + 1)
+        device in earlier.acceptable and share >= earlier.acceptable[device]
         for device, share in ticket.acceptable.items()
     )
-    return earlier.backfills and needs_as_much and not (outranks or may_fit_a_gap)
+    return earlier.backfills and needs_as_much and not (outranks(ticket, earlier) or may_fit_a_gap)
 
 
 def lease_for(ticket: Ticket, devices: list[Device], now: float) -> Lease:
@@ -174,7 +177,9 @@ def _reserve(
     for last in sorted(ending, key=lambda lease: lease.ends):
         _charge(senior_loads, last, -1)
         if somewhere := place(ticket, candidates, senior_loads):
-            loads = loads_of([lease for lease in leases if not now < lease.ends <= last.ends])
+            staying = [lease for lease in leases if not now < lease.ends <= last.ends]
+            loads = loads_of(staying)
+            # If there are any, devices that no junior lease will still hold.
             kept = ticket.shares_on(place(ticket, candidates, loads) or somewhere)
             spare = {device: WHOLE - loads.get(device, 0) - kept[device] for device in kept}
             return _Reservation(ticket, last.ends, spare)
@@ -182,5 +187,4 @@ def _reserve(
 
 
 def _is_senior(lease: Lease, ticket: Ticket) -> bool:
-    outranks = bool(lease.run) and lease.run == ticket.run and lease.rank < ticket.rank
-    return lease.arrival < ticket.arrival or outranks
+    return lease.arrival < ticket.arrival or outranks(lease, ticket)

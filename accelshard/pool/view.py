@@ -61,13 +61,13 @@ class View:
         self._ledger = ledger
         self._device_ids = [device.id for device in devices]
         self._remembered = remembered
-        self._holders: dict[str, Entry] = {}  # in every scope
+        self.holders: dict[str, Entry] = {}  # in every scope
         self._leases: dict[str, Lease] = {}
         self._unlisted_slots: set[int] = set()
         self._unlisted_devices: list[str] = []
 
     def read_holders(self) -> None:
-        self._holders = dict(self._remembered)
+        self.holders = dict(self._remembered)
         self._read_listed(skipping={})
         if suspects := slots.locked_apart_from(self._ledger.state, self._slots()):
             self.catch_up()  # they may have come, or gone, since the listing
@@ -79,31 +79,31 @@ class View:
     def catch_up(self) -> bool:
         """Add the holders that have come since the last look, and say whether there were any."""
         self.listing = self._ledger.listing()
-        return self._read_listed(skipping=self._holders)
+        return self._read_listed(skipping=self.holders)
 
     def _read_listed(self, skipping: dict[str, Entry]) -> bool:
         names = [*self.listing.names(LEASE), *self.listing.names(NESTED)]
         fresh = {n: entry for n in names if n not in skipping and (entry := self._ledger.read(n))}
-        self._holders |= fresh
-        self.entries |= self._holders
+        self.holders |= fresh
+        self.entries |= self.holders
         return bool(fresh)
 
     def _slots(self) -> set[int]:
-        return {entry.slot for entry in self._holders.values() if entry.slot is not None}
+        return {entry.slot for entry in self.holders.values() if entry.slot is not None}
 
     def free_slot(self) -> int:
         taken = self._slots() | self._unlisted_slots
         return next(slot for slot in range(len(taken) + 1) if slot not in taken)
 
     def holders_of_slot(self, slot: int) -> list[str]:
-        return [name for name, entry in self._holders.items() if entry.slot == slot]
+        return [name for name, entry in self.holders.items() if entry.slot == slot]
 
     def leases(self) -> list[Lease]:
         """All that takes up the scope's capacity."""
         inside, kind = self.scope.name, self.scope.lease_kind
         leases = [
             self._lease(name, entry)
-            for name, entry in self._holders.items()
+            for name, entry in self.holders.items()
             if name.startswith(kind) and (not inside or (entry.sized and entry.inside == inside))
         ]
         if inside:
@@ -121,7 +121,7 @@ class View:
             return []
         return [
             self._lease(name, entry)
-            for name, entry in self._holders.items()
+            for name, entry in self.holders.items()
             if (entry.inside or entry.parent) == inside and not entry.sized
         ]
 

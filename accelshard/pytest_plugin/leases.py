@@ -129,9 +129,8 @@ class WorkerLeases:
     def __init__(self, config: pytest.Config, inherited: InheritedLease) -> None:
         self._config = config
         self._inherited = inherited
-        self._leases: dict[
-            int, HeldLease
-        ] = {}  # by the worker's spec, which a replacement inherits
+        # By the worker's spec, which a replacement inherits.
+        self._leases: dict[int, HeldLease] = {}
         self._keeper: _Keeper | None = None
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)

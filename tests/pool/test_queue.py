@@ -117,6 +117,17 @@ def test_ranks_order_a_run_but_pass_no_other_run(machine):
         holder = waiters[turn].granted()
 
 
+def test_a_waiter_behind_a_crowd_of_about_its_size_still_finds_a_gap(machine):
+    machine.simulate("1xh100").hold("--memory", "60%")
+    brief = machine.hold("--memory", "40%")
+    for percent in range(70, 58, -1):
+        machine.request("--memory", f"{percent}%").queued()
+    last = machine.request("--memory", "40%").queued()
+    brief.release()
+    last.granted().release()
+    assert not machine.is_full("--memory", "40%")
+
+
 def test_with_estimates_only_what_will_not_delay_a_blocked_request_passes_it(machine):
     older = hinted(machine.simulate("2xh100", slots=1), seconds=1000).granted()
     large = hinted(machine, ACCELSHARD_GPUS="2").queued()

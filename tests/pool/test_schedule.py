@@ -39,6 +39,15 @@ def test_with_estimates_a_ticket_is_passed_only_by_what_will_not_delay_it():
     assert starts([holding("ab", ends=10)], three, long, long, short) == ["", "d", "", "c"]
 
 
+def test_the_devices_kept_are_those_that_will_really_be_free():
+    ending = Lease(shares={"a": WHOLE // 4, "b": WHOLE // 4}, ends=10)
+    leases = [ending, Lease(shares={"c": 1}, arrival=9), holding("d")]
+    long = ticket(DEVICES, share=WHOLE // 2, seconds=11)
+    linked = [A, B.replace(island="x"), C.replace(island="x"), D]
+    tickets = [ticket(DEVICES, 2, arrival=1), long.replace(arrival=2)]
+    assert [[d.id for d in v.devices] for v in schedule(linked, leases, tickets, 0)] == [[], ["c"]]
+
+
 def test_a_lease_that_has_outrun_its_estimate_keeps_no_device_idle():
     long = ticket(DEVICES, seconds=100)
     assert starts([holding("a", ends=10)], ticket(DEVICES, 4), long, now=11) == ["", "b"]

@@ -60,14 +60,18 @@ def remove_files_of_leases(machine):
         path.unlink()
 
 
-@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
-def test_a_waiter_remembers_a_holder_whose_files_are_removed(machine, number):
+@pytest.mark.parametrize(
+    ("number", "whole_directory"), [(signal.SIGKILL, False), (signal.SIGSTOP, True)]
+)
+def test_waiters_remember_a_holder_whose_files_are_removed(machine, number, whole_directory):
     holder = machine.simulate("1xh100", slots=1).hold()
-    waiter = machine.request("--wait", "4").queued()
+    waiters = [machine.request("--wait", seconds).queued() for seconds in ("4", "5")]
     holder.process.send_signal(number)  # so that the files never come back
-    eventually(lambda: machine.status()["waiting"])
-    remove_files_of_leases(machine)
-    assert waiter.process.wait(PATIENCE) == 75
+    if whole_directory:
+        shutil.rmtree(machine.state, ignore_errors=True)
+    else:
+        remove_files_of_leases(machine)
+    assert [waiter.process.wait(PATIENCE) for waiter in waiters] == [75, 75]
 
 
 def test_so_does_the_kernel_for_those_who_never_saw_it(machine):
