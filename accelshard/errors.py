@@ -19,7 +19,8 @@ class Error(Exception):
         self.status = status
 
     def __str__(self) -> str:
-        return f"{self.cause}; {self.fix}"
+        separator = " " if self.cause.endswith("?") else "; "
+        return self.cause + separator + self.fix
 
 
 def printable(text: str) -> str:

@@ -23,13 +23,6 @@ _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _MAX_RECORD_BYTES = 1 << 18
 
 
-def state_path(typed: str) -> str:
-    path = typed.strip() or DEFAULT_PATH
-    if not os.path.isabs(path):
-        raise Error(f"ACCELSHARD_STATE_DIR: {path!r} is relative", "give an absolute path")
-    return os.path.normpath(path)
-
-
 def _monotonic_offset() -> float:
     try:
         with open("/proc/self/timens_offsets", "rb") as file:
@@ -79,6 +72,8 @@ def lock(descriptor: int, patience: float) -> bool:
 
 class StateDir:
     def __init__(self, path: str) -> None:
+        if not os.path.isabs(path):
+            raise Error(f"ACCELSHARD_STATE_DIR: {path!r} is relative", "give an absolute path")
         self.path = path
         self.fd = self._open_directory()
 

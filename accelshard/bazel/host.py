@@ -47,11 +47,11 @@ class Host:
             stated = parse_need({"min-capability": choices.capability}, lambda _: "--capability")
             self.capability = stated.min_capability
         found = self._find_devices()
-        check_min_devices(self.settings.pool, found)
         self.devices = [device for device in found if device.usable]
         self.is_described = bool(self.capability) and not self.devices
         if self.is_described:
             self.devices = [Device(id="worker", vendor="nvidia", arch=f"sm{self.capability}")]
+        check_min_devices(self.settings.pool, self.devices if self.choices.remote else found)
         if self.capability and not any(device.capability for device in self.devices):
             raise Error("--capability: these devices have no compute capability", "leave it out")
 

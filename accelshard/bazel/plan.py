@@ -12,10 +12,11 @@ from accelshard.bazel import filters
 from accelshard.bazel.host import Host, architectures
 from accelshard.devices.device import Device
 from accelshard.errors import Error
-from accelshard.needs.need import ALL, UNSTATED, Need
+from accelshard.needs.need import ALL, Need
+from accelshard.needs.resolver import resolve
 from accelshard.needs.tags import MULTI_GPU_TAGS, implied_need, macro_need, meaning_of
 from accelshard.pool.placement import Ticket, ticket_for
-from accelshard.rules.rules import NeedRule, encode_rules
+from accelshard.rules.rules import NeedRule, Rules, encode_rules
 
 
 class _LeftOutError(Exception):
@@ -70,23 +71,28 @@ class Plan:
 
     def _new_batch(self, label: str, tags: list[str]) -> Batch:
         host = self._host
-        macro, implied = macro_need(tags), implied_need(tags, host.multi_gpu_need())
-        # The macro sets the target's own variables, which beat those of the run.
-        settings = host.settings.replace(target=label, variable=macro.over(host.settings.variable))
-        need = settings.need(implied)
+        macro = macro_need(tags)
+        declared = resolve(
+            marker=macro,
+            file=host.rules.need_of(label),
+            tag=implied_need(tags, host.multi_gpu_need()),
+        )
+        # As the wrapper will see it: the macro sets the target's variables, which beat the run's.
+        need = host.settings.replace(
+            variable=macro.over(host.settings.variable), rules=self._rules_stating(declared)
+        ).need()
         if need.count == 0 or not (host.devices or need.is_mandatory):
             return self._batch(Need(gpus=0), None)
         try:
             ticket = ticket_for(need, self._devices_meeting(tags))
         except Error as error:
             raise _LeftOutError(error.cause) from None
-        declared = settings.replace(option=UNSTATED, variable=macro).need(implied)
         if ticket.count < 2 and declared.gpus == ALL and set(tags) & set(MULTI_GPU_TAGS):
             raise _LeftOutError(
                 "the test needs several devices, and this host or ACCELSHARD_GPUS gives 1"
             )
-        # A GPU is mandatory from here on, in case the driver vanishes. The slots travel apart.
-        return self._batch(need.replace(gpus=need.count, slots_per_device=0), ticket)
+        # A GPU is mandatory from here on, in case the driver vanishes.
+        return self._batch(declared.replace(gpus=declared.count), ticket, need.gpus == ALL)
 
     def _devices_meeting(self, tags: list[str]) -> list[Device]:
         host = self._host
@@ -98,10 +104,13 @@ class Plan:
                     raise _LeftOutError(f"no device here meets the tag {tag}")
         return devices
 
-    def _batch(self, need: Need, ticket: Ticket | None) -> Batch:
-        rules = self._host.rules.replace(needs=(NeedRule(need=need),))
+    def _rules_stating(self, need: Need) -> Rules:
+        return self._host.rules.replace(needs=(NeedRule(need=need),))
+
+    def _batch(self, declared: Need, ticket: Ticket | None, says_all: bool = False) -> Batch:
+        rules = self._rules_stating(declared)
         if ticket:
             archs = architectures(ticket.candidates(self._host.devices))
-            rules = rules.replace(archs=archs, all=ticket.count if need.gpus == ALL else 0)
+            rules = rules.replace(archs=archs, all=ticket.count if says_all else 0)
         encoded = encode_rules(rules)
         return self._batches.setdefault(encoded, Batch(encoded, ticket))

@@ -102,7 +102,13 @@ class Inventory:
             pass  # only a cache: the ledger reports an unusable directory
 
     def _refresh(
-        self, asked: float, *, forget: bool = False, cost: float = 0, deadline: float = _NEVER
+        self,
+        asked: float,
+        *,
+        forget: bool = False,
+        cost: float = 0,
+        deadline: float = _NEVER,
+        is_retry: bool = False,
     ) -> _Snapshot:
         """Gives a snapshot that was taken after `asked`, by this wrapper or by another."""
         from accelshard.devices import discovery
@@ -125,7 +131,7 @@ class Inventory:
                     raise
                 new = new.replace(error=error.cause, fix=error.fix, devices=old.devices)
             now = host_time()
-            if now < began + LIFETIME and self._read().taken == old.taken:
+            if is_retry or (now < began + LIFETIME and self._read().taken == old.taken):
                 new = new.replace(taken=now, expires=now + LIFETIME)
                 self._write(new)
                 self._sweep()
@@ -133,7 +139,7 @@ class Inventory:
         finally:
             turn.end()
         # This wrapper was stopped, and what it found is out of date.
-        return self._refresh(began, forget=forget, cost=cost, deadline=deadline)
+        return self._refresh(began, forget=forget, cost=cost, deadline=deadline, is_retry=True)
 
     def _reconcile(self, found: list[Device], old: _Snapshot, forget: bool) -> list[Device]:
         before = [Device.decode(line) for line in old.devices]

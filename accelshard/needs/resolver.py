@@ -14,8 +14,9 @@ def resolve(
 ) -> Need:
     """For each setting, the first layer that states it wins.
 
-    `file` is the test's [[need]], and `default` the rest of the file. `tag` is what its tags
-    imply, or the Bazel config that selected it by them. That is a guess, so it gives way further.
+    `marker` is pytest's marker or Bazel's macro. `file` is the test's [[need]], and `default` the
+    rest of the file. `tag` is what its tags imply, or the Bazel config that selected it by them.
+    That is a guess, so it gives way further.
     """
     stated = option.over(variable).over(marker).over(file)
     if stated.gpus is not None or stated.states_memory:

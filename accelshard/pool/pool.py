@@ -27,7 +27,7 @@ class PoolSettings(Record):
     pool_size: int = 0  # use only this many of the host's devices
     wait: float = float("inf")
     min_devices: int = 0
-    devices_counted: int = 0  # for an outer run's --min-devices, before its mask hid them
+    min_devices_met: int = 0  # by an outer run, before its mask hid the devices
 
 
 class Hint(Record):
@@ -218,11 +218,11 @@ class TooFewDevicesError(Error):
 def check_min_devices(settings: PoolSettings, devices: list[Device]) -> None:
     # Devices that the scripts' variables only take for granted prove nothing.
     usable = [device for device in devices if device.usable and not device.assumed]
-    if settings.min_devices > max(len(usable), settings.devices_counted):
+    if settings.min_devices > max(len(usable), settings.min_devices_met):
         raise TooFewDevicesError(
             f"--min-devices or ACCELSHARD_MIN_DEVICES is {settings.min_devices}, but the pool has "
             f"{counted(len(usable), 'usable device')}{left_out(UNSTATED, devices)}",
-            "see `accelshard doctor`, or lower it",
+            "bring the missing devices back, or lower it",
         )
 
 

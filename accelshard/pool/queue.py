@@ -8,14 +8,7 @@ import select
 
 from accelshard.devices.device import Device
 from accelshard.needs.need import WHOLE
-from accelshard.pool.ledger import (
-    SLOWEST_BEAT,
-    Entry,
-    Ledger,
-    OwnEntry,
-    is_overdue,
-    stamp_of,
-)
+from accelshard.pool.ledger import SLOWEST_BEAT, Entry, Ledger, OwnEntry, is_overdue, stamp_of
 from accelshard.pool.lookout import Lookout
 from accelshard.pool.placement import Ticket, best_of, place
 from accelshard.pool.schedule import NEVER, loads_of, must_follow, outranks
@@ -196,9 +189,8 @@ class Applicant:
 
         view = self._look(devices)
         view.read_holders()
-        self._lookout.remember(
-            view.holders
-        )  # one that follows a ticket may not look again for long
+        # One that follows a ticket may not look again for long.
+        self._lookout.remember(view.holders)
         return describe(view, self._in_line(view, ticket))
 
     def wait(self, deadline: float, should_look: Callable[[], bool]) -> None:

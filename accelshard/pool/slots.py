@@ -10,6 +10,7 @@ from __future__ import annotations
 import fcntl
 import os
 import struct
+from itertools import pairwise
 
 from accelshard.statedir import StateDir
 
@@ -51,8 +52,7 @@ def locked_apart_from(state: StateDir, slots: set[int]) -> set[tuple[int, int]]:
     """The slot and the device's digest of each lock on any other slot."""
     edges = [-1, *sorted(slots), MAX_SLOT]
     gaps = [
-        ((below + 1) * _BYTES_PER_SLOT, above * _BYTES_PER_SLOT)
-        for below, above in zip(edges, edges[1:], strict=False)  # noqa: RUF007 (an import)
+        ((below + 1) * _BYTES_PER_SLOT, above * _BYTES_PER_SLOT) for below, above in pairwise(edges)
     ]
     found = set()
     while gaps:

@@ -40,7 +40,7 @@ def lease_variables(
         within=lease.within if lease else (),
         request=InheritedLease.describe_request(need, pool),
         label=settings.label,
-        devices_counted=max(pool.min_devices, pool.devices_counted),
+        min_devices_met=max(pool.min_devices, pool.min_devices_met),
         interpreter=accelshard.interpreter,
         library_path=accelshard.library_path,
         devices=tuple(device.encode() for device in lease.devices) if lease else (),

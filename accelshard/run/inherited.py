@@ -18,7 +18,7 @@ class InheritedLease(Record):
     within: tuple[str, ...] = ()  # the entries with a share to offer, from the innermost to `root`
     request: str = ""  # the fields of the need, and of the pool's settings that options can give
     label: str = ""  # as the user gave it
-    devices_counted: int = 0
+    min_devices_met: int = 0
     devices: tuple[str, ...] = ()
     added: tuple[str, ...] = ()  # variables
     replaced: dict[str, str] = {}

@@ -16,7 +16,7 @@ from accelshard.record import Record
 from accelshard.rules.rules import RULES_VARIABLE, Rules, decode_rules
 from accelshard.rules.search import project_rules
 from accelshard.run.inherited import InheritedLease
-from accelshard.statedir import state_path
+from accelshard.statedir import DEFAULT_PATH
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -69,13 +69,13 @@ class Settings(Record):
     total_shards: str = ""
     test_tmpdir: str = ""
 
-    def need(self, tag: Need = UNSTATED) -> Need:
+    def need(self) -> Need:
         rules = self.rules
         need = resolve(
             option=self.option,
             variable=self.variable,
             file=rules.need_of(self.target),
-            tag=tag.over(rules.implied),
+            tag=rules.implied,
             default=rules.default.replace(archs=rules.archs),
         )
         return need.replace(gpus=rules.all) if need.gpus == ALL and rules.all else need
@@ -130,14 +130,15 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
     for limit, variables in _SCRIPTS.items():
         if any(environ.get(variable, "").strip() for variable in variables):
             memory_limit = limit
+    state_dir = environ.get("ACCELSHARD_STATE_DIR", "").strip() or DEFAULT_PATH
     sysroot = environ.get("ACCELSHARD_SYSROOT", "").strip() or "/"
     pool = PoolSettings(
-        state_dir=state_path(environ.get("ACCELSHARD_STATE_DIR", "")),
+        state_dir=os.path.normpath(state_dir),
         sysroot=os.path.abspath(sysroot).rstrip("/"),
         loader={name: environ[name] for name in LOADER_VARIABLES if name in environ},
         masks=rules.masks | masks_in(environ),
         within=around.within if around else (),
-        devices_counted=around.devices_counted if around else 0,
+        min_devices_met=around.min_devices_met if around else 0,
     )
     return Settings(
         rules=rules,

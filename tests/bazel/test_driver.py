@@ -79,6 +79,13 @@ def test_a_cpu_tag_does_not_let_a_test_that_names_hardware_pass_on_the_cpu(works
     assert workspace.mask("t") == "0"
 
 
+def test_the_runs_variables_apply_on_top_of_what_tags_declare(workspace, machine):
+    workspace.build_file('test("cpu", tags = ["no_gpu"])\ntest("multi", tags = ["multi_gpu"])')
+    variables = {"ACCELSHARD_VENDOR": "nvidia", "ACCELSHARD_MEMORY": "1G"}
+    assert drive(machine.simulate("2xh100"), "//...", **variables).status == 0
+    assert (workspace.mask("cpu"), "leased all of" in workspace.log("multi")) == ("", True)
+
+
 def test_two_spellings_of_a_need_share_a_batch(workspace, machine):
     workspace.build_file('gpu_test("a", memory = "10GiB")\ngpu_test("b", memory = "10240M")')
     assert "batch 1 of 1: 2 tests" in drive(machine.simulate("1xh100"), "//...").output
