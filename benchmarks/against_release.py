@@ -46,7 +46,7 @@ def main():
         cost_per_test(wrappers, 255)
         gaps = in_turns(lambda wrapper: statistics.median(hand_over_gaps(wrapper)), wrappers, 5)
         compare("One test's exit to the next one's start", *map(statistics.median, gaps), "ms", 1e3)
-        queues = in_turns(lambda wrapper: queue(wrapper, 500, watch=30), wrappers, 3)
+        queues = in_turns(lambda wrapper: queue(wrapper, 500, watch=16), wrappers, 9)
         loads = [statistics.median(load for load, _ in turns) for turns in queues]
         drains = [statistics.median(drain for _, drain in turns) for turns in queues]
         compare("500 waiters", *loads, "% of a core", 100)

@@ -212,7 +212,7 @@ class Pool:
 
 
 class TooFewDevicesError(Error):
-    pass
+    """The pool falls short of --min-devices."""
 
 
 def check_min_devices(settings: PoolSettings, devices: list[Device]) -> None:

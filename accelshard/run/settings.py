@@ -86,33 +86,25 @@ def read_settings(
 ) -> Settings:
     """With no `rules`, those that a test would get."""
     settings = read_surroundings(environ, rules)
-    given = {variable_for(setting): text for setting, text in options.items()}
-    stripped = {name: given.get(name, environ.get(name, "")).strip() for name in SETTING_VARIABLES}
-    typed = {name: text for name, text in stripped.items() if text}
+    overridden = environ | {variable_for(setting): text for setting, text in options.items()}
+    typed = {name: text for name in SETTING_VARIABLES if (text := overridden.get(name, "").strip())}
+    # A variable that an option replaces is not even parsed.
     variables = {
         setting: typed[variable_for(setting)]
         for setting in (*NEED_READERS, *_POOL_READERS)
         if variable_for(setting) in typed and setting not in options
     }
-
-    pool: dict[str, object] = {}
+    pool_size, slots = _scripts_counts(typed)
+    pool = settings.pool.replace(pool_size=pool_size)
     if (timeout := environ.get("TEST_TIMEOUT", "")).isdecimal():
-        pool["wait"] = float(timeout) / 2  # give up, and say why, while there is time to
-    scripts_need = UNSTATED
-    for devices, slots in _SCRIPTS.values():
-        if devices in typed:
-            pool["pool_size"] = values.parse(values.count, typed[devices], devices)
-        if slots in typed:
-            scripts_need = Need(slots_per_device=values.parse(values.count, typed[slots], slots))
-    for texts, source_of in ((variables, variable_for), (options, _option_for)):
-        for setting, reader in _POOL_READERS.items():
-            if setting in texts:
-                field = setting.replace("-", "_")
-                pool[field] = values.parse(reader, texts[setting], source_of(setting))
+        pool = pool.replace(wait=float(timeout) / 2)  # give up, and say why, while there is time
+    pool = pool.replace(
+        **_pool_fields(variables, variable_for), **_pool_fields(options, _option_for)
+    )
     return settings.replace(
         option=parse_need(options, _option_for),
-        variable=parse_need(variables, variable_for).over(scripts_need),
-        pool=settings.pool.replace(**pool),
+        variable=parse_need(variables, variable_for).over(Need(slots_per_device=slots)),
+        pool=pool,
         as_typed=typed,
         label=_label(options["label"]) if "label" in options else "",
     )
@@ -151,6 +143,25 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
         total_shards=environ.get("TEST_TOTAL_SHARDS", ""),
         test_tmpdir=environ.get("TEST_TMPDIR", ""),
     )
+
+
+def _scripts_counts(typed: dict[str, str]) -> tuple[int, int]:
+    """The devices and the slots that the scripts' variables give, or 0."""
+    pool_size = slots = 0
+    for devices_name, slots_name in _SCRIPTS.values():
+        if devices_name in typed:
+            pool_size = values.parse(values.count, typed[devices_name], devices_name)
+        if slots_name in typed:
+            slots = values.parse(values.count, typed[slots_name], slots_name)
+    return pool_size, slots
+
+
+def _pool_fields(texts: dict[str, str], source_of: Callable[[str], str]) -> dict[str, object]:
+    return {
+        setting.replace("-", "_"): values.parse(reader, texts[setting], source_of(setting))
+        for setting, reader in _POOL_READERS.items()
+        if setting in texts
+    }
 
 
 def _label(typed: str) -> str:

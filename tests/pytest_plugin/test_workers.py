@@ -42,6 +42,12 @@ def test_two_workers_on_each_device_as_a_conftest_sees_at_import(machine, comman
     assert (machine.status()["leases"], len(machine.runs())) == ([], 8)
 
 
+def test_each_worker_has_a_slot_of_its_own(machine):
+    machine.write("conftest.py", CONFTEST.replace("CUDA_VISIBLE_DEVICES", "ACCELSHARD_SLOT"))
+    machine.simulate("1xh100").ok("exec", "--", "pytest", "-n", "3")
+    assert workers(machine) == dict.fromkeys("012", 1)
+
+
 def test_the_rocm_workflow(machine):
     summary = machine.cwd / "summary.md"
     machine.simulate("4xmi210").env["GITHUB_STEP_SUMMARY"] = str(summary)
