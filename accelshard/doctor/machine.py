@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import fcntl
 import os
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -48,10 +49,8 @@ def check_state_directory(pool: PoolSettings) -> Iterator[Finding]:
     try:
         lock(state.fd, 0)
         fcntl.flock(state.fd, fcntl.LOCK_UN)
-        ledger = Ledger(state)
-        ledger.publish(
-            NESTED, Entry(), ledger.listing()
-        ).close()  # inside nothing, it blocks nobody
+        # It is inside no lease, so it blocks nobody.
+        Ledger(state).publish(NESTED, Entry(), time.time_ns()).close()
     except OSError as error:
         raise state.unusable(error) from None
     problems = dict(_state_problems(state, pool.sysroot))

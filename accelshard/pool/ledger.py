@@ -117,13 +117,16 @@ class Listing:
     def __init__(self, state: StateDir) -> None:
         self._state = state
         self._files = state.names()
+        # A long queue is nearly all of them, and is passed over once rather than for each kind.
+        self._not_tickets = [name for name in self._files if not name.startswith("ticket.")]
         self._by_kind: dict[str, list[str]] = {}
 
     def names(self, kind: str) -> list[str]:
         """The entries of one kind, alive or not, oldest first."""
         if kind not in self._by_kind:
             prefix = f"{kind}."
-            files = [name for name in self._files if name.startswith(prefix)]
+            among = self._files if kind == TICKET else self._not_tickets
+            files = [name for name in among if name.startswith(prefix)]
             length = len(prefix) + _STAMP_DIGITS + 9
             names = {name for name in files if len(name) == length}
             if len(files) != 2 * len(names):  # a wrapper is publishing, or was killed at it
@@ -183,8 +186,8 @@ class Ledger:
     def live(self, kind: str) -> dict[str, Entry]:
         return {name: entry for name in self.listing().names(kind) if (entry := self.read(name))}
 
-    def publish(self, kind: str, entry: Entry, listing: Listing) -> OwnEntry:
-        name = f"{kind}.{listing.next_stamp():0{_STAMP_DIGITS}}.{os.urandom(4).hex()}"
+    def publish(self, kind: str, entry: Entry, stamp: int) -> OwnEntry:
+        name = f"{kind}.{stamp:0{_STAMP_DIGITS}}.{os.urandom(4).hex()}"
         entry = entry.replace(
             format=FORMAT,
             uid=os.geteuid(),

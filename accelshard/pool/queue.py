@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import select
+import time
 
 from accelshard.devices.device import Device
 from accelshard.needs.need import WHOLE
@@ -144,11 +145,13 @@ class Applicant:
     ) -> OwnEntry | None:
         slot = view.free_slot()
         entry = self._entry(ticket, chosen).replace(slot=slot)
+        arrival = self._in_line(view, ticket).arrival
         if self._queued:
-            entry = entry.replace(arrival=stamp_of(self._queued.name))
+            entry = entry.replace(arrival=arrival)
         if ticket.seconds:
             entry = entry.replace(ends=host_time() + ticket.seconds)
-        own = self._ledger.publish(self.scope.lease_kind, entry, view.listing)
+        stamp = max(arrival, time.time_ns())  # under an old one, its draft would look abandoned
+        own = self._ledger.publish(self.scope.lease_kind, entry, stamp)
         view.catch_up()
         loads = loads_of(view.leases())
         fits = self._is_guest or all(loads.get(device.id, 0) <= WHOLE for device in chosen)
@@ -176,7 +179,8 @@ class Applicant:
 
     def join(self, ticket: Ticket, devices: list[Device]) -> None:
         entry = self._entry(ticket, ticket.candidates(devices)).replace(backfills=True)
-        self._queued = self._ledger.publish(self.scope.ticket_kind, entry, self._ledger.listing())
+        stamp = self._ledger.listing().next_stamp()
+        self._queued = self._ledger.publish(self.scope.ticket_kind, entry, stamp)
         self._queued.beat(self._interval)
 
     def leave(self) -> None:
