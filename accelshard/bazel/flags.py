@@ -16,6 +16,7 @@ from accelshard.errors import Error, say
 from accelshard.run.inherited import LEASE_VARIABLE
 
 LABEL = "@accelshard"
+_TESTS = "accelshard_tests"  # a resource of which each test takes one
 _OLD_SCRIPTS = ("parallel_accelerator_execute", "parallel_gpu_execute")
 
 
@@ -73,6 +74,15 @@ def environment_flags(host: Host) -> list[str]:
     # By name, so that the mask in force when Bazel runs is the one obeyed.
     by_name = [f"--test_env={name}" for name in (*mask_variables(), LEASE_VARIABLE)]
     return [*by_value, *by_name, *_sandbox_flags(host)]
+
+
+def job_flags(tests_at_once: int) -> list[str]:
+    """A number in --local_test_jobs would make Bazel ignore the tests' `resources:` tags."""
+    return [
+        "--local_test_jobs=auto",
+        f"--local_resources={_TESTS}={tests_at_once}",
+        *(f"--default_test_resources={each}" for each in (f"{_TESTS}=1", "cpu=0", "memory=0")),
+    ]
 
 
 def _sandbox_flags(host: Host) -> list[str]:

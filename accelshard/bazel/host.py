@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from accelshard.bazel.presets import PRESETS, Preset
+from accelshard.bazel.rcfiles import workspace_root
+from accelshard.bazel.repositories import with_module_names
 from accelshard.devices.device import Device
 from accelshard.devices.masks import mask_variables
 from accelshard.devices.simulation import simulate
@@ -16,7 +19,7 @@ from accelshard.pool.jobs import job_count
 from accelshard.pool.placement import Ticket, check_fits, seats, widest
 from accelshard.pool.pool import Pool, check_min_devices
 from accelshard.rules.file import parse_tags
-from accelshard.rules.rules import encode_rules
+from accelshard.rules.rules import Exclusion, Rules, encode_rules
 from accelshard.rules.search import project_rules
 from accelshard.run.settings import SETTING_VARIABLES, read_settings, variable_for
 
@@ -68,6 +71,18 @@ class Host:
         if any(device.faulty for device in devices):
             check_fits(UNSTATED, devices)  # with every device bad, say why; it is no CPU host
         return devices
+
+    @cached_property
+    def rules_for_tests(self) -> Rules:
+        """They are in the cache key, which exclusions for other hardware must not change."""
+        rules = self.rules.replace(exclusions=tuple(filter(self._may_hold, self.rules.exclusions)))
+        return with_module_names(rules, root) if (root := workspace_root()) else rules
+
+    def _may_hold(self, exclusion: Exclusion) -> bool:
+        if self.is_described:  # the workers may be any NVIDIA GPU
+            archs = [arch for arch in exclusion.archs if arch.startswith("sm")]
+            return exclusion.holds_on([self.devices[0].replace(arch=a) for a in ["", *archs]])
+        return exclusion.holds_on(self.devices)
 
     @property
     def variables_for_tests(self) -> dict[str, str]:

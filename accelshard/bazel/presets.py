@@ -23,6 +23,7 @@ class Preset:
     only_means_at_least: bool = False  # so an sm80-only test also runs on an H100
     multi_gpu_own_level_only: bool = False
     multi_gpu_shares_devices: bool = False
+    multi_gpu_jobs: int = 0  # how many such tests run at once; 0: as many as the host bears
 
 
 def _levels(*levels: int) -> str:
@@ -62,6 +63,7 @@ _XLA = Preset(
 _JAX_PLAIN = Selection(single_gpu="-multiaccelerator", multi_gpu="multiaccelerator")
 _JAX = Preset(
     multi_gpu_shares_devices=True,
+    multi_gpu_jobs=8,
     selections={
         "nvidia": _JAX_PLAIN,
         "google": _JAX_PLAIN,

@@ -26,7 +26,10 @@ class Flag:
 
 
 def workspace_root() -> Path | None:
-    folders = [Path.cwd(), *Path.cwd().parents]
+    try:
+        folders = [Path.cwd(), *Path.cwd().parents]
+    except FileNotFoundError:  # the working directory was removed
+        return None
     return next((f for f in folders if any((f / name).is_file() for name in _ROOT_FILES)), None)
 
 
