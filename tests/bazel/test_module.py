@@ -15,11 +15,12 @@ from support.machine import eventually
 @pytest.mark.parametrize("bzlmod", [True, False])
 def test_the_module_needs_only_a_python_with_pip(workspace, machine, bazel_version, bzlmod):
     if not bzlmod:
-        if not bazel_version.startswith("7"):
+        if bazel_version.startswith("9"):
             pytest.skip("Bazel 9 has no WORKSPACE")
         machine.write(
-            ".bazelrc", "common --noenable_bzlmod\ntry-import %workspace%/accelshard.bazelrc"
+            ".bazelrc", "common --config=without_bzlmod\ntry-import %workspace%/accelshard.bazelrc"
         )
+        (workspace.path / "MODULE.bazel").unlink()  # or a pass might be bzlmod's
     machine.nvidia({}, {})
     workspace.build_file('gpu_test("t", gpus = 2)')
     machine.write("accelshard.toml", "slots-per-device = 3")

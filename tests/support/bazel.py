@@ -1,112 +1,18 @@
-"""Real Bazel from conda-forge, with no network: a local registry stands in for its modules."""
+"""Workspaces for a real Bazel, and what it says of them."""
 
 import json
-import os
 import re
-import shlex
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-import pytest
-
 from support.machine import ROOT
+from support.offline import CACHE, launcher
+from support.offline import unavailable as unavailable
 
-VERSIONS = ("7.7.1", "9.0.0")
-# Not under /tmp, which the sandbox replaces.
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "accelshard-tests"
+VERSIONS = ("7.7.1", "8.7.0", "9.0.0")
 EXAMPLE = ROOT / "examples/bazel"
-
-# The little that Bazel's built-in packages load from the modules that they depend on.
-_STAND_IN_FILES = {
-    "rules_license/rules/license.bzl": "def license(**_): pass",
-    "rules_cc/cc/defs.bzl": "def _none(**_): pass\ncc_library = _none\ncc_binary = _none\n"
-    "cc_test = _none",
-    "rules_shell/shell/sh_binary.bzl": """
-def _link(ctx):
-    script = ctx.actions.declare_file(ctx.attr.name)
-    ctx.actions.symlink(output = script, target_file = ctx.files.srcs[0], is_executable = True)
-    return DefaultInfo(executable = script)
-
-sh_binary = rule(_link, executable = True, attrs = {"srcs": attr.label_list(allow_files = True)})
-""",
-}
-
-
-def unavailable(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
-def conda_package(spec):
-    """The prefix of a conda-forge package, installed on first use."""
-    prefix = CACHE / spec.replace("=", "-")
-    if not (prefix / "installed").exists():
-        if not (
-            tool := next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-        ):
-            unavailable(f"{spec} comes from conda-forge, and micromamba is not on PATH")
-        shutil.rmtree(prefix, ignore_errors=True)
-        command = [tool, "create", "-qy", "-p", prefix, "-c", "conda-forge", spec]
-        if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
-            unavailable(f"cannot install {spec}: {result.stderr[-500:]}")
-        (prefix / "installed").touch()
-    return prefix
-
-
-def launcher(version):
-    prefix = conda_package(f"bazel={version}")
-    script = prefix / "offline/bazel"
-    if not script.exists():
-        # The package's own script forces --batch. Its helpers find their libraries only when
-        # they are unpacked under the prefix.
-        command = [
-            f"{prefix}/bin/bazel-real",
-            f"--server_javabase={prefix}/lib/jvm",
-            f"--output_user_root={prefix}/share/bazel",
-            "--max_idle_secs=600",
-        ]
-        subprocess.run(
-            [*command, "--batch", "version"], cwd=prefix, check=True, capture_output=True
-        )
-        [tools] = prefix.glob("share/bazel/install/*/embedded_tools")
-        _write_registry(prefix / "registry", tools)
-        options = (
-            "--lockfile_mode=off --repository_disable_download --incompatible_autoload_externally="
-        )
-        _put(script.with_name("rc"), f"common --registry=file://{prefix}/registry {options}")
-        _put(script, f'#!/bin/sh\nexec {shlex.join(command)} --bazelrc="{script.parent}/rc" "$@"')
-        script.chmod(0o755)
-    return script
-
-
-def _put(path, text=""):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text + "\n")
-
-
-def _write_registry(registry, tools):
-    declared = (tools / "MODULE.bazel").read_text()
-    versions = dict(re.findall(r'bazel_dep\(name = "([^"]+)", version = "([^"]+)"', declared))
-    _put(registry / "bazel_registry.json", json.dumps({"module_base_path": "sources"}))
-    shutil.copytree(
-        tools.with_name("platforms"), registry / "sources/platforms", dirs_exist_ok=True
-    )
-    for name, version in [("platforms", "0.0.7"), *versions.items()]:
-        module = f'module(name = "{name}", version = "{version}")'
-        if name == "platforms":
-            module += f"""
-bazel_dep(name = "rules_license", version = "{versions["rules_license"]}")
-use_repo(use_extension("//host:extension.bzl", "host_platform"), "host_platform")"""
-        else:
-            _put(registry / "sources" / name / "BUILD")
-        entry = registry / "modules" / name / version
-        _put(entry / "source.json", json.dumps({"type": "local_path", "path": name}))
-        for folder in (entry, registry / "sources" / name):
-            _put(folder / "MODULE.bazel", module)
-    for name, text in _STAND_IN_FILES.items():
-        _put(registry / "sources" / name, text)
-        _put((registry / "sources" / name).with_name("BUILD"))
 
 
 class Servers:
