@@ -1,0 +1,143 @@
+"""The estimates file. Whatever is wrong with it costs time at worst, and never a run."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from accelshard import files
+from accelshard.errors import Error, say
+from accelshard.estimates.outcome import Outcome
+
+VERSION = 1
+MAX_ESTIMATES = 100_000  # past this, the ones that were learned longest ago go
+MAX_FILE_BYTES = 128 << 20
+_MAX_SECONDS = 10**7
+
+Entry = dict[str, Any]  # kept whole, so that the keys which a later release adds survive
+Entries = dict[tuple[str, str], dict[str, Entry]]  # by test and architecture, then by shard
+
+
+class _DamagedError(Error):
+    pass
+
+
+def default_path(project: Path) -> Path:
+    digest = hashlib.sha256(os.fsencode(project)).hexdigest()[:12]
+    name = f"{project.name[:40]}-{digest}.json"
+    return platformdirs.user_cache_path("accelshard") / "estimates" / name
+
+
+class Estimates:
+    def __init__(self, entries: Entries | None = None) -> None:
+        self._entries = entries or {}
+
+    @staticmethod
+    def load(path: Path) -> Estimates:
+        try:
+            return Estimates(_read(path))
+        except Error as error:
+            say(f"warning: going on without estimates: {error}")
+            return Estimates()
+
+    def seconds(self, test: str, archs: Iterable[str]) -> dict[str, float]:
+        """By shard, on the slowest of the architectures on which it has run."""
+        longest: dict[str, float] = {}
+        for arch in archs:
+            for shard, entry in self._entries.get((test, arch), {}).items():
+                longest[shard] = max(entry["seconds"], longest.get(shard, 0))
+        return longest
+
+
+def learn(path: Path, outcomes: list[Outcome]) -> None:
+    def updated() -> bytes:
+        try:
+            entries = _read(path)
+        except _DamagedError:
+            path.replace(aside := path.with_name(f"{path.name}.damaged"))
+            say(f"moved what was in {path} to {aside}")
+            entries = {}
+        for outcome in outcomes:
+            _note(entries, outcome)
+        return _encode(entries)
+
+    try:
+        files.rewrite(path, updated)
+    except Error as error:
+        say(f"warning: this run's durations are not kept: {error}")
+
+
+def _note(entries: Entries, outcome: Outcome) -> None:
+    shards = entries.setdefault((outcome.test, outcome.arch), {})
+    known = shards.get(outcome.shard, {})
+    seconds = outcome.seconds
+    if outcome.status:  # it may have stopped early, so it says only how long it takes at least
+        if not (known or outcome.timed_out):
+            return
+        seconds = max(seconds, known.get("seconds", 0))
+    for shard in [shard for shard in shards if _total(shard) != _total(outcome.shard)]:
+        del shards[shard]
+    shards[outcome.shard] = known | {
+        "test": outcome.test,
+        "shard": outcome.shard,
+        "arch": outcome.arch,
+        "seconds": max(round(seconds, 3), 0.001),
+        "learned": int(time.time()),
+    }
+
+
+def _total(shard: str) -> str:
+    return shard.partition("/")[2]
+
+
+def _encode(entries: Entries) -> bytes:
+    listed = [entry for shards in entries.values() for entry in shards.values()]
+    newest = sorted(listed, key=lambda entry: entry["learned"])[-MAX_ESTIMATES:]
+    return json.dumps({"version": VERSION, "estimates": newest}).encode() + b"\n"
+
+
+def _read(path: Path) -> Entries:
+    entries: Entries = {}
+    for entry in filter(_is_sound, _listed_in(path)):
+        entries.setdefault((entry["test"], entry["arch"]), {})[entry["shard"]] = entry
+    return entries
+
+
+def _listed_in(path: Path) -> list[Any]:
+    elsewhere = "name another file in ACCELSHARD_ESTIMATES"
+    try:
+        if not (path.is_file() and path.stat().st_size):
+            return []
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise Error(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB", elsewhere)
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}", elsewhere) from None
+    except (ValueError, RecursionError):
+        raise _DamagedError(f"{path} is damaged", "it is replaced once a test has run") from None
+    match document:
+        case {"version": int(version)} if version > VERSION:
+            raise Error(f"{path} is from a later release", elsewhere)
+        case {"version": 1, "estimates": list(listed)}:
+            return listed
+    raise Error(f"{path} is not an estimates file", elsewhere)
+
+
+def _is_sound(entry: object) -> bool:
+    match entry:
+        case {
+            "test": str(),
+            "shard": str(),
+            "arch": str(),
+            "seconds": int(seconds) | float(seconds),
+            "learned": int(),
+        }:
+            return 0 < seconds < _MAX_SECONDS
+    return False
