@@ -6,6 +6,8 @@ obeys every negative one, so positive tags only say what a config is about.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from accelshard.bazel.host import Host
 from accelshard.bazel.presets import Selection
 from accelshard.devices.device import Device
@@ -61,7 +63,7 @@ def warnings_for(host: Host, config: str | None) -> list[str]:
     return lines
 
 
-def passes(tags: list[str], entries: list[str]) -> bool:
+def passes(tags: Sequence[str], entries: list[str]) -> bool:
     """Bazel's own reading of a filter."""
     positives = [entry for entry in entries if entry[:1] not in ("-", "") and entry != "manual"]
     wanted = not positives or any(tag in positives for tag in tags)

@@ -49,7 +49,7 @@ class Host:
         if choices.capability is not None:
             stated = parse_need({"min-capability": choices.capability}, lambda _: "--capability")
             self.capability = stated.min_capability
-        found = self._find_devices()
+        self.found = found = self._find_devices()
         self.devices = [device for device in found if device.usable]
         self.is_described = bool(self.capability) and not self.devices
         if self.is_described:

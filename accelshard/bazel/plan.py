@@ -1,116 +1,129 @@
-"""Sorting a suite into batches of tests with one need each.
-
-Bazel picks the order within an invocation, and a test that queues there spends its timeout. So
-each need gets an invocation of its own, with as many jobs as the devices hold, widest first.
-"""
+"""Which targets run or are built on this host, in what order, and how many at once. No I/O."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 
-from accelshard.bazel import filters
+from accelshard.bazel.fit import SERIAL_TAGS, Cause, Fit, Judge, LeftOut, bears_on_need
 from accelshard.bazel.host import Host, architectures
+from accelshard.bazel.survey import Selection, Target
 from accelshard.devices.device import Device
-from accelshard.errors import Error
-from accelshard.needs.need import ALL, Need
-from accelshard.needs.resolver import resolve
-from accelshard.needs.tags import MULTI_GPU_TAGS, implied_need, macro_need, meaning_of
-from accelshard.pool.placement import Ticket, ticket_for
-from accelshard.rules.rules import NeedRule, Rules, encode_rules
+from accelshard.estimates.outcome import CPU
+from accelshard.estimates.store import Estimates
+from accelshard.needs.need import UNSTATED, Need
+from accelshard.pool.jobs import tests_in_view
+from accelshard.pool.schedule import precedence
+from accelshard.rules.index import LabelIndex
+from accelshard.rules.rules import Rules
+
+# A test that has never run is taken to last a tenth of the timeout that its size implies.
+_BY_SIZE = {"small": 6, "medium": 30, "large": 90, "enormous": 360}
+_BY_TIMEOUT = {"short": 6, "moderate": 30, "long": 90, "eternal": 360}
 
 
-class _LeftOutError(Exception):
-    pass
-
-
-@dataclass
-class Batch:
-    rules: str  # as the wrapper gets them
-    ticket: Ticket | None  # None: no lease
-    labels: list[str] = field(default_factory=list)
+@dataclass(frozen=True)
+class Step:
+    target: Target
+    fit: Fit
+    seconds: dict[str, float]  # estimates, by shard
 
     @property
-    def weight(self) -> tuple[int, int]:
-        return (self.ticket.count, max(self.ticket.acceptable.values())) if self.ticket else (0, 0)
+    def is_serial(self) -> bool:
+        return not SERIAL_TAGS.isdisjoint(self.target.tags)
+
+    @property
+    def expected_seconds(self) -> float:
+        if self.seconds:
+            return max(self.seconds.values())
+        # The timeout says more, and the size decides between equals.
+        return _BY_TIMEOUT.get(self.target.timeout, 0) + _BY_SIZE.get(self.target.size, 0) / 100
 
 
+@dataclass(frozen=True)
 class Plan:
-    def __init__(self, host: Host, tests: dict[str, list[str]]) -> None:
-        self._host = host
-        self._batches: dict[str, Batch] = {}
-        self._known: dict[tuple[tuple[str, ...], Need], Batch] = {}
-        self._preset_filters = [
-            filters.hardware_filter(host, config)
-            for config in (filters.CONFIGS[:2] if host.devices else ["cpu"])
-            if host.choices.preset and not filters.obstacle(host, config)
-        ]
-        self.left_out: dict[str, list[str]] = {}  # by reason
-        for label, tags in sorted(tests.items()):
-            try:
-                self._batch_for(label, tags).labels.append(label)
-            except _LeftOutError as reason:
-                self.left_out.setdefault(str(reason), []).append(label)
-        batches = [batch for batch in self._batches.values() if batch.labels]
-        self.batches = sorted(batches, key=lambda batch: batch.weight, reverse=True)
+    steps: list[Step]  # by rank
+    left_out: dict[LeftOut, list[str]]
+    built: list[str]  # targets that are no tests
+    not_built: list[str]
+    jobs: int
+    in_view: int  # how many tests Bazel starts at once; some may wait
 
-    def _batch_for(self, label: str, tags: list[str]) -> Batch:
-        host = self._host
-        if not filters.passes(tags, host.tags):
-            raise _LeftOutError(f"filtered by the project's tags {','.join(host.tags)}")
-        if host.choices.preset and not any(filters.passes(tags, f) for f in self._preset_filters):
-            raise _LeftOutError(f"not selected on this host by --preset {host.choices.preset}")
-        kind = (tuple(tags), host.rules.need_of(label))
-        if kind not in self._known:
-            self._known[kind] = self._new_batch(label, tags)
-        batch = self._known[kind]
-        candidates = batch.ticket.candidates(host.devices) if batch.ticket else []
-        for rule in host.rules.exclusions_for(label, candidates):
-            if not rule.cases:
-                raise _LeftOutError(f"excluded: {rule.reason}")
-        return batch
+    def leaders(self) -> list[int]:
+        """For each step, how many steps before it take more whole devices, among those in view."""
+        firsts: dict[int, int] = {}
+        widths = [precedence(step.fit.ticket, 0)[0] for step in self.steps[: self.in_view]]
+        counts = [firsts.setdefault(width, rank) for rank, width in enumerate(widths)]
+        return counts + [0] * len(self.steps[self.in_view :])
 
-    def _new_batch(self, label: str, tags: list[str]) -> Batch:
-        host = self._host
-        macro = macro_need(tags)
-        declared = resolve(
-            marker=macro,
-            file=host.rules.need_of(label),
-            tag=implied_need(tags, host.multi_gpu_need()),
-        )
-        # As the wrapper will see it: the macro sets the target's variables, which beat the run's.
-        need = host.settings.replace(
-            variable=macro.over(host.settings.variable), rules=self._rules_stating(declared)
-        ).need()
-        if need.count == 0 or not (host.devices or need.is_mandatory):
-            return self._batch(Need(gpus=0), None)
-        try:
-            ticket = ticket_for(need, self._devices_meeting(tags))
-        except Error as error:
-            raise _LeftOutError(error.cause) from None
-        if ticket.count < 2 and declared.gpus == ALL and set(tags) & set(MULTI_GPU_TAGS):
-            raise _LeftOutError(
-                "the test needs several devices, and this host or ACCELSHARD_GPUS gives 1"
-            )
-        # A GPU is mandatory from here on, in case the driver vanishes.
-        return self._batch(declared.replace(gpus=declared.count), ticket, need.gpus == ALL)
 
-    def _devices_meeting(self, tags: list[str]) -> list[Device]:
-        host = self._host
-        devices = host.devices
-        for tag in tags:
-            if meaning := meaning_of(tag):
-                devices = [device for device in devices if host.admits(meaning, device)]
-                if not devices and (meaning.gpus or host.devices):
-                    raise _LeftOutError(f"no device here meets the tag {tag}")
-        return devices
+def make_plan(
+    host: Host, rules: Rules, selection: Selection, estimates: Estimates, jobs: int = 0
+) -> Plan:
+    """`jobs` takes the place of the project's."""
+    judge = Judge(host)
+    index = LabelIndex(target.label for target in selection.tests + selection.others)
+    needs = _covering([rule.targets for rule in rules.needs], index)
+    whole = [rule for rule in rules.exclusions if not rule.cases]
+    exclusions = _covering([rule.targets for rule in whole], index)
 
-    def _rules_stating(self, need: Need) -> Rules:
-        return self._host.rules.replace(needs=(NeedRule(need=need),))
+    # Most tests are alike in all that matters, so each kind is judged once.
+    matters = cache(bears_on_need)
+    fit = cache(judge.fit)
+    after_filters = cache(judge.after_filters)
+    archs_of: Callable[[Fit], tuple[str, ...]] = cache(
+        lambda fit: architectures(list(fit.devices)) or (CPU,)
+    )
 
-    def _batch(self, declared: Need, ticket: Ticket | None, says_all: bool = False) -> Batch:
-        rules = self._rules_stating(declared)
-        if ticket:
-            archs = architectures(ticket.candidates(self._host.devices))
-            rules = rules.replace(archs=archs, all=ticket.count if says_all else 0)
-        encoded = encode_rules(rules)
-        return self._batches.setdefault(encoded, Batch(encoded, ticket))
+    @cache
+    def need_from(numbers: tuple[int, ...]) -> Need:
+        need = UNSTATED
+        for number in numbers:
+            need = rules.needs[number].need.over(need)
+        return need
+
+    def exclusion(label: str, devices: list[Device]) -> LeftOut | None:
+        covering = (whole[number] for number in exclusions.get(label, ()))
+        rule = next((rule for rule in covering if rule.holds_on(devices)), None)
+        return LeftOut(Cause.CHOICE, f"excluded: {rule.reason}") if rule else None
+
+    steps: list[Step] = []
+    left_out: dict[LeftOut, list[str]] = {}
+    for test in sorted(selection.tests, key=lambda test: test.label):
+        stated = need_from(tuple(needs.get(test.label, ())))
+        verdict = after_filters(test.tags, fit(tuple(filter(matters, test.tags)), stated))
+        if isinstance(verdict, Fit):
+            verdict = exclusion(test.label, list(verdict.devices)) or verdict
+        elif verdict.cause is not Cause.CHOICE:
+            verdict = exclusion(test.label, host.devices) or verdict
+        if isinstance(verdict, Fit):
+            steps.append(Step(test, verdict, estimates.seconds(test.label, archs_of(verdict))))
+        else:
+            left_out.setdefault(verdict, []).append(test.label)
+    steps.sort(
+        key=lambda step: (step.is_serial, precedence(step.fit.ticket, step.expected_seconds))
+    )
+
+    is_worth_building = cache(judge.is_worth_building)
+    built: list[str] = []
+    not_built: list[str] = []
+    for other in selection.others:
+        is_built = is_worth_building(other.tags) and not exclusion(other.label, host.devices)
+        (built if is_built else not_built).append(other.label)
+
+    jobs = host.jobs(None, jobs)
+    tickets = [kind.ticket for kind in dict.fromkeys(step.fit for step in steps)]
+    # Inside a lease a test may be a guest, which no device holds back.
+    in_view = jobs if host.settings.pool.within else tests_in_view(tickets, host.devices, jobs)
+    return Plan(steps, left_out, built, not_built, jobs, in_view)
+
+
+def _covering(rules: list[tuple[str, ...]], index: LabelIndex) -> dict[str, list[int]]:
+    """Given each rule's patterns: for each label, the numbers of the rules that cover it."""
+    numbers: dict[str, list[int]] = {}
+    for number, patterns in enumerate(rules):
+        for pattern in patterns:
+            for label in index.matching(pattern):
+                numbers.setdefault(label, []).append(number)
+    return numbers

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from accelshard.bazel.driver import Driver
+from accelshard.bazel.driver import run_suite
 from accelshard.bazel.host import Host
 from accelshard.cli import options
 from accelshard.run import launch
@@ -26,7 +26,7 @@ class _PassThrough(click.Command):
     context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
 )
 @options.selection
-@options.settings("slots-per-device", "ids")
+@options.settings("require-all", "slots-per-device", "ids")
 @click.argument("words", metavar="test [BAZEL ARG]...", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def command(context: click.Context, /, words: tuple[str, ...], **values: Any) -> None:
@@ -42,5 +42,5 @@ def command(context: click.Context, /, words: tuple[str, ...], **values: Any) ->
     environ = launch.original_environment()
     host = Host(options.choices(**values), environ)
     with tempfile.TemporaryDirectory(prefix="accelshard-") as folder:
-        status = Driver(host, [*words, *context.meta["tail"]], environ, Path(folder)).run()
+        status = run_suite(host, [*words, *context.meta["tail"]], environ, Path(folder))
     launch.exit_like(status)

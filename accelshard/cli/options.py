@@ -27,6 +27,7 @@ _SETTINGS = {
     "label": ("TEXT", "The test's name in `status` and reports."),
 }
 RUN_SETTINGS = tuple(_SETTINGS)
+_SETTINGS["require-all"] = (None, "Fail if a test is left out for lack of hardware.")
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

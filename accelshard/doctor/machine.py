@@ -23,7 +23,7 @@ from accelshard.run import wrapper
 from accelshard.run.settings import SETTING_VARIABLES, Settings
 from accelshard.statedir import StateDir, lock
 
-_OTHER_VARIABLES = ("BAZEL", "LEASE", "SLOT", "RULES", "PYTEST")
+_OTHER_VARIABLES = ("BAZEL", "ESTIMATES", "LEASE", "PYTEST", "REQUIRE_ALL", "RULES", "SLOT")
 _LOW_SPACE = 16 << 20
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from accelshard.devices.device import Device
@@ -67,7 +68,7 @@ def meaning_of(tag: str) -> TagMeaning | None:
     return replace(meaning, gpus=int(count)) if re.fullmatch("[0-9]{1,4}", count) else None
 
 
-def implied_need(tags: list[str], several: Need) -> Need:
+def implied_need(tags: Sequence[str], several: Need) -> Need:
     """What hardware tags imply. `several` is for a multi-GPU test with no count."""
     meanings = [meaning_of(tag) for tag in tags if tag not in MULTI_GPU_TAGS]
     count = max((meaning.gpus for meaning in meanings if meaning), default=0)
@@ -80,7 +81,7 @@ def implied_need(tags: list[str], several: Need) -> Need:
     return Need(gpus=1) if count else UNSTATED
 
 
-def macro_need(tags: list[str]) -> Need:
+def macro_need(tags: Sequence[str]) -> Need:
     """accelerator_test repeats the variables that it sets as tags, such as accelshard:gpus=2."""
     ours = [tag.removeprefix(_MACRO_PREFIX) for tag in tags if tag.startswith(_MACRO_PREFIX)]
     pairs = [tag.partition("=") for tag in ours]

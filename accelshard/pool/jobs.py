@@ -3,15 +3,35 @@
 import os
 
 from accelshard.devices import sysfs
-from accelshard.devices.device import GIB
+from accelshard.devices.device import GIB, Device
+from accelshard.needs.need import WHOLE
+from accelshard.pool.placement import Ticket, seats
 
 HOST_MEMORY_PER_TEST = 6 * GIB  # JAX's CI allows this much
+_LOOKAHEAD = 16  # waiting tests from which gaps are filled; more would wait for little gain
 
 
 def job_count(seats: int | None, jobs: int, sysroot: str) -> int:
     """The least of the devices' `seats` and either the user's `jobs` or what the host bears."""
     most = jobs or min(cores(sysroot), max(1, _memory_bytes(sysroot) // HOST_MEMORY_PER_TEST))
     return min(most, seats or most)
+
+
+def tests_in_view(tickets: list[Ticket | None], devices: list[Device], jobs: int) -> int:
+    """How many tests with these tickets to start at once, so that no more than `jobs` run.
+
+    A test with no ticket runs on the CPU, where nothing but this number holds it back.
+    """
+    leasing = [ticket for ticket in tickets if ticket]
+    if not leasing or len(leasing) < len(tickets):
+        return jobs
+    if all(ticket.asks_the_same_as(leasing[0]) for ticket in leasing):
+        return min(jobs, seats(leasing[0], devices))  # there are no gaps to fill
+    most = sum(
+        max(WHOLE // ticket.acceptable.get(device.id, WHOLE + 1) for ticket in leasing)
+        for device in devices
+    )
+    return most + _LOOKAHEAD if most <= jobs else jobs
 
 
 def cores(sysroot: str) -> int:

@@ -85,6 +85,17 @@ def in_order(tickets: list[Ticket]) -> list[Ticket]:
     return [ticket for stretch in stretches for ticket in sorted(stretch, key=lambda t: t.rank)]
 
 
+def precedence(ticket: Ticket | None, seconds: float) -> tuple[int, float, int]:
+    """The key by which a run ranks its tests, lowest first. No ticket: a test on the CPU.
+
+    Whole devices go first and widest first, since shares would have to drain for them later.
+    Then the longest go, so that the run does not end on one test; among equals, the largest.
+    """
+    share = max(ticket.acceptable.values()) if ticket else 0
+    count = ticket.count if ticket else 0
+    return -count if share == WHOLE else 0, -seconds, -count * share
+
+
 def outranks(one: Ticket | Lease, other: Ticket) -> bool:
     return bool(one.run) and one.run == other.run and one.rank < other.rank
 

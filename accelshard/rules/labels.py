@@ -34,17 +34,30 @@ def is_bazel_pattern(pattern: str) -> bool:
     return name == "*" or "*" not in name
 
 
+def is_recursive(pattern: str) -> bool:
+    return pattern.partition(":")[0].rpartition("/")[2] == "..."
+
+
+def is_wildcard(pattern: str) -> bool:
+    """Whether it stands for whole packages."""
+    return is_recursive(pattern) or pattern.partition(":")[2] in _WHOLE_PACKAGE
+
+
+def parts(label: str) -> tuple[str, str, str]:
+    """Its module, package and name."""
+    repo, _, rest = label.partition("//")
+    package, _, name = rest.partition(":")
+    return _module(repo) if repo else "", package, name or package.rpartition("/")[2]
+
+
 def matches(pattern: str, label: str) -> bool:
     """Whether a normalized pattern covers a label."""
-    repo, _, rest = pattern.partition("//")
-    package, _, name = rest.partition(":")
-    its_repo, is_label, rest = label.partition("//")
-    its_package, _, its_name = rest.partition(":")
-    if not is_label or _module(repo) != _module(its_repo):
+    module, package, name = parts(pattern)
+    its_module, its_package, its_name = parts(label)
+    if "//" not in label or module != its_module:
         return False
-    if package.endswith("...") and not name:
+    if is_recursive(pattern):
         return f"{its_package}/".startswith(package.removesuffix("..."))
-    its_name = its_name or its_package.rpartition("/")[2]
     return package == its_package and (name in _WHOLE_PACKAGE or glob_matches(name, its_name))
 
 

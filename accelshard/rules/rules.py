@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
 FORMAT = 1
+_PLANNED_FORMAT = 2  # never stored. An earlier wrapper refuses it, for it would not read the plan
 RULES_VARIABLE = "ACCELSHARD_RULES"
 MAX_ENCODED_BYTES = 100_000  # the kernel refuses a variable of 128 KiB
 
@@ -51,6 +52,7 @@ class Rules(Record):
     archs: tuple[str, ...] = ()  # likewise, and no other may run the test
     workers: tuple[str, ...] = ()  # only for the key: remote hardware known by capability alone
     masks: dict[str, str] = {}  # those inherited when the config was generated
+    plan: str = ""  # the need is in `accelshard bazel test`'s plan; a digest of its sources
 
     def need_of(self, target: str) -> Need:
         """Where several rules match, a later one's settings win."""
@@ -80,6 +82,7 @@ class _Heading(Record):
     archs: tuple[str, ...] = ()
     workers: tuple[str, ...] = ()
     masks: dict[str, str] = {}
+    plan: str = ""
 
 
 class _SpelledNeed(Record):
@@ -90,13 +93,14 @@ class _SpelledNeed(Record):
 def encode_rules(rules: Rules) -> str:
     """What can change a test's result, as one line of ASCII."""
     heading = {
-        "format": FORMAT,
+        "format": _PLANNED_FORMAT if rules.plan else FORMAT,
         "defaults": spell(rules.default),
         "fallback": spell(rules.implied),
         "all": rules.all,
         "archs": rules.archs,
         "workers": rules.workers,
         "masks": rules.masks,
+        "plan": rules.plan,
     }
     records: list[tuple[str, Record]] = [
         ("rules", _Heading().replace(**{name: value for name, value in heading.items() if value})),
@@ -125,7 +129,7 @@ def decode_rules(text: str) -> Rules:
                 exclusions.append(Exclusion.decode(line))
     except ValueError:
         heading = _Heading()
-    if heading.format != FORMAT:
+    if heading.format != (_PLANNED_FORMAT if heading.plan else FORMAT):
         raise Error(
             f"{RULES_VARIABLE} is damaged or from a later release", "regenerate the bazelrc"
         )
@@ -138,6 +142,7 @@ def decode_rules(text: str) -> Rules:
         archs=heading.archs,
         workers=heading.workers,
         masks=heading.masks,
+        plan=heading.plan,
     )
 
 

@@ -62,12 +62,16 @@ class Settings(Record):
     scripts_memory_limit: str = ""
     bazel: str = "bazel"
     label: str = ""  # the user's name for the test
+    require_all: bool = False
+    estimates: str = ""  # the file, if not the default one
     # What Bazel, or our own shards, say of the test.
     under_bazel: bool = False
     target: str = ""
     shard_index: str = ""
     total_shards: str = ""
     test_tmpdir: str = ""
+    test_srcdir: str = ""
+    test_binary: str = ""
 
     def need(self) -> Need:
         rules = self.rules
@@ -107,6 +111,7 @@ def read_settings(
         pool=pool,
         as_typed=typed,
         label=_label(options["label"]) if "label" in options else "",
+        require_all="require-all" in options or _is_on("ACCELSHARD_REQUIRE_ALL", environ),
     )
 
 
@@ -137,11 +142,14 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
         pool=pool,
         scripts_memory_limit=memory_limit,
         bazel=environ.get("ACCELSHARD_BAZEL") or "bazel",
+        estimates=environ.get("ACCELSHARD_ESTIMATES", "").strip(),
         under_bazel=under_bazel,
         target=environ.get("TEST_TARGET", ""),
         shard_index=environ.get("TEST_SHARD_INDEX", ""),
         total_shards=environ.get("TEST_TOTAL_SHARDS", ""),
         test_tmpdir=environ.get("TEST_TMPDIR", ""),
+        test_srcdir=environ.get("TEST_SRCDIR", ""),
+        test_binary=environ.get("TEST_BINARY", ""),
     )
 
 
@@ -162,6 +170,10 @@ def _pool_fields(texts: dict[str, str], source_of: Callable[[str], str]) -> dict
         for setting, reader in _POOL_READERS.items()
         if setting in texts
     }
+
+
+def _is_on(variable: str, environ: dict[str, str]) -> bool:
+    return values.parse(values.switch, environ.get(variable, "").strip() or "0", variable)
 
 
 def _label(typed: str) -> str:

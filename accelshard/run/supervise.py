@@ -13,18 +13,48 @@ from accelshard.run import launch, processes
 from accelshard.run.relay import Relay
 
 _PR_SET_CHILD_SUBREAPER = 36
+_TIMED_OUT = 128 + signal.SIGALRM  # as from Bazel's own process wrapper
 # Helpers such as multiprocessing's leave by themselves, just after their parent.
 _LEAK_STEPS = ((None, 0.2), (signal.SIGTERM, 2.0), (signal.SIGKILL, 10.0))
 
 
+class TimeLimit:
+    """Ends a test as Bazel would: SIGTERM to all of its processes, and SIGKILL after a grace."""
+
+    def __init__(self, seconds: float, grace: float) -> None:
+        self.is_exceeded = False
+        self._seconds = seconds
+        self._grace = grace
+        self._due = time.monotonic() + seconds
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self._due - time.monotonic())
+
+    def enforce(self, spared: frozenset[int]) -> None:
+        if self.left:
+            return
+        if not self.is_exceeded:
+            say(f"timed out after {self._seconds:g} s of its own, not counting any wait")
+        for process in processes.descendants(spared):
+            processes.send(process.pid, signal.SIGKILL if self.is_exceeded else signal.SIGTERM)
+        self._due = time.monotonic() + (RENEW_INTERVAL if self.is_exceeded else self._grace)
+        self.is_exceeded = True
+
+
 def supervise(
-    program: str, command: list[str], environ: dict[str, str], lease: HeldLease | None
+    program: str,
+    command: list[str],
+    environ: dict[str, str],
+    lease: HeldLease | None,
+    limit: TimeLimit,
 ) -> tuple[int, int]:
     """Run the test. Gives its exit status and how many processes it leaked."""
     # Orphans come to us rather than to init, even from a session of their own.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     # A shell that execs us leaves us its children, such as the tee of `> >(tee log)`.
     earlier = processes.descendants() if processes.has_children() else []
+    spared = frozenset(process.pid for process in earlier)
     relay = Relay()
     try:
         test = relay.fork()
@@ -35,11 +65,14 @@ def supervise(
         ) from None
     if not test:
         launch.become(program, command, environ, lease.own.fd if lease else None)
-    while not (ended := relay.wait(RENEW_INTERVAL)):
+    while not (ended := relay.wait(min(RENEW_INTERVAL, limit.left))):
+        limit.enforce(spared)
         if lease:
             lease.renew()
     relay.dismiss_witness()
-    return ended[test], _end_leaks(relay, lease, frozenset(process.pid for process in earlier))
+    # A test may well exit 0 on SIGTERM.
+    status = _TIMED_OUT if limit.is_exceeded else ended[test]
+    return status, _end_leaks(relay, lease, spared)
 
 
 def _end_leaks(relay: Relay, lease: HeldLease | None, spared: frozenset[int]) -> int:

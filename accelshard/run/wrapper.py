@@ -8,27 +8,40 @@ from accelshard.devices import sysfs
 from accelshard.devices.device import Device
 from accelshard.errors import say
 from accelshard.needs.need import WHOLE, Need
-from accelshard.pool.pool import HeldLease, Pool
+from accelshard.pool.pool import NO_HINT, HeldLease, Pool
 from accelshard.rules.rules import RULES_VARIABLE, encode_rules
 from accelshard.run import launch
 from accelshard.run.environment import lease_variables, plugin_variables
 from accelshard.run.settings import MAX_LABEL, Settings
-from accelshard.run.supervise import supervise
+from accelshard.run.supervise import TimeLimit, supervise
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from accelshard.run.planned import PlannedTest
 
 
 def run_test(command: list[str], settings: Settings, environ: dict[str, str]) -> int:
     """Gives the test's exit status, negative for a signal. The test inherits `environ`."""
+    planned = None
+    if settings.rules.plan:
+        from accelshard.run.planned import PlannedTest
+
+        planned = PlannedTest(settings)
+        settings, environ = planned.settings, environ | planned.variables
     rules, need = settings.rules, settings.need()
     program = launch.find_program(command[0], environ)
     by_value = {RULES_VARIABLE: encode_rules(rules)} if rules.path and rules.exclusions else {}
-    lease = take_lease(need, label_for(command, settings), settings)
+    lease = take_lease(need, label_for(command, settings), settings, planned)
     environ = rules.masks | environ
     environ |= lease_variables(need, lease, settings, environ)
     offered = _offer_exclusions(settings, lease, command, environ)
     environ |= by_value | offered | plugin_variables(command, environ, bool(offered))
-    status, leaks = supervise(program, command, environ, lease)
+    limit = planned.start() if planned else TimeLimit(float("inf"), 0)
+    status, leaks = supervise(program, command, environ, lease, limit)
     if lease:
         lease.release(status, leaks)
+    if planned:
+        planned.finish(lease, status, limit.is_exceeded)
     return status
 
 
@@ -37,7 +50,9 @@ def runs_on_cpu(need: Need, devices: list[Device]) -> bool:
     return need.count == 0 or not (need.is_mandatory or has_accelerator)
 
 
-def take_lease(need: Need, label: str, settings: Settings) -> HeldLease | None:
+def take_lease(
+    need: Need, label: str, settings: Settings, planned: PlannedTest | None = None
+) -> HeldLease | None:
     """Wait for a lease and announce it. None for a test that runs on the CPU."""
     if need.count == 0:
         if settings.pool.min_devices:
@@ -55,7 +70,7 @@ def take_lease(need: Need, label: str, settings: Settings) -> HeldLease | None:
         why = f"{devices[0].title} is left out: {devices[0].reason}" if devices else "none found"
         say(f"no accelerator ({why}); running on the CPU")
         return None
-    lease = pool.lease(need, label, devices)
+    lease = pool.lease(need, label, devices, planned.line_up() if planned else NO_HINT)
     say(_announcement(need, lease))
     return lease
 

@@ -1,0 +1,110 @@
+"""Accounting for every test that was selected, before and after the run."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from accelshard.bazel.fit import Cause
+from accelshard.bazel.plan import Plan
+from accelshard.errors import counted, say
+from accelshard.estimates.outcome import Outcome
+
+NOT_RUN, SKIPPED = "NO_STATUS", "SKIPPED"
+_PASSES = ("PASSED", "FLAKY")
+_WORDS = {NOT_RUN: "not run", "TIMEOUT": "timed out"}
+_LISTED = 20
+
+
+def some(labels: list[str]) -> str:
+    more = f" and {len(labels) - _LISTED} more" if labels[_LISTED:] else ""
+    return " ".join(labels[:_LISTED]) + more
+
+
+def announce(plan: Plan) -> None:
+    for why, labels in plan.left_out.items():
+        say(f"left out {some(labels)}: {why.reason}")
+    if plan.not_built:
+        say(f"not building {some(plan.not_built)}: filtered, excluded or for other hardware")
+    if plan.steps:
+        at_once = min(plan.jobs, plan.in_view)
+        say(f"running {counted(len(plan.steps), 'test')}, at most {at_once} at a time")
+
+
+class Accounts:
+    def __init__(
+        self, selected: list[str], plan: Plan, results: dict[str, str], outcomes: list[Outcome]
+    ) -> None:
+        """`selected` is Bazel's own list, so a test that the plan lost counts as not run."""
+        self._plan = plan
+        self._outcomes: dict[str, list[Outcome]] = {}
+        for outcome in outcomes:
+            self._outcomes.setdefault(outcome.test, []).append(outcome)
+        left_out = {label for labels in plan.left_out.values() for label in labels}
+        self._left_out = len(left_out)
+        self._results = {
+            label: self._true_result(label, results.get(label, NOT_RUN))
+            for label in selected
+            if label not in left_out
+        }
+
+    def _true_result(self, label: str, bazels: str) -> str:
+        timed_out = any(outcome.timed_out for outcome in self._outcomes.get(label, ()))
+        return "TIMEOUT" if bazels == "FAILED" and timed_out else bazels
+
+    def _with(self, *results: str) -> list[str]:
+        return [label for label, result in self._results.items() if result in results]
+
+    def _left_out_for(self, cause: Cause) -> dict[str, list[str]]:
+        left_out = self._plan.left_out
+        return {why.reason: labels for why, labels in left_out.items() if why.cause is cause}
+
+    def objections(self, *, require_all: bool) -> list[str]:
+        """Why the run fails, even if Bazel is content."""
+        lines = [
+            f"{some(labels)} could not run: {reason}"
+            for reason, labels in self._left_out_for(Cause.FAULT).items()
+        ]
+        lines += [
+            f"--require-all is set, and {some(labels)} could not run: {reason}"
+            for reason, labels in self._left_out_for(Cause.HARDWARE).items()
+            if require_all
+        ]
+        return lines
+
+    def unaccounted_for(self) -> list[str]:
+        return sorted(self._results.keys() - set(self._with(*_PASSES, SKIPPED)))
+
+    def show_times(self, *, only_failures: bool) -> None:
+        passed = [] if only_failures else self._with(*_PASSES)
+        failed = [
+            label
+            for label, result in self._results.items()
+            if result not in (*_PASSES, SKIPPED, NOT_RUN)
+        ]
+        for label in [label for label in passed if label in self._outcomes] + failed:
+            say(f"{self._results[label]} {label}{_times(self._outcomes.get(label, []))}")
+        if skipped := self._with(SKIPPED):
+            say(f"Bazel skipped {some(skipped)}: incompatible with the platform")
+
+    def show_counts(self) -> None:
+        counts = Counter(
+            _WORDS.get(result, result.lower().replace("_", " "))
+            for result in self._results.values()
+        )
+        if self._left_out:
+            counts["left out"] = self._left_out
+        parts = ", ".join(f"{count} {result}" for result, count in counts.items())
+        say(f"{counted(counts.total(), 'test')}{': ' * bool(parts)}{parts}")
+
+
+def _times(outcomes: list[Outcome]) -> str:
+    """Bazel's own figures include the wait for a lease."""
+    if not outcomes:
+        return ""
+    longest = max(outcomes, key=lambda outcome: outcome.seconds)
+    text = f" in {longest.seconds:.1f} s"
+    if len(outcomes) > 1:
+        text += f", the longest of {len(outcomes)} runs"
+    if longest.waited >= 0.5:
+        text += f" (and waited {longest.waited:.1f} s)"
+    return text
