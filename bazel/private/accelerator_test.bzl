@@ -59,7 +59,8 @@ def accelerator_test(
       name: the test's name.
       gpus: how many devices: a number, or "all". With 0 the test takes no lease.
       memory: memory on each device: "10GiB", "512M" or "25%".
-      exclusive: whether it needs whole devices.
+      exclusive: whether it needs whole devices. By default, if it has the tag `exclusive` or
+        `exclusive-if-local`.
       vendor: "nvidia", "amd", "intel" or "google".
       min_capability: the least NVIDIA compute capability, such as "8.0".
       single_gpu_pool: the remote pool, if the test needs one device.
@@ -76,6 +77,9 @@ def accelerator_test(
         fail("vendor = %r is not valid; give one of %s" % (vendor, ", ".join(_VENDOR_TAGS)))
     capability = _capability(min_capability) if min_capability else 0
     several = gpus == "all" or gpus > 1
+    own_tags = kwargs.pop("tags", None) or []
+    if exclusive == None and gpus and ("exclusive" in own_tags or "exclusive-if-local" in own_tags):
+        exclusive = True  # Bazel keeps only its own run's tests away
 
     settings = {
         "exclusive": "" if exclusive == None else str(int(exclusive)),
@@ -106,5 +110,4 @@ def accelerator_test(
         pool = multi_gpu_pool if several else single_gpu_pool
         if pool:
             kwargs["exec_properties"] = {pool_property: pool} | (kwargs.get("exec_properties") or {})
-    own_tags = kwargs.pop("tags", None) or []
     test_rule(name = name, tags = own_tags + [tag for tag in tags if tag not in own_tags], **kwargs)
