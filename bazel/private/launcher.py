@@ -14,7 +14,8 @@ paths = "{paths}"  # filled in by launcher.bzl
 paths = paths.replace("{machine}", os.uname().machine)
 sys.path[:0] = [os.path.abspath(os.path.join(runfiles, path)) for path in paths.split(":")]
 
-if "TEST_SRCDIR" not in os.environ:  # `bazel run @accelshard -- bazelrc`
+# `bazel run @accelshard` starts in our runfiles. A program that we wrap keeps its own directory.
+if "TEST_SRCDIR" not in os.environ and f"{os.getcwd()}/".startswith(f"{os.path.realpath(own)}/"):
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
 
 from accelshard.__main__ import main  # noqa: E402
