@@ -16,12 +16,14 @@ from accelshard.errors import Error, say
 from accelshard.run.inherited import LEASE_VARIABLE
 
 LABEL = "@accelshard"
-_TESTS = "accelshard_tests"  # a resource of which each test takes one
+TESTS_RESOURCE = "accelshard_tests"  # each test takes one
 _OLD_SCRIPTS = ("parallel_accelerator_execute", "parallel_gpu_execute")
 
 
 def wrapper_of(host: Host) -> str:
     """By absolute path, since Bazel 9 gives tests a PATH of system directories only."""
+    if host.wrapper:
+        return host.wrapper
     if host.choices.remote or host.under_bazel_run:
         return LABEL
     script = shutil.which("accelshard", path=os.path.dirname(sys.executable))
@@ -78,10 +80,11 @@ def environment_flags(host: Host) -> list[str]:
 
 def job_flags(tests_at_once: int) -> list[str]:
     """A number in --local_test_jobs would make Bazel ignore the tests' `resources:` tags."""
+    each_takes = (f"{TESTS_RESOURCE}=1", "cpu=0", "memory=0")
     return [
         "--local_test_jobs=auto",
-        f"--local_resources={_TESTS}={tests_at_once}",
-        *(f"--default_test_resources={each}" for each in (f"{_TESTS}=1", "cpu=0", "memory=0")),
+        f"--local_resources={TESTS_RESOURCE}={tests_at_once}",
+        *(f"--default_test_resources={amount}" for amount in each_takes),
     ]
 
 

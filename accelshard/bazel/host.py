@@ -44,6 +44,7 @@ class Host:
         self.tags = [*self.rules.tags, *parse_tags(list(choices.tags), "--tags")]
         self.settings = read_settings(choices.settings, environ, self.rules)
         self.under_bazel_run = "BUILD_WORKSPACE_DIRECTORY" in environ
+        self.wrapper = ""  # in place of this installation's, to judge a file that another wrote
         self._environ = environ
         self.capability = 0
         if choices.capability is not None:
@@ -74,8 +75,11 @@ class Host:
 
     @cached_property
     def rules_for_tests(self) -> Rules:
+        return self.for_tests(self.rules)
+
+    def for_tests(self, rules: Rules) -> Rules:
         """They are in the cache key, which exclusions for other hardware must not change."""
-        rules = self.rules.replace(exclusions=tuple(filter(self._may_hold, self.rules.exclusions)))
+        rules = rules.replace(exclusions=tuple(filter(self._may_hold, rules.exclusions)))
         return with_module_names(rules, root) if (root := workspace_root()) else rules
 
     def _may_hold(self, exclusion: Exclusion) -> bool:

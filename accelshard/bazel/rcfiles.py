@@ -9,13 +9,14 @@ from pathlib import Path
 
 _ROOT_FILES = ("MODULE.bazel", "REPO.bazel", "WORKSPACE", "WORKSPACE.bazel")
 _IMPORTS = ("import", "try-import", "try-import-if-bazel-version")  # whichever version runs
-_REACHES_TESTS = ("common", "always", "build", "test", "coverage")
+_REACHES_TESTS = ("always", "common", "build", "test", "coverage")  # in the order read
 
 
 @dataclass(frozen=True)
 class Flag:
     file: Path
     line: int
+    command: str
     config: str
     name: str
     value: str
@@ -23,6 +24,11 @@ class Flag:
     @property
     def where(self) -> str:
         return f"{self.file}:{self.line}"
+
+    @property
+    def precedes_test_lines(self) -> bool:
+        """Bazel reads a config command by command, wherever the lines stand."""
+        return _REACHES_TESTS.index(self.command) < _REACHES_TESTS.index("test")
 
 
 def workspace_root() -> Path | None:
@@ -68,4 +74,5 @@ def _flags(file: Path, root: Path, seen: set[Path]) -> Iterator[Flag]:
             for word, following in zip(words, [*words[1:], ""], strict=False):
                 name, equals, value = word.partition("=")
                 if name.startswith("--"):
-                    yield Flag(file, number, config, name[2:], value if equals else following)
+                    value = value if equals else following
+                    yield Flag(file, number, command, config, name[2:], value)

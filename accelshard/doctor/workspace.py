@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from accelshard.bazel import filters, flags, rcfiles
-from accelshard.bazel.bazelrc import HEADER, Recipe, is_current
+from accelshard.bazel import filters, flags, rcfiles, staleness
+from accelshard.bazel.bazelrc import HEADER, Recipe
 from accelshard.bazel.host import Choices, Host
 from accelshard.bazel.rcfiles import Flag
+from accelshard.bazel.repositories import with_module_names
 from accelshard.devices import sysfs
 from accelshard.doctor.finding import Finding
 from accelshard.errors import counted
@@ -37,7 +40,8 @@ def check(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]
         *_job_counts(theirs, options, environ),
     ]
     for file, recipe in recipes.items():
-        findings += _generated_file(file, recipe, found, environ)
+        findings += _staleness(file, recipe, root, environ)
+        findings += _place_in_rc_files(file, recipe, found)
     if not shutil.which(surroundings.bazel):
         fix = "install it, or set ACCELSHARD_BAZEL"
         findings.append(Finding("warning", "bazel", "bazel is not on PATH", fix))
@@ -93,12 +97,7 @@ def _job_counts(
             yield Finding("warning", "bazel", text, fix)
 
 
-def _generated_file(
-    file: Path, recipe: Recipe, found: list[Flag], environ: dict[str, str]
-) -> Iterator[Finding]:
-    if not is_current(file.read_text(), recipe, Host(recipe.choices, environ)):
-        text = f"{file} is stale: the hardware, rules, settings or installation have changed"
-        yield Finding("error", "bazel", text, f"run `accelshard bazelrc -o {file}` again")
+def _place_in_rc_files(file: Path, recipe: Recipe, found: list[Flag]) -> Iterator[Finding]:
     ours = [position for position, flag in enumerate(found) if flag.file == file]
     if not ours:
         fix = f"add `try-import %workspace%/{file.name}` to .bazelrc"
@@ -109,7 +108,7 @@ def _generated_file(
         if flag.file == file or flag.name not in _REPLACED_FLAGS:
             continue
         fix = "remove it" if flags.is_old_script(flag.value) else _REPLACED_FLAGS[flag.name]
-        if flag.config in names and position > ours[0]:
+        if flag.config in names and position > ours[0] and not flag.precedes_test_lines:
             text = f"{flag.where} overrides the --{flag.name} of our config {flag.config}"
             yield Finding("error", "bazel", text, f"{fix}, or rename ours with --prefix")
         elif flag.name != "run_under" or not flags.is_wrapper(flag.value):
@@ -125,13 +124,41 @@ def _generated_file(
         )
 
 
+def _staleness(
+    file: Path, recipe: Recipe, root: Path, environ: dict[str, str]
+) -> Iterator[Finding]:
+    text = file.read_text(errors="replace")
+    host = Host(recipe.choices, environ)
+    wrapper = staleness.wrapper_in(text)
+    if not recipe.choices.remote and (
+        wrapper == flags.LABEL or (host.under_bazel_run and os.access(wrapper, os.X_OK))
+    ):
+        host.wrapper = wrapper  # the module and an installed command accept each other's files
+    command = shlex.join([*_program(host), "bazelrc", "-o", str(file), *recipe.options()])
+    if not staleness.is_current(text, recipe, host):
+        problem = f"{file} is stale: the hardware, rules, settings or installation have changed"
+        yield Finding("error", "bazel", problem, f"run `{command}`")
+    elif staleness.has_old_layout(text) and with_module_names(host.rules, root) != host.rules:
+        problem = f"{file} is from a release that ignored the workspace's names for repositories"
+        yield Finding("warning", "bazel", problem, f"run `{command}`")
+
+
+def _program(host: Host) -> list[str]:
+    """How to start the accelshard that writes a file for the same wrapper."""
+    if host.wrapper == flags.LABEL or (host.under_bazel_run and not host.wrapper):
+        return [host.settings.bazel, "run", flags.LABEL, "--"]
+    path = flags.wrapper_of(host)
+    return ["accelshard" if path in (flags.LABEL, shutil.which("accelshard")) else path]
+
+
 def _flags_after_patterns(file: Path, found: list[Flag]) -> Iterator[Finding]:
     # A flag with no name is the `--` before our excluded targets.
     endings = [flag for flag in found if flag.file == file and not flag.name]
     ours = {flag.config for flag in endings}
     ended: set[str] = set()
     for flag in found:
-        if flag.config and flag.config in ended:
+        is_read_earlier = flag.config in ours and flag.precedes_test_lines
+        if flag.config and flag.config in ended and not is_read_earlier:
             text = f"{flag.where}: --{flag.name} follows our excluded targets, so is read as one"
             yield Finding("error", "bazel", text, "put it before our config, or use --no-patterns")
         if flag in endings or (flag.name == "config" and flag.value in ours):

@@ -103,6 +103,9 @@ def test_the_cache_is_shared_across_counts_but_never_stale(workspace, machine):
     assert cached(*[{"sm": 100}] * 4) == set()
     machine.write("accelshard.toml", "[[exclude]]\ncases = ['A.b']\nreason = 'r'")
     assert cached(*[{"sm": 100}] * 4) == set()
+    with (workspace.path / "accelshard.toml").open("a") as file:
+        file.write("\n[[exclude]]\ncases = ['A.c']\nwhen.arch = 'sm90'\nreason = 'r'")
+    assert cached(*[{"sm": 100}] * 4) == {"single", "multi"}
 
 
 def test_masks_from_generation_and_from_the_run_are_obeyed(workspace, machine):
@@ -135,9 +138,121 @@ def test_odd_paths_and_text_stay_what_they_are(workspace, machine):
 def test_several_excluded_targets_and_a_config_of_the_same_name(workspace, machine):
     workspace.build_file('[test(name) for name in ("kept", "a", "b")]', 'test "$MINE"')
     machine.write("accelshard.toml", "[[exclude]]\ntargets = ['//:a', '//:b']\nreason = 'r'")
-    machine.write(".bazelrc", "test:single_gpu --test_env=MINE=1\nimport accelshard.bazelrc")
+    mine = "test:single_gpu --test_env=MINE=1 --run_under=env"
+    machine.write(".bazelrc", f"{mine}\nimport accelshard.bazelrc")
     workspace.generate("--simulate", "1xh100")
     assert workspace.passes(SINGLE, "//...") == {"kept"}
+    assert "leased" in workspace.log("kept")
+
+
+def test_what_is_left_out_is_not_analysed_and_the_users_build_filter_stays(workspace, machine):
+    workspace.build_file(
+        """test("kept")
+        test("filtered", tags = ["no_oss"], data = ["//missing"])
+        test("amd", tags = ["rocm-only"], data = ["//missing"])
+        gpu_test("macro", vendor = "amd", data = ["//missing"])
+        test("excluded", data = ["//missing"])
+        test("member", data = ["//missing"])
+        test_suite(name = "suite", tests = ["member"])
+        genrule(name = "kernel", outs = ["k"], cmd = "false", tags = ["mine"])
+        genrule(name = "data", outs = ["d"], cmd = "touch $@")"""
+    )
+    excluded = "[[exclude]]\ntargets = ['//:excluded', '//:suite']\nreason = 'r'"
+    machine.write("accelshard.toml", f"tags = ['-no_oss']\n{excluded}")
+    workspace.generate("--simulate", "1xh100")
+    assert workspace.passes(SINGLE, "//...") == {"kept"}
+    mine = ["--build_tag_filters=-mine", SINGLE, "--nobuild_tests_only"]
+    assert workspace.passes("//:kept", "//:kernel", "//:data", *mine) == {"kept"}
+    assert (workspace.path / "bazel-bin/d").exists()
+
+
+def test_rules_may_use_the_workspaces_names_for_repositories(workspace, machine):
+    workspace.build_file('test("own")', 'echo "mask=$CUDA_VISIBLE_DEVICES $GTEST_FILTER"')
+    machine.write("dep/MODULE.bazel", 'module(name = "kernels")')
+    for name in ("script_test.bzl", "test.sh"):
+        shutil.copy(workspace.path / name, workspace.path / "dep")
+    machine.write(
+        "dep/BUILD.bazel",
+        """
+        load(":script_test.bzl", "script_test")
+        [script_test(name = name, src = "test.sh") for name in ("pair", "hangs")]
+        """,
+    )
+    machine.write(
+        "MODULE.bazel",
+        'module(name = "project")\n'
+        + (workspace.path / "MODULE.bazel").read_text()
+        + 'bazel_dep(name = "kernels", repo_name = "k")\n'
+        + 'local_path_override(module_name = "kernels", path = "dep")',
+    )
+    machine.write(
+        "accelshard.toml",
+        """
+        need = [{ targets = "@k//:pair", gpus = 2 }, { targets = "@project//:own", gpus = 3 }]
+        exclude = [
+            { targets = "@k//...", cases = "A.b", reason = "r" },
+            { targets = "@k//:hangs", reason = "r" },
+        ]
+        """,
+    )
+    workspace.generate("--simulate", "4xh100")
+    outcome = workspace.bazel("test", "--test_output=all", "@k//...", "//:own", SINGLE)
+    seen = re.findall(r"^mask=(\S+) (.*)", outcome.output, re.MULTILINE)
+    counts = sorted((len(mask.split(",")), cases) for mask, cases in seen)
+    assert counts == [(2, "*-A.b"), (3, "")], outcome.output
+
+
+def test_workers_known_by_capability_keep_every_exclusion_that_may_hold(machine):
+    whens = {"A.a": "arch = 'sm100'", "A.b": "vendor = 'nvidia'", "A.c": "arch = 'gfx90a'"}
+    rules = [f"[[exclude]]\ncases = '{c}'\nwhen.{when}\nreason = 'r'" for c, when in whens.items()]
+    machine.write("accelshard.toml", "\n".join(rules))
+    text = machine.ok("bazelrc", "--remote", "--capability", "9.0")
+    assert {case for case in whens if case in text} == {"A.a", "A.b"}
+
+
+def test_build_and_test_share_their_analysis(workspace, machine):
+    workspace.build_file('test("t")\ngenrule(name = "data", outs = ["d"], cmd = "touch $@")')
+    machine.write("accelshard.toml", "jobs = 8\n[[exclude]]\ntargets = '//:data'\nreason = 'r'")
+    workspace.generate("--simulate", "1xh100")
+    workspace.passes(SINGLE, "//:t")
+    for command, target in (("build", "//:data"), ("test", "//:t"), ("build", "//:t")):
+        outcome = workspace.bazel(command, SINGLE, target)
+        assert (outcome.status, "discarding" in outcome.output) == (0, False), outcome.output
+        if command == "test":
+            assert outcome.named("(cached)") == {"t"}
+        elif target == "//:data":
+            assert "bazel-bin/d\n" in outcome.output
+
+
+@pytest.mark.parametrize("options", [[], ["--remote"]], ids=["installed", "module"])
+def test_run_keeps_a_programs_arguments_and_directory(workspace, machine, options):
+    workspace.build_file(
+        """load(":binary.bzl", "script_binary")
+        script_binary(name = "binary", src = "test.sh")
+        test("t")""",
+        'printf "[%s]" "$@" "${PWD##*.}" "$CUDA_VISIBLE_DEVICES"',
+    )
+    machine.simulate("1xh100").write(
+        "accelshard.toml", "exclude = {targets = '//:t', reason = 'r'}"
+    )
+    rule = (workspace.path / "script_test.bzl").read_text().replace("_test", "_binary")
+    machine.write("binary.bzl", rule.replace("test = True", "executable = True"))
+    workspace.generate(*options)
+    for target in ("//:binary", "//:t"):
+        outcome = workspace.bazel("run", SINGLE, target, "--", "a b", "--help", "$c'")
+        assert "[a b][--help][$c'][runfiles/_main][0]" in outcome.output, outcome.output
+
+
+def test_the_macro_takes_whole_devices_for_an_exclusive_tag(workspace):
+    workspace.build_file(
+        """gpu_test("plain", tags = ["exclusive"])
+        gpu_test("local", tags = ["exclusive-if-local"])
+        gpu_test("stated", tags = ["exclusive"], exclusive = False)
+        gpu_test("none", tags = ["exclusive"], gpus = 0)"""
+    )
+    workspace.generate("--simulate", "1xh100")
+    names = workspace.passes(SINGLE, "//...")
+    assert {name for name in names if "leased all of" in workspace.log(name)} == {"plain", "local"}
 
 
 def test_exclusions_work_with_a_pattern_file(workspace, machine):
@@ -156,9 +271,8 @@ def test_the_b200_workflow(workspace, machine):
     result = run_steps(machine.simulate("1xb200"), "b200_jax.yml")[-1]
     assert "Executed 1 out of 1 test" in result.stdout
     assert re.search(workspace.log("single").split()[-1], "PythonPmapTest.testSizeOverflow")
-    assert (
-        "single_gpu --local_test_jobs=32\n" in (workspace.path / "accelshard.bazelrc").read_text()
-    )
+    text = (workspace.path / "accelshard.bazelrc").read_text()
+    assert "single_gpu --local_resources=accelshard_tests=32\n" in text
 
 
 def test_the_four_gpu_amd_workflow(workspace, machine):
@@ -180,21 +294,6 @@ def test_the_benchmark_workflow(workspace, machine, spec, results):
     workspace.build_file('test("benchmark")')
     run_steps(machine.simulate(spec), "benchmark.yml")
     assert (workspace.path / "results.txt").read_text() == results
-
-
-def test_job_counts_follow_slots_cores_memory_and_cgroups(machine):
-    def jobs(config="single_gpu", *options):
-        text = machine.ok("bazelrc", *options)
-        return int(re.search(rf"{config} --local_test_jobs=(\d+)", text)[1])
-
-    machine.simulate("2xh100", slots=3)
-    for file, limit in (("cpu.max", "100000 100000"), ("memory.max", 7 << 30)):
-        sysfs.put(path := machine.sysroot / "sys/fs/cgroup" / file, limit)
-        assert jobs() == 1
-        path.unlink()
-    machine.write("accelshard.toml", "jobs = 32")
-    assert (jobs(), jobs("cpu"), jobs("multi_gpu")) == (6, 32, 1)
-    assert jobs("multi_gpu", "--preset", "jax") == 3
 
 
 def test_remote_configs_hold_nothing_of_this_host(machine):

@@ -1,5 +1,7 @@
 """`accelshard doctor`."""
 
+import re
+
 import pytest
 
 from support.stand_ins import LOST
@@ -35,6 +37,7 @@ def test_a_sound_workspace_has_no_findings(project):
     [
         ("test:single_gpu --test_tag_filters=gpu", 1, "overrides the --test_tag_filters"),
         ("test:multi_gpu --test_env=A=b", 1, "also defines multi_gpu"),
+        ("build:cpu --test_tag_filters=gpu", 0, "also defines cpu"),
         ("test:ci --config=cpu --keep_going", 1, "follows our excluded targets"),
         ("build:asan --run_under //tools:asan", 0, "sets --run_under for config asan"),
         ("test --run_under=build/parallel_gpu_execute.sh", 0, "accelshard replaces it"),
@@ -64,6 +67,53 @@ def test_a_generated_file_that_is_stale_or_not_imported(project):
     assert status == 1
     assert "is stale" in text
     assert "no rc file imports" in text
+
+
+def run_the_fix(machine, output):
+    result = machine.call("sh", "-c", re.search("fix: run `(.*)`", output)[1])
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--preset=jax", "--prefix=gpu_", "--tags=-a,b", "--tags=it's", "--no-patterns"],
+        ["--run-under=env 'A=b $c'", "--slots-per-device=3", "--ids=index", "--min-devices=2"],
+        ["--remote", "--simulate=4xh100", "--capability=7.5"],
+    ],
+)
+def test_the_fix_for_a_stale_file_keeps_its_options(project, options):
+    file = project.cwd / "it's a.bazelrc"
+    project.write(".bazelrc", f'import "{file}"')
+    (project.cwd / "accelshard.bazelrc").unlink()
+    project.ok("bazelrc", "-o", file, *options)
+    project.write("accelshard.toml", "slots-per-device = 5")
+    status, text = findings(project)
+    assert status == 1
+    run_the_fix(project, text)
+    assert "bazel:" not in findings(project)[1]
+    assert file.read_text() == project.ok("bazelrc", *options)
+
+
+def test_a_file_is_stale_once_a_repository_is_renamed(project):
+    project.write("accelshard.toml", "[[need]]\ntargets = '@k//...'\ngpus = 2")
+    project.ok("bazelrc", "-o", "accelshard.bazelrc")
+    project.write("MODULE.bazel", 'bazel_dep(name = "kernels", repo_name = "k")')
+    assert "is stale" in findings(project)[1]
+
+
+def test_the_module_and_the_command_accept_each_others_files(workspace, machine):
+    machine.simulate("2xh100")
+    module = [workspace.launcher, "run", "@accelshard", "--"]
+    file = workspace.path / "accelshard.bazelrc"
+    for slots, writer, judge in ((2, module, ["accelshard"]), (3, ["accelshard"], module)):
+        assert machine.call(*writer, "bazelrc", "-o", file.name).returncode == 0
+        wrapper = re.search("--run_under=.*", file.read_text())[0]
+        assert "1 generated file" in machine.call(*judge, "doctor").stdout
+        machine.write("accelshard.toml", f"slots-per-device = {slots}")
+        run_the_fix(machine, machine.call(*judge, "doctor").stdout)
+        assert "1 generated file" in machine.call(*judge, "doctor").stdout
+        assert wrapper in file.read_text()
 
 
 @pytest.mark.parametrize(

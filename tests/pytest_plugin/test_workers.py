@@ -84,7 +84,7 @@ def test_a_crashed_workers_replacement_inherits_its_lease(machine):
 @pytest.mark.parametrize("configuration", ["", "jobs = 3", "jobs = 64"])
 def test_auto_is_the_job_count_of_the_bazelrc(machine, configuration):
     machine.simulate("2xh100", slots=2).write("accelshard.toml", configuration)
-    jobs = re.search(r"single_gpu --local_test_jobs=(\d+)", machine.ok("bazelrc"))[1]
+    jobs = re.search(r"single_gpu --local_resources=\w+=(\d+)", machine.ok("bazelrc"))[1]
     assert "lowered" not in machine.ok("exec", "--", "pytest", "-n", "auto")
     assert workers(machine).total() == int(jobs)
 

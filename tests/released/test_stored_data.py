@@ -5,12 +5,14 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from support import suites
+from support import release, suites
+from support.machine import ROOT
 from support.suites import cases_in
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -140,6 +142,41 @@ def test_its_bazelrc_is_current_for_its_configuration_and_may_be_replaced(machin
     machine.write("accelshard.toml", "jobs = 2")
     assert "is stale" in machine.run("doctor").stdout
     machine.ok("bazelrc", "-o", "remote.bazelrc")
+
+
+@pytest.mark.skipif(not release.is_available(), reason="needs the release in the git history")
+@pytest.mark.parametrize(
+    ("spec", "options", "change"),
+    [
+        ("4xh100", [], ("jobs = 4", "jobs = 3")),
+        ("1xl4", ["--prefix=gpu_", "--run-under=env A=b"], ("//tests:hangs", "//tests:other")),
+        ("2xh100", ["--preset=jax"], ("SortingTest", "OtherTest")),
+        ("2xmi210", ["--remote"], ("gpus = 2", "gpus = 1")),
+        ("", ["--remote", "--capability=8.0"], ("SortingTest", "OtherTest")),
+    ],
+)
+def test_an_upgrade_does_not_make_its_bazelrc_stale(machine, spec, options, change):
+    rules = (SAMPLES / "accelshard.toml").read_text()
+    rules += "[[need]]\ntargets = '@k//...'\ngpus = 2"
+    machine.simulate(spec).write("accelshard.toml", rules)
+    machine.write("MODULE.bazel", "")
+    machine.write(".bazelrc", "import old.bazelrc")
+    script = Path(release.install(machine.folder / "release")[-1])
+    assert not machine.call(
+        sys.executable, script, "bazelrc", "-o", "old.bazelrc", *options
+    ).returncode
+    assert "build:" not in (machine.cwd / "old.bazelrc").read_text()
+    shutil.rmtree(script.with_name("accelshard"))
+    shutil.copytree(ROOT / "accelshard", script.with_name("accelshard"))
+
+    def doctor():
+        return machine.call(sys.executable, script, "doctor", ACCELSHARD_BAZEL="true").stdout
+
+    assert "1 generated file" in doctor()
+    machine.write("MODULE.bazel", 'bazel_dep(name = "kernels", repo_name = "k")')
+    assert re.search("warning.*names for repositories", doctor())
+    machine.write("accelshard.toml", rules.replace(*change))
+    assert "is stale" in doctor()
 
 
 def test_durations(machine):
