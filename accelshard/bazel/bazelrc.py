@@ -112,13 +112,10 @@ def pattern_line(name: str, patterns: list[str]) -> str:
 def _default_jobs_lines(name: str, jobs: int) -> list[str]:
     """--jobs caps the tests, but inside a config it would replace the user's own.
 
-    Bazel reads `always` lines before all others, so a number from anywhere else wins.
+    Bazel reads `always` lines before all others, so a number from anywhere else wins. The
+    config is there because `always --jobs` would break the commands that lack that flag.
     """
-    return [
-        f"always --config={name}",
-        f"common:{name} --jobs=auto",  # every command must find the config
-        f"test:{name} --jobs={jobs}",
-    ]
+    return [f"always --config={name}", f"common:{name} --jobs={jobs}"]
 
 
 def _config_lines(recipe: Recipe, host: Host, config: str, jobs: int) -> list[str]:

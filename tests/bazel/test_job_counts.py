@@ -89,3 +89,5 @@ def test_the_users_own_jobs_always_win(workspace, machine, one_core):
     ):
         assert jobs(rc, *arguments) == "--jobs=50", (rc, arguments)
     assert workspace.bazel("query", "//:t").status == 0
+    machine.write(".bazelrc", "import accelshard.bazelrc")
+    assert "WARNING" not in workspace.bazel("test", SINGLE, "//:t").output
