@@ -78,6 +78,8 @@ def plugin_variables(
         excluding
         or words & {"pytest", "py.test", "-mpytest"}
         or environ.keys() & {"TEST_TOTAL_SHARDS", "TESTBRIDGE_TEST_ONLY"}
+        # Under Bazel the command is a stub, which does not show whether it will call pytest.
+        or environ.keys() & {"BAZEL_TEST", "TEST_SRCDIR"}
     )
     paths = environ["PYTHONPATH"].split(":") if environ.get("PYTHONPATH") else []
     if not wanted or _PLUGIN_PATH in paths:

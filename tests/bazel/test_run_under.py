@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import suites
+from support import pythons, suites
 from support.machine import ACCELSHARD, PATIENCE, eventually
 from support.suites import cases_in
 
@@ -152,6 +152,19 @@ def test_shards_run_each_case_once(workspace, machine, googletest):
     machine.ok("merge-durations", "bazel-testlogs/py")
     merged = (workspace.path / ".accelshard-durations.json").read_text()
     assert all(name in merged for name in ("test_plain[0]", "TestSort::test_merge"))
+
+
+def test_a_case_that_exits_with_0_fails_its_target(workspace, machine, bazel_version):
+    python = pythons.without_accelshard(machine, workspace.path / "venv")
+    machine.simulate("1xh100").write("test_it.py", "import os\ndef test_it(): os._exit(0)")
+    workspace.build_file(
+        'test("t", data = ["test_it.py"])', f"exec {python} -c 'import pytest; pytest.main()'"
+    )
+    assert workspace.passes("//:t") == {"t"}
+    outcome = workspace.bazel("test", *wrapped(machine), "//:t")
+    assert "collected 1 item" in workspace.log("t")
+    # Bazel 7 names a TEST_PREMATURE_EXIT_FILE, but never looks for it.
+    assert outcome.named("PASSED" if bazel_version.startswith("7") else "FAILED") == {"t"}
 
 
 def test_a_sharded_test_that_ignores_the_protocol_still_fails(workspace, machine):

@@ -56,6 +56,19 @@ def test_the_environment_gains_only_documented_variables(machine):
     assert seen.keys() - machine.env.keys() == added
 
 
+@pytest.mark.parametrize("sign", ["BAZEL_TEST", "TEST_SRCDIR"])
+@pytest.mark.parametrize("own", [None, "", "lib::/x"])
+def test_under_bazel_the_plugins_folder_follows_the_tests_own_path(machine, sign, own):
+    machine.env |= {sign: "1"} | ({} if own is None else {"PYTHONPATH": own})
+    path = machine.environment()["PYTHONPATH"]
+    *kept, added = path.split(":")
+    # An empty entry of ours would put the working directory on the test's path.
+    assert kept == (own.split(":") if own else [])
+    importable = set(os.listdir(added)) - {"__pycache__"}
+    assert importable == {"accelshard_site.py", "accelshard_site-0.dist-info"}
+    assert machine.environment(PYTHONPATH=path)["PYTHONPATH"] == path
+
+
 @pytest.mark.parametrize("setup", [[], ["--ignore-signal=HUP,INT,CHLD", "--block-signal=USR1"]])
 def test_signal_dispositions_are_those_of_an_unwrapped_test(machine, setup):
     show = ["grep", "-E", "^Sig(Blk|Ign)|Umask", "/proc/self/status"]
