@@ -6,12 +6,14 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from xml.etree import ElementTree
 
 from support.machine import ROOT
 from support.offline import CACHE, launcher
 from support.offline import unavailable as unavailable
 
 VERSIONS = ("7.7.1", "8.7.0", "9.0.0")
+NATIVE_VERSION = "7.7.1"  # later ones download py_test, cc_test and sh_test
 EXAMPLE = ROOT / "examples/bazel"
 
 
@@ -74,6 +76,34 @@ class Workspace:
             "BUILD.bazel", "\n".join(['load(":macros.bzl", "gpu_test", "test")', *lines])
         )
 
+    def use_native_rules(self, python):
+        """Let py_test run on this interpreter. Only for NATIVE_VERSION."""
+        self.machine.write(
+            "python/toolchain.bzl",
+            """
+            def _runtimes(ctx):
+                runtime = ctx.attr.runtime[PyRuntimeInfo]
+                return platform_common.ToolchainInfo(py2_runtime = None, py3_runtime = runtime)
+
+            runtimes = rule(_runtimes, attrs = {"runtime": attr.label()})
+            """,
+        )
+        self.machine.write(
+            "python/BUILD.bazel",
+            f"""
+            load(":toolchain.bzl", "runtimes")
+            py_runtime(name = "runtime", interpreter_path = "{python}", python_version = "PY3")
+            runtimes(name = "runtimes", runtime = ":runtime")
+            toolchain(
+                name = "python",
+                toolchain = ":runtimes",
+                toolchain_type = "@bazel_tools//tools/python:toolchain_type",
+            )
+            """,
+        )
+        with (self.path / "MODULE.bazel").open("a") as module:
+            module.write('register_toolchains("//python")\n')
+
     def generate(self, *options, **variables):
         self.machine.ok("bazelrc", "-o", "accelshard.bazelrc", *options, **variables)
 
@@ -89,6 +119,11 @@ class Workspace:
     def log(self, name):
         folder = self.path / "bazel-testlogs" / name
         return "".join(path.read_text() for path in sorted(folder.rglob("test.log")))
+
+    def reported_cases(self, name):
+        """The `testcase` elements of all the test's shards."""
+        reports = sorted((self.path / "bazel-testlogs" / name).rglob("test.xml"))
+        return [case for path in reports for case in ElementTree.parse(path).iter("testcase")]
 
     def mask(self, name):
         return re.search("^mask=(.*)", self.log(name), re.MULTILINE)[1]

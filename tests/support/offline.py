@@ -32,6 +32,12 @@ sh_binary = rule(_link, executable = True, attrs = {"srcs": attr.label_list(allo
 """,
 }
 
+# Bazel 7 has the C++ rules built in, and its own packages reach them through rules_cc.
+_BUILT_IN_CC = "\n".join(
+    f"def cc_{kind}(**kwargs): native.cc_{kind}(**kwargs)"
+    for kind in ("binary", "library", "test", "toolchain", "toolchain_suite")
+)
+
 # Without bzlmod, Bazel 8 ends every WORKSPACE by loading these, from repositories to download.
 _WORKSPACE_SYMBOLS = {
     "bazel_features/deps.bzl": "bazel_features_deps",
@@ -106,6 +112,8 @@ def launcher(version):
             "--lockfile_mode=off --repository_disable_download --incompatible_autoload_externally="
         )
         without_bzlmod = ["--noenable_bzlmod", "--enable_workspace"]
+        if version.startswith("7."):
+            _put(folder / "registry/sources/rules_cc/cc/defs.bzl", _BUILT_IN_CC)
         if version.startswith("8."):
             without_bzlmod += _write_repositories(folder / "registry/sources")
         _put(
