@@ -72,6 +72,7 @@ class Settings(Record):
     test_tmpdir: str = ""
     test_srcdir: str = ""
     test_binary: str = ""
+    premature_exit_file: str = ""
 
     def need(self) -> Need:
         rules = self.rules
@@ -150,6 +151,7 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
         test_tmpdir=environ.get("TEST_TMPDIR", ""),
         test_srcdir=environ.get("TEST_SRCDIR", ""),
         test_binary=environ.get("TEST_BINARY", ""),
+        premature_exit_file=environ.get("TEST_PREMATURE_EXIT_FILE", "") if under_bazel else "",
     )
 
 

@@ -36,8 +36,14 @@ def run_test(command: list[str], settings: Settings, environ: dict[str, str]) ->
     environ |= lease_variables(need, lease, settings, environ)
     offered = _offer_exclusions(settings, lease, command, environ)
     environ |= by_value | offered | plugin_variables(command, environ, bool(offered))
+    # Bazel 7 names this file but never looks for it. One that is there already is an outer test's.
+    flag = settings.premature_exit_file
+    is_watched = flag and not os.path.exists(flag)
     limit = planned.start() if planned else TimeLimit(float("inf"), 0)
     status, leaks = supervise(program, command, environ, lease, limit)
+    if status == 0 and is_watched and os.path.exists(flag):
+        say("the test exited with 0 before its cases had run; look for a call to exit in the last")
+        status = 1
     if lease:
         lease.release(status, leaks)
     if planned:

@@ -117,3 +117,12 @@ def test_a_plain_py_test_that_calls_pytest_gets_the_plugin(native, machine, wrap
     cases = outcomes(native, "uses")
     assert "needs 2 devices" in cases.pop("test_pair")
     assert cases == {"test_fixture": None}
+
+
+def test_a_py_test_whose_case_exits_with_0_fails(native, machine):
+    machine.write("exits.py", "import os, pytest\ndef test_it(): os._exit(0)" + CALL_PYTEST)
+    machine.simulate("1xh100").write("BUILD.bazel", 'py_test(name = "exits", srcs = ["exits.py"])')
+    assert native.passes("//:exits") == {"exits"}
+    native.generate()
+    assert native.bazel("test", "--config=single_gpu", "//:exits").named("FAILED") == {"exits"}
+    assert "before its cases had run" in native.log("exits")

@@ -154,7 +154,7 @@ def test_shards_run_each_case_once(workspace, machine, googletest):
     assert all(name in merged for name in ("test_plain[0]", "TestSort::test_merge"))
 
 
-def test_a_case_that_exits_with_0_fails_its_target(workspace, machine, bazel_version):
+def test_a_case_that_exits_with_0_fails_its_target(workspace, machine):
     python = pythons.without_accelshard(machine, workspace.path / "venv")
     machine.simulate("1xh100").write("test_it.py", "import os\ndef test_it(): os._exit(0)")
     workspace.build_file(
@@ -163,8 +163,7 @@ def test_a_case_that_exits_with_0_fails_its_target(workspace, machine, bazel_ver
     assert workspace.passes("//:t") == {"t"}
     outcome = workspace.bazel("test", *wrapped(machine), "//:t")
     assert "collected 1 item" in workspace.log("t")
-    # Bazel 7 names a TEST_PREMATURE_EXIT_FILE, but never looks for it.
-    assert outcome.named("PASSED" if bazel_version.startswith("7") else "FAILED") == {"t"}
+    assert outcome.named("FAILED") == {"t"}
 
 
 def test_a_sharded_test_that_ignores_the_protocol_still_fails(workspace, machine):

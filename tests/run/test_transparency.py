@@ -69,6 +69,12 @@ def test_under_bazel_the_plugins_folder_follows_the_tests_own_path(machine, sign
     assert machine.environment(PYTHONPATH=path)["PYTHONPATH"] == path
 
 
+def test_only_the_run_that_leaves_bazels_premature_exit_file_fails(machine):
+    machine.env |= {"BAZEL_TEST": "1", "TEST_PREMATURE_EXIT_FILE": "flag"}
+    assert machine.run("/usr/bin/touch", "flag").returncode == 1
+    machine.ok("/bin/true")  # as when a case of the test that made the file starts a run
+
+
 @pytest.mark.parametrize("setup", [[], ["--ignore-signal=HUP,INT,CHLD", "--block-signal=USR1"]])
 def test_signal_dispositions_are_those_of_an_unwrapped_test(machine, setup):
     show = ["grep", "-E", "^Sig(Blk|Ign)|Umask", "/proc/self/status"]
