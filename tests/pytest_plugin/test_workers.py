@@ -3,13 +3,11 @@
 import json
 import os
 import re
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
 
-from support import suites
+from support import pythons, suites
 from support.machine import ACCELSHARD
 from support.workflows import run_steps
 
@@ -120,21 +118,7 @@ def test_merely_installing_the_plugin_changes_no_run(machine):
 
 @pytest.fixture
 def python(machine):
-    """One that has pytest and xdist, but neither accelshard nor its dependencies."""
-    other = machine.folder / "other"
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", other], check=True)
-    [site] = other.glob("lib/*/site-packages")
-    [ours] = {path.parent for path in map(type(site), pytest.__path__)}
-    wanted = (
-        "*pytest pytest-* pytest_xdist* xdist execnet pluggy* iniconfig packaging pygments py.py"
-    )
-    for pattern in f"{wanted} tomli exceptiongroup typing_extensions.py *mypyc*".split():
-        for path in ours.glob(pattern):
-            (site / path.name).symlink_to(path)
-    python = other / "bin/python"
-    for package in ("accelshard", "filelock", "psutil"):
-        assert machine.call(python, "-c", f"import {package}").returncode == 1
-    return python
+    return pythons.without_accelshard(machine, machine.folder / "other")
 
 
 def test_the_plugin_reaches_a_python_that_lacks_accelshard(machine, python):
