@@ -1,69 +1,62 @@
-"""A mixed suite under real Bazel, on 4 devices of 4 slots, beside XLA's two phases."""
+"""Two suites of mixed needs under real Bazel, on 4 devices, over their lower bounds."""
 
 import math
 import random
 import sys
 import time
-from pathlib import Path
+from typing import NamedTuple
 
 from harness import ACCELSHARD, bazel, host, peer_script, row
 
 DEVICES = SLOTS = 4
+JOBS = 32
 SEEDS = (0, 1, 2)
 
 
-def suite(seed):
-    """Each test's devices and seconds. A single-device test takes one slot."""
-    draw = random.Random(seed)
-    singles = [(1, min(12, draw.lognormvariate(math.log(3), 0.7))) for _ in range(96)]
-    return singles + [(gpus, draw.uniform(1.5, 4.5)) for gpus in [2] * 12 + [4] * 2]
+class Test(NamedTuple):
+    gpus: int
+    sixteenths: int  # of each device
+    seconds: float
 
 
-def timed(machine, *commands):
+def mixed(draw):
+    singles = [Test(1, 4, min(12, draw.lognormvariate(math.log(3), 0.7))) for _ in range(96)]
+    return singles + [Test(gpus, 16, draw.uniform(1.5, 4.5)) for gpus in [2] * 12 + [4] * 2]
+
+
+def sized(draw):
+    sizes = (1, 1, 1, 2, 2, 3, 4, 5, 6, 8, 10, 12)
+    singles = [
+        Test(1, draw.choice(sizes), min(20, draw.lognormvariate(math.log(4), 0.8)))
+        for _ in range(90)
+    ]
+    pairs = [Test(2, draw.choice((4, 8, 16)), draw.uniform(2, 8)) for _ in range(8)]
+    return singles + pairs + [Test(4, 16, draw.uniform(2, 4)) for _ in range(2)]
+
+
+LIMITS = {mixed: (1.3, 1.15), sized: (1.6, 1.25)}  # on a first run, and with learned durations
+
+
+def declaration(suite, number, test, device_bytes):
+    common = f'name = "t{number}", args = ["{test.seconds:.2f}"]'
+    if suite is sized:
+        memory = f"{device_bytes * test.sixteenths // 16 >> 20}MiB"
+        share = "exclusive = True" if test.sixteenths == 16 else f'memory = "{memory}"'
+        return f"gpu_test({common}, gpus = {test.gpus}, {share})"
+    tags = ["multi_gpu", f"requires-gpu-nvidia:{test.gpus}"] if test.gpus > 1 else ["gpu"]
+    return f"test({common}, tags = {tags})"
+
+
+def timed(machine, *command, **variables):
     started = time.perf_counter()
-    for command in commands:
-        result = machine.call(*command, "--nocache_test_results", "//...")
-        if result.returncode:
-            sys.exit(result.stdout + result.stderr)
+    result = machine.call(*command, "--nocache_test_results", "//...", **variables)
+    if result.returncode:
+        sys.exit(result.stdout + result.stderr)
     return time.perf_counter() - started
 
 
-def show_losses(runs, total, bound):
-    """Where the time above the bound went."""
-
-    def end(run):
-        return run["started"] + run["seconds"]
-
-    batches = [[run for run in runs if len(run["devices"]) == n] for n in (4, 2, 1)]
-    outside = total - sum(max(map(end, batch)) - batch[0]["started"] for batch in batches)
-    tails = 0  # idle device time after each batch's last start
-    for batch, seats in zip(batches, (1, 2, DEVICES * SLOTS), strict=True):
-        last = batch[-1]["started"]
-        busy = sum(max(0, end(run) - last) for run in batch) / seats
-        tails += max(map(end, batch)) - last - busy
-    between = total - bound - outside - tails
-    row(
-        "  lost",
-        f"{outside:.1f} s around batches, {tails:.1f} in tails, {between:.1f} between tests",
-    )
-
-
-def measure(machine, workspace, peer, seed):
-    tests = suite(seed)
-    tags = {1: ["gpu"]} | {n: ["multi_gpu", f"requires-gpu-nvidia:{n}"] for n in (2, 4)}
-    workspace.build_file(
-        "\n".join(
-            f'test("t{number}", args = ["{seconds:.2f}"], tags = {tags[gpus]})'
-            for number, (gpus, seconds) in enumerate(tests)
-        ),
-        f"test -e {machine.folder}/warming || exec sleep $1",
-    )
-    (machine.folder / "warming").touch()
-    timed(machine, [ACCELSHARD, "bazel", "test"])
-    (machine.folder / "warming").unlink()
-    started = time.time()
-    ours = timed(machine, [ACCELSHARD, "bazel", "test"])
-    runs = [run for run in machine.runs() if run["started"] > started]
+def two_phases(machine, workspace, peer):
+    """XLA's way: the script without the sandbox, and then the multi-GPU tests one at a time."""
     unsandboxed = [workspace.launcher, "test", "--spawn_strategy=local"]
     script = [
         f"--run_under=bash {peer}",
@@ -73,21 +66,35 @@ def measure(machine, workspace, peer, seed):
         f"--jobs={DEVICES * SLOTS}",
         f"--local_test_jobs={DEVICES * SLOTS}",
     ]
-    phases = timed(
-        machine,
-        [*unsandboxed, *script, "--test_tag_filters=-multi_gpu"],
-        [*unsandboxed, "--local_test_jobs=1", "--test_tag_filters=multi_gpu"],
+    singles = timed(machine, *unsandboxed, *script, "--test_tag_filters=-multi_gpu")
+    return singles + timed(
+        machine, *unsandboxed, "--local_test_jobs=1", "--test_tag_filters=multi_gpu"
     )
-    bound = sum(seconds * (gpus if gpus > 1 else 1 / SLOTS) for gpus, seconds in tests) / DEVICES
-    near, faster = ours / bound, phases / ours
-    row(
-        f"Suite {seed}: {ours:.1f} s",
-        f"{near:.2f} x the bound, {bound:.1f} s",
-        "<= 1.3",
-        near <= 1.3,
+
+
+def measure(machine, workspace, suite, seed):
+    """Gives the time with learned durations."""
+    tests = suite(random.Random(seed))
+    device_bytes = machine.devices()[0]["memory_bytes"]
+    warming = machine.folder / "warming"
+    workspace.build_file(
+        "\n".join(declaration(suite, *each, device_bytes) for each in enumerate(tests)),
+        f"test -e {warming} || exec sleep $1",
     )
-    row("", f"{faster:.2f} x faster than two phases, {phases:.1f} s", ">= 1.2", faster >= 1.2)
-    show_losses(runs, ours, bound)
+    command = [ACCELSHARD, "bazel", "test"]
+    warming.touch()
+    timed(machine, *command, ACCELSHARD_ESTIMATES=str(machine.folder / "unused.json"))
+    warming.unlink()
+
+    bound = sum(test.seconds * test.gpus * test.sixteenths / 16 for test in tests) / DEVICES
+    estimates = str(machine.folder / f"{suite.__name__}-{seed}.json")
+    for run, limit in zip(("first run", "learned"), LIMITS[suite], strict=True):
+        seconds = timed(machine, *command, ACCELSHARD_ESTIMATES=estimates)
+        result = f"{seconds:.1f} s, {seconds / bound:.2f} x the bound of {bound:.1f} s"
+        row(
+            f"{suite.__name__}, seed {seed}, {run}", result, f"<= {limit}", seconds <= limit * bound
+        )
+    return seconds
 
 
 def main():
@@ -96,13 +103,14 @@ def main():
     try:
         with host(DEVICES) as machine:
             workspace = servers.workspace(machine)
-            machine.write(
-                "accelshard.toml", f"slots-per-device = {SLOTS}\njobs = {DEVICES * SLOTS}"
-            )
+            machine.write("accelshard.toml", f"slots-per-device = {SLOTS}\njobs = {JOBS}")
             for seed in SEEDS:
-                measure(machine, workspace, peer, seed)
+                ours = measure(machine, workspace, mixed, seed)
+                theirs = two_phases(machine, workspace, peer)
+                row("  the same in two phases", f"{theirs:.1f} s, {theirs / ours:.2f} x as long")
+                measure(machine, workspace, sized, seed)
             timeline = bazel.CACHE / "mixed_suite.html"
-            Path(timeline).write_text(machine.ok("report", "--format=html"))
+            timeline.write_text(machine.ok("report", "--format=html"))
             print(f"The timeline is in {timeline}")
     finally:
         servers.shut_down()

@@ -112,8 +112,12 @@ def make_plan(
         is_built = is_worth_building(other.tags) and not exclusion(other.label, host.devices)
         (built if is_built else not_built).append(other.label)
 
+    kinds = dict.fromkeys(step.fit for step in steps)
+    jobs = jobs or host.rules.jobs
+    if not jobs and all(kind.slots_per_device for kind in kinds):  # the preset's count, on any host
+        jobs = host.preset.multi_gpu_jobs
     jobs = host.jobs(None, jobs)
-    tickets = [kind.ticket for kind in dict.fromkeys(step.fit for step in steps)]
+    tickets = [kind.ticket for kind in kinds]
     # Inside a lease a test may be a guest, which no device holds back.
     in_view = jobs if host.settings.pool.within else tests_in_view(tickets, host.devices, jobs)
     return Plan(steps, left_out, built, not_built, jobs, in_view)

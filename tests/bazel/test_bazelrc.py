@@ -168,23 +168,9 @@ def test_what_is_left_out_is_not_analysed_and_the_users_build_filter_stays(works
 
 def test_rules_may_use_the_workspaces_names_for_repositories(workspace, machine):
     workspace.build_file('test("own")', 'echo "mask=$CUDA_VISIBLE_DEVICES $GTEST_FILTER"')
-    machine.write("dep/MODULE.bazel", 'module(name = "kernels")')
-    for name in ("script_test.bzl", "test.sh"):
-        shutil.copy(workspace.path / name, workspace.path / "dep")
-    machine.write(
-        "dep/BUILD.bazel",
-        """
-        load(":script_test.bzl", "script_test")
-        [script_test(name = name, src = "test.sh") for name in ("pair", "hangs")]
-        """,
-    )
-    machine.write(
-        "MODULE.bazel",
-        'module(name = "project")\n'
-        + (workspace.path / "MODULE.bazel").read_text()
-        + 'bazel_dep(name = "kernels", repo_name = "k")\n'
-        + 'local_path_override(module_name = "kernels", path = "dep")',
-    )
+    module = (workspace.path / "MODULE.bazel").read_text()
+    machine.write("MODULE.bazel", f'module(name = "project")\n{module}')
+    workspace.add_module("kernels", "k", tests=["pair", "hangs"])
     machine.write(
         "accelshard.toml",
         """

@@ -1,9 +1,10 @@
-"""`accelshard bazel test`."""
+"""`accelshard bazel test`: what it selects, and how it keeps the user's own flags."""
 
 import json
 import os
 import re
 import signal
+import tempfile
 
 import pytest
 
@@ -11,13 +12,9 @@ from support.bazel import Outcome
 from support.machine import PATIENCE, assert_refused, eventually
 
 
-def drive(machine, *arguments, **variables):
-    return Outcome(machine.run("bazel", "test", *arguments, **variables))
-
-
 def test_one_command_runs_the_example_and_says_what_it_left_out(workspace, machine):
     workspace.copy_example()
-    outcome = drive(machine, "--simulate", "2xmi210", "//...")
+    outcome = workspace.drive("--simulate", "2xmi210", "//...")
     assert outcome.status == 0, outcome.output
     ran = {f"{name}_test" for name in ("untagged", "parser", "rocm", "pmap", "psum")}
     assert outcome.named("PASSED") == ran
@@ -31,31 +28,13 @@ def test_one_command_runs_the_example_and_says_what_it_left_out(workspace, machi
         assert line in outcome.output
     assert outcome.output.endswith("accelshard: 10 tests: 5 passed, 5 left out\n")
     assert {run["label"] for run in machine.runs()} == {f"//:{n}" for n in ran - {"parser_test"}}
-    assert drive(machine, "--simulate", "2xmi210", "//...").named("(cached)") == ran
+    assert workspace.drive("--simulate", "2xmi210", "//...").named("(cached)") == ran
 
 
 def test_on_a_cpu_host_only_tests_that_need_no_gpu_run(workspace, machine):
     workspace.copy_example()
-    assert drive(machine, "//...").named("PASSED") == {"untagged_test", "parser_test"}
-    assert drive(machine, "//:sort_test").status == 4
-
-
-def test_two_gpu_tests_run_side_by_side_and_nothing_queues(workspace, machine):
-    shared = machine.state.parent
-    workspace.build_file(
-        """[test("pair%d" % n, tags = ["requires-gpu-nvidia:2"]) for n in range(4)]
-        [test("one%d" % n, tags = ["gpu"]) for n in range(12)]
-        gpu_test("wide", gpus = 4, exclusive = True)""",
-        f"""case $TEST_TARGET in *pair*)
-            touch {shared}/on$CUDA_VISIBLE_DEVICES
-            until test -e {shared}/on0,1 -a -e {shared}/on2,3; do sleep 0.05; done
-        esac""",
-    )
-    machine.simulate("4xh100", slots=2).write("accelshard.toml", "jobs = 64")
-    outcome = drive(machine, "//...", ACCELSHARD_WAIT="0")
-    assert len(outcome.named("PASSED")) == 17, outcome.output
-    assert "12 tests on 1/2 of 1 device, 8 at a time" in outcome.output
-    assert [len(run["devices"]) for run in machine.runs()] == [4] + [2] * 4 + [1] * 12
+    assert workspace.drive("//...").named("PASSED") == {"untagged_test", "parser_test"}
+    assert workspace.drive("//:sort_test").status == 4
 
 
 def test_on_a_mixed_host_each_test_goes_to_a_device_that_suits_it(workspace, machine):
@@ -64,7 +43,8 @@ def test_on_a_mixed_host_each_test_goes_to_a_device_that_suits_it(workspace, mac
         test("rocm", tags = ["requires-gpu-amd"])
         test("bare", tags = ["multi_gpu", "rocm-only"])"""
     )
-    outcome = drive(machine.simulate("1xl4,1xh100,1xmi210"), "//...")
+    machine.simulate("1xl4,1xh100,1xmi210")
+    outcome = workspace.drive("//...")
     assert outcome.named("PASSED") == {"hopper", "rocm"}
     assert workspace.mask("hopper") == "1"
     assert "amd:0" in workspace.log("rocm")
@@ -73,22 +53,19 @@ def test_on_a_mixed_host_each_test_goes_to_a_device_that_suits_it(workspace, mac
 def test_a_cpu_tag_does_not_let_a_test_that_names_hardware_pass_on_the_cpu(workspace, machine):
     workspace.build_file('test("t", tags = ["no_gpu"])')
     machine.write("accelshard.toml", "[[need]]\ntargets = '//:t'\nvendor = 'nvidia'")
-    outcome = drive(machine, "//:t")
+    outcome = workspace.drive("//:t")
     assert (outcome.status, "left out //:t" in outcome.output) == (4, True)
-    assert drive(machine.simulate("1xh100"), "//:t").named("PASSED") == {"t"}
+    machine.simulate("1xh100")
+    assert workspace.drive("//:t").named("PASSED") == {"t"}
     assert workspace.mask("t") == "0"
 
 
 def test_the_runs_variables_apply_on_top_of_what_tags_declare(workspace, machine):
     workspace.build_file('test("cpu", tags = ["no_gpu"])\ntest("multi", tags = ["multi_gpu"])')
     variables = {"ACCELSHARD_VENDOR": "nvidia", "ACCELSHARD_MEMORY": "1G"}
-    assert drive(machine.simulate("2xh100"), "//...", **variables).status == 0
+    machine.simulate("2xh100")
+    assert workspace.drive("//...", **variables).status == 0
     assert (workspace.mask("cpu"), "leased all of" in workspace.log("multi")) == ("", True)
-
-
-def test_two_spellings_of_a_need_share_a_batch(workspace, machine):
-    workspace.build_file('gpu_test("a", memory = "10GiB")\ngpu_test("b", memory = "10240M")')
-    assert "batch 1 of 1: 2 tests" in drive(machine.simulate("1xh100"), "//...").output
 
 
 MIXED = """test("a", tags = ["mine"])
@@ -114,28 +91,48 @@ def test_the_users_own_selection_is_kept_exactly(workspace, machine, arguments, 
     workspace.build_file(MIXED)
     machine.write(".bazelrc", "test:mine --test_tag_filters=mine,-slow\ntest:suite -- //... -//:d")
     machine.write("targets.txt", "//:b\n//:e\n")
-    outcome = drive(machine.simulate("2xh100"), *arguments.split())
+    machine.simulate("2xh100")
+    outcome = workspace.drive(*arguments.split())
     assert outcome.status == 0, outcome.output
     assert sorted(run["label"][3:] for run in machine.runs()) == expected.split()
 
 
-def test_a_failure_stops_nothing_and_each_batch_has_its_own_files(workspace, machine):
+def test_one_invocation_has_the_users_id_and_files(workspace, machine):
     workspace.build_file(MIXED, 'test "$TEST_TARGET" != //:b')
     workspace.bazel("clean")
+    mine = "0a1b2c3d-0000-4000-8000-123456789abc"
     outputs = ["--build_event_json_file=events.json", "--execution_log_json_file=spawns.json"]
-    outcome = drive(machine.simulate("2xh100"), *outputs, "//...")
+    machine.simulate("2xh100")
+    outcome = workspace.drive(f"--invocation_id={mine}", *outputs, "//...")
     assert outcome.status == 3
-    assert outcome.output.endswith(
-        "accelshard: FAILED //:b\naccelshard: 4 tests: 1 failed, 3 passed\n"
-    )
-    files = sorted(workspace.path.glob("events*"))
-    assert [path.name for path in files] == ["events.1.json", "events.2.json"]
-    assert len(list(workspace.path.glob("spawns*"))) == 2
-    assert all(json.loads(path.read_text().splitlines()[0]) for path in files)
+    assert "accelshard: FAILED //:b in " in outcome.output
+    assert outcome.output.endswith("accelshard: 4 tests: 3 passed, 1 failed\n")
+    [file] = workspace.path.glob("events*")
+    events = [json.loads(line) for line in file.read_text().splitlines()]
+    assert [event["started"]["uuid"] for event in events if "started" in event] == [mine]
+    assert sum("testSummary" in event for event in events) == 4
+    spawns = (workspace.path / "spawns.json").read_text()
+    assert all(f'//:{name}"' in spawns for name in "abcd")
     assert (workspace.path / "bazel-bin/g.txt").exists()
 
 
-def test_coverage_spans_the_batches(workspace, machine):
+def test_events_may_go_to_a_stream(workspace, machine):
+    workspace.build_file(MIXED)
+    os.mkfifo(pipe := machine.folder / "events")
+    reader = machine.simulate("1xh100").spawn("grep", "-c", '"overallStatus"', pipe)
+    workspace.drives(f"--build_event_json_file={pipe}", "//:a", "//:d")
+    assert reader.communicate(timeout=PATIENCE)[0] == b"2\n"
+
+
+def test_notest_keep_going_stops_tests_of_every_need(workspace, machine):
+    workspace.build_file(MIXED, 'test "$TEST_TARGET" != //:b && exec sleep 600')
+    machine.simulate("2xh100")
+    outcome = workspace.drive("--notest_keep_going", "//...")
+    assert outcome.status not in (0, 125), outcome.output
+    assert outcome.output.endswith("accelshard: 4 tests: 3 not run, 1 failed\n")
+
+
+def test_one_coverage_report_has_tests_of_every_need(workspace, machine):
     # Bazel's own report generator is a download. This one lists the files that it is given.
     workspace.build_file(
         """genrule(name = "g", srcs = ["test.sh"], outs = ["generator"], cmd = "cp $< $@",
@@ -154,9 +151,8 @@ def test_coverage_spans_the_batches(workspace, machine):
     for _ in ("fresh", "cached"):
         machine.ok("bazel", "coverage", *options, "//narrow:t", "//wide:t")
         report = (workspace.path / "bazel-out/_coverage/_coverage_report.dat").read_text()
-        assert re.findall(r"(\w+)/t/coverage.dat", report) == ["wide", "narrow"]
-    for batch in (1, 2):
-        assert "^//narrow[/:],^//wide[/:]" in (workspace.path / f"events.{batch}.json").read_text()
+        assert sorted(re.findall(r"(\w+)/t/coverage.dat", report)) == ["narrow", "wide"]
+    assert "^//narrow[/:],^//wide[/:]" in (workspace.path / "events.json").read_text()
 
 
 @pytest.mark.parametrize("wrapper", ["env CHAINED=yes", "//:chain.sh"])
@@ -165,7 +161,8 @@ def test_the_users_own_wrapper_is_chained(workspace, machine, wrapper):
     workspace.build_file(
         'test("t")\nexports_files(["chain.sh"])', 'echo "mask=$CHAINED$CUDA_VISIBLE_DEVICES"'
     )
-    assert drive(machine.simulate("1xh100"), f"--run_under={wrapper}", "//:t").status == 0
+    machine.simulate("1xh100")
+    assert workspace.drive(f"--run_under={wrapper}", "//:t").status == 0
     assert workspace.mask("t") == "yes0"
 
 
@@ -174,9 +171,8 @@ def test_but_the_script_that_accelshard_replaces_is_not(workspace, machine):
         "parallel_gpu_execute.sh", '#!/bin/sh\nCUDA_VISIBLE_DEVICES=9 "$@"', 0o755
     )
     workspace.build_file('test("t")')
-    assert (
-        "leaving out" in drive(machine.simulate("1xh100"), f"--run_under={script}", "//:t").output
-    )
+    machine.simulate("1xh100")
+    assert "leaving out" in workspace.drive(f"--run_under={script}", "//:t").output
     assert workspace.mask("t") == "0"
     assert_refused(machine.run("bazelrc", "--run-under", script), "replaces that script")
 
@@ -184,36 +180,132 @@ def test_but_the_script_that_accelshard_replaces_is_not(workspace, machine):
 def test_the_plan_obeys_the_users_test_env(workspace, machine):
     workspace.build_file(MIXED)
     narrowed = ["--test_env=JAX_ACCELERATOR_COUNT=2", "--test_env=JAX_TESTS_PER_ACCELERATOR=1"]
-    outcome = drive(machine.simulate("4xh100"), *narrowed, "--local_test_jobs=32", "//...")
+    machine.simulate("4xh100")
+    outcome = workspace.drive(*narrowed, "--local_test_jobs=32", "//...")
     assert outcome.status == 0, outcome.output
-    assert "1 test on 2 whole devices" in outcome.output
-    assert "3 tests on 1 whole device, 2 at a time" in outcome.output
+    assert workspace.mask("b") == "0,1"
+    assert "leased all of" in workspace.log("a")
 
 
 def test_from_a_subfolder_the_summary_finds_the_users_event_file(workspace, machine):
     workspace.build_file(MIXED)
     machine.cwd /= "below"
     machine.cwd.mkdir()
-    outcome = drive(machine.simulate("1xh100"), "--build_event_json_file=events.json", "//:a")
+    machine.simulate("1xh100")
+    outcome = workspace.drive("--build_event_json_file=events.json", "//:a")
     assert outcome.output.endswith("accelshard: 1 test: 1 passed\n")
 
 
 def test_no_test_runs_without_a_plan(machine):
     script = '#!/bin/sh\ncase "$*" in *--nobuild*) echo "server died" >&2; exit 37; esac'
     bazel = machine.write("bazel", script, 0o755)
-    outcome = drive(machine, "//...", ACCELSHARD_BAZEL=str(bazel))
+    outcome = Outcome(machine.run("bazel", "test", "//...", ACCELSHARD_BAZEL=str(bazel)))
     assert outcome.status == 37
     assert "server died" in outcome.output
 
 
 @pytest.mark.parametrize(
-    "mistake", ["--no_such_flag //:a", "//:a //:missing", "//:missing", "//:g"]
+    "mistake",
+    [
+        "--no_such_flag //:a",
+        "//:a //:missing",
+        "-k //:a //:missing",
+        "//:missing",
+        "//:g",
+        "//...",
+        "-k //...",
+        "-k //:a //nowhere/...",
+    ],
 )
 def test_bazel_explains_its_own_errors(workspace, machine, mistake):
     workspace.build_file(MIXED)
-    outcome = drive(machine.simulate("1xh100"), *mistake.split())
+    machine.write("broken/BUILD", "no_such_rule()")
+    machine.simulate("1xh100")
+    outcome = workspace.drive(*mistake.split())
     assert outcome.status == workspace.bazel("test", *mistake.split()).status != 0
     assert "ERROR: " in outcome.output
+
+
+def test_what_is_left_out_is_neither_analysed_nor_built(workspace, machine):
+    workspace.build_file(
+        """test("kept")
+        test("users", tags = ["slow"], data = ["//missing"])
+        test("filtered", tags = ["no_oss"], data = ["//missing"])
+        test("amd", tags = ["rocm-only"], data = ["//missing"])
+        test("excluded", data = ["//missing"])
+        test("member", data = ["//missing"])
+        test_suite(name = "suite", tests = ["member"])
+        [genrule(name = tag, outs = [tag + ".out"], cmd = "false", tags = [tag])
+            for tag in ("rocm-only", "no_oss", "mine", "manual")]
+        genrule(name = "data", outs = ["d"], cmd = "touch $@")"""
+    )
+    excluded = "[[exclude]]\ntargets = ['//:excluded', '//:suite']\nreason = 'r'"
+    machine.simulate("1xh100").write("accelshard.toml", f"tags = ['-no_oss']\n{excluded}")
+    outcome = workspace.drives("--build_tag_filters=-mine", "--test_tag_filters=-slow", "//...")
+    assert outcome.named("PASSED") == {"kept"}
+    assert "left out //:excluded //:member: excluded: r" in outcome.output
+    assert "warning:" not in outcome.output
+    assert (workspace.path / "bazel-bin/d").exists()
+
+
+def test_a_target_that_does_not_build_still_fails_the_run(workspace, machine):
+    workspace.build_file('test("t")\ngenrule(name = "g", outs = ["o"], cmd = "false")')
+    machine.simulate("1xh100")
+    assert workspace.drive("//...").status == 1
+    workspace.drives("--build_tests_only", "//...")
+
+
+def test_rules_may_use_a_repo_name_and_those_that_match_nothing_are_reported(workspace, machine):
+    workspace.build_file('test("unselected")')
+    workspace.add_module("kernels", "k", tests=["pair", "hangs"])
+    machine.simulate("4xh100").write(
+        "accelshard.toml",
+        """
+        need = [{ targets = ["@k//:pair", "//:unselected", "//:typo_*"], gpus = 2 }]
+        exclude = [{ targets = ["@k//:hangs", "@unknown//...", "//gone:t"], reason = "r" }]
+        """,
+    )
+    outcome = workspace.drives("--test_output=all", "@k//...")
+    assert re.findall("^mask=(.*)", outcome.output, re.MULTILINE) == ["0,1"]
+    unmatched = re.findall(r"warning: \S+ (\S+) matches no", outcome.output)
+    assert unmatched == ["//:typo_*", "@unknown//...", "//gone:t"]
+
+
+def test_a_launcher_may_append_flags_and_startup_options_are_kept(workspace, machine):
+    workspace.build_file(MIXED)
+    launcher = machine.write("launcher", '#!/bin/sh\nexec bazel "$@" --test_summary=short', 0o755)
+    machine.simulate("2xh100").write("mine.rc", "test --test_tag_filters=mine,-slow")
+    result = machine.run(
+        "bazel", "--bazelrc=mine.rc", "test", "//...", ACCELSHARD_BAZEL=str(launcher)
+    )
+    assert (result.returncode, Outcome(result).named("PASSED")) == (0, {"a", "b"}), result.stderr
+
+
+def test_a_generated_config_may_select_for_the_one_command(workspace, machine):
+    workspace.copy_example()
+    machine.simulate("2xmi210")
+    workspace.generate()
+    ran = workspace.drives("//...", "--config=multi_gpu").named("PASSED")
+    assert ran == {"pmap_test", "psum_test"}
+    assert len(machine.runs()) == 2
+
+
+@pytest.mark.parametrize("way", ["--spawn_strategy=local", "--sandbox_base={shared}"])
+def test_the_plan_is_found_wherever_the_test_runs(workspace, machine, way):
+    workspace.build_file(MIXED)
+    machine.simulate("2xh100")
+    workspace.drives(way.format(shared=machine.state.parent), "//:b")
+    assert workspace.mask("b") == "0,1"
+
+
+def test_the_output_base_may_be_under_tmp(workspace, machine):
+    workspace.build_file(MIXED)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        try:
+            machine.simulate("2xh100").ok("bazel", f"--output_base={folder}/base", "test", "//:b")
+            assert workspace.mask("b") == "0,1"
+        finally:
+            workspace.bazel(f"--output_base={folder}/base", "clean", "--expunge")
 
 
 def test_ctrl_c_ends_the_whole_run(workspace, machine):
@@ -223,7 +315,9 @@ def test_ctrl_c_ends_the_whole_run(workspace, machine):
     os.killpg(driver.pid, signal.SIGINT)
     errors = driver.communicate(timeout=PATIENCE)[1]
     assert driver.returncode == 8
-    assert b"batch 2" not in errors
+    assert b"accelshard: 4 tests: " in errors
+    assert b"passed" not in errors.splitlines()[-1]
+    eventually(lambda: not machine.status()["leases"])
 
 
 def test_a_missing_bazel_or_verb_is_explained(machine):

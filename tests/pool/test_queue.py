@@ -88,7 +88,7 @@ def test_a_waiter_with_room_names_the_request_ahead_and_what_blocks_that(machine
     )
 
 
-# No command gives hints yet, so this stands in for a front end.
+# A front end with any hints that a test likes.
 WITH_HINT = """
 import os, sys
 from accelshard.pool.pool import Hint, Pool

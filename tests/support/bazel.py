@@ -8,12 +8,16 @@ import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
 from support.machine import ROOT
 from support.offline import CACHE, launcher
 from support.offline import unavailable as unavailable
 
 VERSIONS = ("7.7.1", "8.7.0", "9.0.0")
 NATIVE_VERSION = "7.7.1"  # later ones download py_test, cc_test and sh_test
+# For what no release of Bazel has a part in.
+on_one_version = pytest.mark.parametrize("bazel_version", VERSIONS[-1:], indirect=True)
 EXAMPLE = ROOT / "examples/bazel"
 
 
@@ -43,6 +47,7 @@ class Workspace:
             shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
         machine.env["PATH"] = f"{launcher.parent}:{machine.env['PATH']}"
         machine.use_package_index()
+        machine.env["XDG_CACHE_HOME"] = str(machine.folder / "cache")  # for estimates
         for name in (
             "MODULE.bazel",
             "WORKSPACE",
@@ -75,6 +80,22 @@ class Workspace:
         self.machine.write(
             "BUILD.bazel", "\n".join(['load(":macros.bzl", "gpu_test", "test")', *lines])
         )
+
+    def add_module(self, name, repo_name, tests):
+        """A dependency whose tests run the script of `build_file`."""
+        self.machine.write("dep/MODULE.bazel", f'module(name = "{name}")')
+        for file in ("script_test.bzl", "test.sh"):
+            shutil.copy(self.path / file, self.path / "dep")
+        self.machine.write(
+            "dep/BUILD.bazel",
+            f"""
+            load(":script_test.bzl", "script_test")
+            [script_test(name = name, src = "test.sh") for name in {tests}]
+            """,
+        )
+        with (self.path / "MODULE.bazel").open("a") as module:
+            module.write(f'bazel_dep(name = "{name}", repo_name = "{repo_name}")\n')
+            module.write(f'local_path_override(module_name = "{name}", path = "dep")\n')
 
     def use_native_rules(self, python):
         """Let py_test run on this interpreter. Only for NATIVE_VERSION."""
@@ -109,6 +130,15 @@ class Workspace:
 
     def bazel(self, *arguments, **variables):
         return Outcome(self.machine.call(self.launcher, *arguments, **variables))
+
+    def drive(self, *arguments, **variables):
+        return Outcome(self.machine.run("bazel", "test", *arguments, **variables))
+
+    def drives(self, *arguments, **variables):
+        """Run `accelshard bazel test`, which must succeed."""
+        outcome = self.drive("--test_output=errors", *arguments, **variables)
+        assert outcome.status == 0, outcome.output
+        return outcome
 
     def passes(self, *arguments, **variables):
         """Run `bazel test`, which must succeed. Gives the names of the tests that passed."""

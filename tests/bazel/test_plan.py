@@ -1,0 +1,150 @@
+"""The plan, as tables. No Bazel is needed."""
+
+import pytest
+
+from accelshard.bazel.fit import Cause
+from accelshard.bazel.host import Choices, Host
+from accelshard.bazel.plan import make_plan
+from accelshard.bazel.survey import Selection, Target
+from accelshard.estimates.store import Estimates
+from accelshard.needs.need import WHOLE
+
+from support.stand_ins import LOST
+
+
+@pytest.fixture
+def plan(machine, monkeypatch):
+    monkeypatch.chdir(machine.cwd)
+
+    def plan(spec, tests, *, rules="", preset=None, others=(), seconds=None):
+        machine.write("accelshard.toml", f"slots-per-device = 4\n{rules}")
+        host = Host(Choices(preset=preset), machine.env | {"ACCELSHARD_SIMULATE": spec})
+        entries = {(test, "sm90"): {"": {"seconds": s}} for test, s in (seconds or {}).items()}
+        selection = Selection(tests, list(others))
+        return make_plan(host, host.rules_for_tests, selection, Estimates(entries))
+
+    return plan
+
+
+def target(name="t", tags="", **fields):
+    return Target(f"//:{name}", tuple(tags.split()), **fields)
+
+
+def fate(plan):
+    """Of the only test: why it is left out, or its devices and its share of each."""
+    if plan.left_out:
+        [why] = plan.left_out
+        return why.cause
+    ticket = plan.steps[0].fit.ticket
+    return (ticket.count, max(ticket.acceptable.values()) / WHOLE) if ticket else "cpu"
+
+
+NEED = "need = {targets = '//:t', %s}"
+
+
+@pytest.mark.parametrize(
+    ("spec", "tags", "rules", "expected"),
+    [
+        ("4xh100", "", "", (1, 0.25)),
+        ("4xh100", "gpu", "", (1, 0.25)),
+        ("4xh100", "no_gpu", "", "cpu"),
+        ("4xh100", "multi_gpu", "", (4, 1)),
+        ("4xh100", "multi_gpu requires-gpu-nvidia:2", "", (2, 1)),
+        ("4xh100", "exclusive", "", (1, 1)),
+        ("4xh100", "exclusive no_gpu", "", "cpu"),
+        ("4xh100", "multi_gpu", NEED % "gpus = 3, memory = '50%'", (3, 0.5)),
+        ("4xh100", "accelshard:gpus=2", NEED % "gpus = 3", (2, 0.25)),
+        ("4xh100", "", NEED % "gpus = 0", "cpu"),
+        ("4xh100", "", NEED % "gpus = 5", Cause.HARDWARE),
+        ("4xh100", "", NEED % "memory = '1T'", Cause.HARDWARE),
+        ("4xh100", "requires-gpu-sm100", "", Cause.HARDWARE),
+        ("4xh100", "requires-gpu-sm80-only", "", Cause.HARDWARE),
+        ("4xh100", "rocm-only", "", Cause.HARDWARE),
+        ("4xh100", "rocm-only no_gpu", "", Cause.HARDWARE),
+        ("1xh100", "multi_gpu", "", Cause.HARDWARE),
+        ("1xh100", "multi_gpu no_oss", "tags = '-no_oss'", Cause.CHOICE),
+        ("1xh100", "multi_gpu", "exclude = {targets = '//...', reason = 'r'}", Cause.CHOICE),
+        ("1xh100", "", "exclude = {targets='//:t', when.vendor='amd', reason='r'}", (1, 0.25)),
+        ("1xh100", "", "exclude = {targets = '//:t', cases = 'A.b', reason = 'r'}", (1, 0.25)),
+        ("", "", "", "cpu"),
+        ("", "gpu", "", Cause.HARDWARE),
+    ],
+)
+def test_what_becomes_of_a_test(plan, spec, tags, rules, expected):
+    assert fate(plan(spec, [target(tags=tags)], rules=rules)) == expected
+
+
+@pytest.mark.parametrize(
+    ("preset", "spec", "tags", "expected"),
+    [
+        ("jax", "2xh100", "multiaccelerator", (2, 0.25)),
+        ("jax", "1xh100", "multiaccelerator", Cause.HARDWARE),
+        ("jax", "", "jax_test_gpu", Cause.HARDWARE),
+        ("xla", "2xh100", "gpu requires-gpu-sm80-only", (1, 0.25)),
+        ("xla", "2xh100", "", Cause.CHOICE),
+        ("xla", "2xh100", "gpu no_oss", Cause.CHOICE),
+        ("xla", "2xh100", "gpu rocm-only", Cause.CHOICE),
+    ],
+)
+def test_what_becomes_of_it_under_a_preset(plan, preset, spec, tags, expected):
+    assert fate(plan(spec, [target(tags=tags)], preset=preset)) == expected
+
+
+@pytest.mark.parametrize(
+    ("tags", "expected"),
+    [
+        ("gpu", (1, 0.25)),
+        ("multi_gpu", Cause.FAULT),
+        ("requires-gpu-sm100", Cause.FAULT),  # a lost device cannot say that it is not one
+        ("requires-gpu-nvidia:4", Cause.HARDWARE),
+        ("requires-gpu-amd", Cause.HARDWARE),
+    ],
+)
+def test_a_faulty_device_is_blamed_only_for_what_it_might_have_run(
+    plan, machine, monkeypatch, tags, expected
+):
+    machine.nvidia({}, {"no_handle": LOST})
+    monkeypatch.setenv("LD_LIBRARY_PATH", machine.env["LD_LIBRARY_PATH"])
+    assert fate(plan("", [target(tags=tags)])) == expected
+
+
+def test_the_order(plan):
+    tests = [
+        target("widest", "multi_gpu", timeout="short"),
+        target("pair_long", "requires-gpu-nvidia:2"),
+        target("pair_short", "requires-gpu-nvidia:2"),
+        target("eternal", size="small", timeout="eternal"),
+        target("cpu_learned", "no_gpu", timeout="long"),
+        target("learned", timeout="short"),
+        target("large", size="large"),
+        target("more_memory", "accelshard:memory=50%"),
+        target("medium"),
+        target("quick", timeout="eternal"),
+        target("serial", "exclusive multi_gpu"),
+    ]
+    seconds = {"//:pair_long": 9, "//:pair_short": 2, "//:learned": 50, "//:quick": 1}
+    made = plan("4xh100", tests[::-1], seconds=seconds, rules="jobs = 32")
+    assert [step.target for step in made.steps] == tests
+    assert made.leaders()[:5] == [0, 1, 1, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("tags", "jobs", "in_view"),
+    [
+        (["gpu", "gpu"], 64, 8),  # one need leaves no gap to fill
+        (["gpu", "gpu"], 3, 3),
+        (["multi_gpu"], 64, 1),
+        (["gpu", "multi_gpu"], 8, 24),  # the devices keep the running tests to 8
+        (["gpu", "multi_gpu"], 7, 7),
+        (["gpu", "no_gpu"], 12, 12),
+    ],
+)
+def test_how_many_tests_bazel_starts_at_once(plan, tags, jobs, in_view):
+    tests = [target(f"t{n}", each) for n, each in enumerate(tags)]
+    assert plan("2xh100", tests, rules=f"jobs = {jobs}").in_view == in_view
+
+
+def test_other_targets_are_built_unless_something_speaks_against_it(plan):
+    others = [target(tag, tag) for tag in ("gpu", "multi_gpu", "rocm-only", "no_oss", "gone")]
+    rules = "tags = ['mine', '-no_oss']\nexclude = {targets = '//:gone', reason = 'r'}"
+    assert plan("2xh100", [], others=others, rules=rules).built == ["//:gpu", "//:multi_gpu"]
