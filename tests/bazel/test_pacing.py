@@ -17,12 +17,12 @@ def meeting(machine, count):
 
 
 def test_whole_devices_go_first_and_then_the_longest(workspace, machine):
+    most = 'gpus = 2, memory = "60%"'  # so no two tests run together
     workspace.build_file(
-        """MOST = dict(gpus = 2, memory = "60%")  # so no two tests run together
-        gpu_test("a_small", size = "small", **MOST)
-        gpu_test("b_learned", size = "small", **MOST)
-        gpu_test("c_large", size = "large", **MOST)
-        gpu_test("d_eternal", size = "small", timeout = "eternal", **MOST)
+        f"""gpu_test("a_small", size = "small", {most})
+        gpu_test("b_learned", size = "small", {most})
+        gpu_test("c_large", size = "large", {most})
+        gpu_test("d_eternal", size = "small", timeout = "eternal", {most})
         gpu_test("e_one", size = "large", exclusive = True)
         test("f_all", size = "small", tags = ["multi_gpu"])"""
     )
