@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from accelshard.bazel import accounts, cache_key, flags, handover
@@ -30,7 +31,9 @@ def run_suite(host: Host, arguments: list[str], environ: dict[str, str], folder:
     audit = Audit(client, request, host, selection)
     audit.report_unmatched()
 
-    estimates = Path(settings.estimates or store.default_path(request.workspace))
+    estimates = Path(
+        os.path.expanduser(settings.estimates) or store.default_path(request.workspace)
+    )
     rules = audit.rules_with_suites_expanded()
     plan = make_plan(host, rules, selection, store.Estimates.load(estimates), _users_jobs(request))
     accounts.announce(plan)

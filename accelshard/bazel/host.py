@@ -39,7 +39,8 @@ class Host:
     def __init__(self, choices: Choices, environ: dict[str, str]) -> None:
         self.choices = choices
         self.rules = project_rules()
-        encode_rules(self.rules)  # refuse oversized rules before anything is printed
+        # Refuse oversized rules before anything is printed. Needs travel only in a bazelrc.
+        encode_rules(self.rules.replace(needs=()))
         self.preset = PRESETS[choices.preset] if choices.preset else Preset()
         self.tags = [*self.rules.tags, *parse_tags(list(choices.tags), "--tags")]
         self.settings = read_settings(choices.settings, environ, self.rules)

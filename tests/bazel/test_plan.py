@@ -144,6 +144,12 @@ def test_how_many_tests_bazel_starts_at_once(plan, tags, jobs, in_view):
     assert plan("2xh100", tests, rules=f"jobs = {jobs}").in_view == in_view
 
 
+def test_needs_may_outgrow_what_a_variable_holds(plan):
+    needs = (f"{{targets = '//:{'long_name_' * 10}{n}', gpus = 2}}" for n in range(1000))
+    made = plan("2xh100", [target("long_name_" * 10 + "999")], rules=f"need = [{','.join(needs)}]")
+    assert fate(made) == (2, 0.25)
+
+
 def test_other_targets_are_built_unless_something_speaks_against_it(plan):
     others = [target(tag, tag) for tag in ("gpu", "multi_gpu", "rocm-only", "no_oss", "gone")]
     rules = "tags = ['mine', '-no_oss']\nexclude = {targets = '//:gone', reason = 'r'}"
