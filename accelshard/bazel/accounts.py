@@ -6,6 +6,7 @@ from collections import Counter
 
 from accelshard.bazel.fit import Cause
 from accelshard.bazel.plan import Plan
+from accelshard.devices.device import Device
 from accelshard.errors import counted, say
 from accelshard.estimates.outcome import Outcome
 
@@ -20,7 +21,10 @@ def some(labels: list[str]) -> str:
     return " ".join(labels[:_LISTED]) + more
 
 
-def announce(plan: Plan) -> None:
+def announce(plan: Plan, devices: list[Device], bazels_jobs: str) -> None:
+    for device in devices:
+        if device.faulty:
+            say(f"warning: {device.title} is faulty, and no test will get it: {device.reason}")
     for why, labels in plan.left_out.items():
         say(f"left out {some(labels)}: {why.reason}")
     if plan.not_built:
@@ -28,6 +32,8 @@ def announce(plan: Plan) -> None:
     if plan.steps:
         at_once = min(plan.jobs, plan.in_view)
         say(f"running {counted(len(plan.steps), 'test')}, at most {at_once} at a time")
+        if bazels_jobs.isdecimal() and int(bazels_jobs) < min(at_once, len(plan.steps)):
+            say(f"your --jobs lowers that to {bazels_jobs}")
 
 
 class Accounts:

@@ -68,7 +68,7 @@ class Audit:
         """Each target's kind, by its label."""
         answer = self._client.query(self._request, expression, ["--output=label_kind"])
         lines = answer.stdout.decode(errors="replace").splitlines()
-        rows = [line.partition(" @@") for line in lines]
+        rows = [line.partition(" @") for line in lines]
         return {label_from_bazel(label): kind.removesuffix(" rule") for kind, _, label in rows}
 
 

@@ -20,6 +20,8 @@ _EVENTS = "build_event_json_file"
 _REPORTS = (_EVENTS, "build_event_binary_file", "build_event_text_file", "profile")
 _EXECUTION_LOGS = tuple(f"execution_log_{kind}_file" for kind in ("binary", "compact", "json"))
 _CONFIG = "accelshard_own"
+# Bazel has expanded the first two already, and the last could hide the answer.
+_NOT_FOR_QUERIES = ("--config=", "--flag_alias=", "--ui_event_filters=")
 
 Answer = subprocess.CompletedProcess[bytes]
 
@@ -78,7 +80,8 @@ class Client:
         file = self._folder / "query"
         file.write_bytes(os.fsencode(expression))
         words = ["query", *_loading_options(request), *self._unreported(), *output]
-        words += ["--keep_going", "--consistent_labels", f"--query_file={file}"]
+        words += ["--keep_going", "--consistent_labels", "--ui_event_filters=+stdout"]
+        words.append(f"--query_file={file}")
         answer = self._call([*self._querier, *words])
         if answer.returncode == BAD_COMMAND_LINE and os.access(request.binary, os.X_OK):
             # A launcher may append flags that only `test` knows.
@@ -150,7 +153,7 @@ class Client:
 
 def _loading_options(request: Events) -> list[str]:
     """With other options than the test's, a query would fetch and load again, and differently."""
-    options = [word for word in request.options if not word.startswith("--config=")]
+    options = [word for word in request.options if not word.startswith(_NOT_FOR_QUERIES)]
     variables = []
     # Before Bazel 9, repository rules see --action_env, which a query does not take.
     is_recent = not 0 < request.major_version < 9

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from itertools import pairwise
 from pathlib import Path
 
 from accelshard.bazel import accounts, cache_key, flags, handover
 from accelshard.bazel.audit import Audit
+from accelshard.bazel.bazelrc import JOBS_CONFIG
 from accelshard.bazel.client import BUILD_FAILED, NO_TESTS, Client
 from accelshard.bazel.events import Events
 from accelshard.bazel.host import Host
@@ -36,7 +38,7 @@ def run_suite(host: Host, arguments: list[str], environ: dict[str, str], folder:
     )
     rules = audit.rules_with_suites_expanded()
     plan = make_plan(host, rules, selection, store.Estimates.load(estimates), _users_jobs(request))
-    accounts.announce(plan)
+    accounts.announce(plan, host.found, _bazels_jobs(request))
 
     wrapping = _wrapping_flags(host, request)
     added = [*wrapping, *_pacing_flags(host, plan, request)]
@@ -49,9 +51,9 @@ def run_suite(host: Host, arguments: list[str], environ: dict[str, str], folder:
         store.learn(estimates, outcomes)
 
     books = accounts.Accounts(request.targets, plan, events.results, outcomes)
-    books.show_times(only_failures=request.value("test_summary") in ("terse", "none"))
+    books.show_times(only_failures=request.value("test_summary").lower() in ("terse", "none"))
     objections = books.objections(require_all=settings.require_all)
-    if not status and (missing := books.unaccounted_for()):
+    if status in (0, NO_TESTS) and (missing := books.unaccounted_for()):
         objections.append(f"Bazel reported no pass for {accounts.some(missing)}")
     if not status and events.is_complete:
         objections += _overridden(wrapping, events)
@@ -74,6 +76,15 @@ def _users_jobs(request: Events) -> int:
     return int(limit) if limit.isdecimal() else 0
 
 
+def _bazels_jobs(request: Events) -> str:
+    """The user's own --jobs. A generated bazelrc's default is meant for its configs."""
+    stated = ""
+    for before, word in pairwise(["", *request.options]):
+        if word.startswith("--jobs=") and not before.endswith(JOBS_CONFIG):
+            stated = word.removeprefix("--jobs=")
+    return stated
+
+
 def _wrapping_flags(host: Host, request: Events) -> list[str]:
     """These are in the cache key, so none may depend on the plan."""
     users_variables = {entry.partition("=")[0] for entry in request.values("test_env")}
@@ -94,7 +105,7 @@ def _pacing_flags(host: Host, plan: Plan, request: Events) -> list[str]:
         added.append(f"--local_test_jobs={plan.in_view}")
     else:
         added += flags.job_flags(plan.in_view)
-    if not request.value("jobs"):
+    if not _bazels_jobs(request):
         added.append(f"--jobs={max(plan.in_view, cores(host.settings.pool.sysroot))}")
     return added
 

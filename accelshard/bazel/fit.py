@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from accelshard.bazel import filters
@@ -29,6 +29,7 @@ class Cause(Enum):
 class LeftOut:
     cause: Cause
     reason: str
+    devices: tuple[Device, ...] = field(default=(), compare=False)  # what it would get, if known
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +67,9 @@ class Judge:
             return verdict
         faulty = [device for device in host.found if device.faulty]
         mended = [_mended(device, tags, stated) for device in faulty]
-        if faulty and isinstance(self._fit_on(host.devices + mended, tags, stated), Fit):
+        if faulty and isinstance(fit := self._fit_on(host.devices + mended, tags, stated), Fit):
             faults = "; ".join(f"{device.title} is faulty: {device.reason}" for device in faulty)
-            return LeftOut(Cause.FAULT, faults)
+            return LeftOut(Cause.FAULT, faults, fit.devices)
         if not host.devices:
             return LeftOut(Cause.HARDWARE, f"this host has no GPU{left_out(UNSTATED, host.found)}")
         return verdict

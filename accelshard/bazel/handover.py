@@ -76,7 +76,7 @@ def _encode(plan: Plan, request: Events, run: str) -> bytes:
         step.target.label: plan_file.Assignment(
             rules=step.fit.rules,
             slots_per_device=step.fit.slots_per_device,
-            timeout=limits[step.target.timeout],
+            timeout=limits.get(step.target.timeout, 0),  # Bazel will refuse any other word
             rank=rank,
             leaders=leaders,
             milliseconds={shard: round(1000 * each) for shard, each in step.seconds.items()},

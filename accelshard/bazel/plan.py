@@ -93,9 +93,9 @@ def make_plan(
     for test in sorted(selection.tests, key=lambda test: test.label):
         stated = need_from(tuple(needs.get(test.label, ())))
         verdict = after_filters(test.tags, fit(tuple(filter(matters, test.tags)), stated))
-        if isinstance(verdict, Fit):
+        if isinstance(verdict, Fit) or verdict.cause is Cause.FAULT:
             verdict = exclusion(test.label, list(verdict.devices)) or verdict
-        elif verdict.cause is not Cause.CHOICE:
+        elif verdict.cause is Cause.HARDWARE:
             verdict = exclusion(test.label, host.devices) or verdict
         if isinstance(verdict, Fit):
             steps.append(Step(test, verdict, estimates.seconds(test.label, archs_of(verdict))))

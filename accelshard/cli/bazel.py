@@ -14,10 +14,17 @@ from accelshard.run import launch
 
 class _PassThrough(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        args = _with_test_args_joined(args)
         # click would swallow Bazel's `--`, which negative patterns need.
         end = args.index("--") if "--" in args else len(args)
         ctx.meta["tail"] = args[end:]
         return super().parse_args(ctx, args[:end])
+
+
+def _with_test_args_joined(args: list[str]) -> list[str]:
+    """Alone, a test's argument could pass for one of our options, a pattern or the `--`."""
+    words = iter(args)
+    return [f"{word}={next(words, '')}" if word == "--test_arg" else word for word in words]
 
 
 @click.command(

@@ -32,6 +32,7 @@ def test_a_label_may_be_other_than_ascii(workspace, machine):
     ("added", "words"),
     [
         ("--test_tag_filters=-multi_gpu", "no pass for //:two"),
+        ("--test_tag_filters=nothing", "no pass for //:one"),
         ("--run_under=env", "the launcher replaced --run_under"),
     ],
 )
@@ -60,7 +61,7 @@ def test_a_test_that_a_faulty_device_keeps_from_running_fails_the_run(workspace,
     outcome = workspace.drive(*options, "//...")
     assert (outcome.status, "one" in outcome.named("PASSED")) == (125, True), outcome.output
     assert "error: //:two could not run: nvidia:1 is faulty" in outcome.output
-    workspace.drives(*options, "//:one")
+    assert "warning: nvidia:1 is faulty" in workspace.drives(*options, "//:one").output
 
 
 @on_one_version

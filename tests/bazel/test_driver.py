@@ -281,6 +281,53 @@ def test_a_launcher_may_append_flags_and_startup_options_are_kept(workspace, mac
     assert (result.returncode, Outcome(result).named("PASSED")) == (0, {"a", "b"}), result.stderr
 
 
+@pytest.mark.parametrize(
+    ("rc", "arguments"),
+    [
+        ("build --flag_alias=mine=//:setting", "--mine=b"),
+        ("", "--//:setting=b --color=yes --announce_rc"),
+        ("common --ui_event_filters=-info,-stdout,-stderr", "--test_summary=NONE"),
+        ("query --output=package --noimplicit_deps", "--ui_event_filters=error"),
+        ("", "--test_arg --help --test_arg //:t --test_arg -- --test_arg --tags"),
+    ],
+)
+def test_no_flag_of_the_users_upsets_the_questions_to_bazel(workspace, machine, rc, arguments):
+    machine.write(
+        "setting.bzl", "text = rule(lambda _: [], build_setting = config.string(flag = True))"
+    )
+    workspace.build_file(
+        """load(":setting.bzl", "text")
+        text(name = "setting", build_setting_default = "a")
+        test("t", tags = ["multi_gpu"])"""
+    )
+    machine.simulate("2xh100").write(".bazelrc", rc)
+    workspace.drives("//:t", *arguments.split())
+    assert [len(run["devices"]) for run in machine.runs()] == [2]
+
+
+def test_suites_and_rules_work_without_bzlmod(workspace, machine, bazel_version):
+    if bazel_version.startswith("9"):
+        pytest.skip("Bazel 9 has no WORKSPACE")
+    workspace.build_file(f'{MIXED}\ntest_suite(name = "suite", tests = ["a"])')
+    machine.simulate("2xh100").write(".bazelrc", "common --config=without_bzlmod")
+    machine.write(
+        "accelshard.toml",
+        "need = {targets = '//:c', gpus = 2}\nexclude = {targets = '//:suite', reason = 'r'}",
+    )
+    outcome = workspace.drives("//:a", "//:b")
+    assert (outcome.named("PASSED"), "matches no" in outcome.output) == ({"b"}, False)
+    assert workspace.mask("b") == "0,1"
+
+
+@pytest.mark.parametrize("mistake", ['timeout = "medium"', 'size = "huge"'])
+def test_a_mistyped_size_or_timeout_is_left_to_bazel(workspace, machine, mistake):
+    workspace.build_file(f'test("t", {mistake})')
+    machine.simulate("1xh100")
+    outcome = workspace.drive("-k", "//...")
+    assert (outcome.status, "is not a valid timeout" in outcome.output) == (1, True)
+    assert outcome.output.endswith("accelshard: 1 test: 1 not run\n")
+
+
 def test_a_generated_config_may_select_for_the_one_command(workspace, machine):
     workspace.copy_example()
     machine.simulate("2xmi210")

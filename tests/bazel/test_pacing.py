@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from support import sysfs
 from support.bazel import on_one_version
 from support.machine import PATIENCE, eventually
 
@@ -78,6 +79,15 @@ def test_jaxs_multi_gpu_tests_run_eight_at_a_time(workspace, machine, configurat
     assert "leased 1/8 of nvidia:0, nvidia:1" in workspace.log("t0")
 
 
+def test_the_default_jobs_of_a_generated_file_cap_nothing(workspace, machine):
+    workspace.build_file('[test("t%d" % n) for n in range(5)]', meeting(machine, 5))
+    sysfs.put(machine.sysroot / "sys/fs/cgroup/cpu.max", "100000 100000")
+    machine.simulate("1xh100").write("accelshard.toml", "jobs = 3")
+    workspace.generate()
+    workspace.drives("--local_test_jobs=5", "--test_timeout=60", "//...")
+    assert "your --jobs lowers that to 2" in workspace.drives("--jobs=2", "//...").output
+
+
 def test_a_test_tagged_exclusive_gets_a_whole_device(workspace, machine):
     workspace.build_file('test("alone", tags = ["gpu", "exclusive"])\ntest("other")')
     machine.simulate("2xh100")
@@ -86,22 +96,22 @@ def test_a_test_tagged_exclusive_gets_a_whole_device(workspace, machine):
 
 
 def test_waiting_spends_no_timeout_and_is_not_learned(workspace, machine):
-    workspace.build_file('test("t", shard_count = 2)', "touch $TEST_SHARD_STATUS_FILE; env")
+    workspace.build_file('test("sharded", shard_count = 2)', "touch $TEST_SHARD_STATUS_FILE; env")
     holder = machine.simulate("1xh100").hold("--exclusive")
-    driver = machine.start("bazel", "test", "--test_timeout=3", "//:t")
+    driver = machine.start("bazel", "test", "--test_timeout=3", "//:sharded")
     eventually(lambda: len(waiting := machine.status()["waiting"]) == 2 and waiting)
     machine.run("exec", "--wait=4", "--", "true")  # so the tests have waited past their timeout
     holder.release()
     errors = driver.communicate(timeout=PATIENCE)[1].decode()
     assert driver.returncode == 0, errors
-    assert "\nTEST_TIMEOUT=3\n" in workspace.log("t")
-    ran, waited = re.search(r"PASSED //:t in (\S+) s.*waited (\S+) s", errors).groups()
+    assert "\nTEST_TIMEOUT=3\n" in workspace.log("sharded")
+    ran, waited = re.search(r"PASSED //:sharded in (\S+) s.*waited (\S+) s", errors).groups()
     assert float(ran) < 3 < float(waited)
     [file] = machine.folder.glob("cache/accelshard/estimates/*")
     learned = json.loads(file.read_text())["estimates"]
     assert {(each["test"], each["shard"], each["arch"]) for each in learned} == {
-        ("//:t", "0/2", "sm90"),
-        ("//:t", "1/2", "sm90"),
+        ("//:sharded", "0/2", "sm90"),
+        ("//:sharded", "1/2", "sm90"),
     }
     assert all(each["seconds"] < 3 for each in learned)
 

@@ -9,7 +9,7 @@ from accelshard.bazel.survey import Selection, Target
 from accelshard.estimates.store import Estimates
 from accelshard.needs.need import WHOLE
 
-from support.stand_ins import LOST
+from support.stand_ins import L4, LOST
 
 
 @pytest.fixture
@@ -24,6 +24,12 @@ def plan(machine, monkeypatch):
         return make_plan(host, host.rules_for_tests, selection, Estimates(entries))
 
     return plan
+
+
+@pytest.fixture
+def nvidia(machine, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(machine.driver))  # for discovery's child
+    return machine.nvidia
 
 
 def target(name="t", tags="", **fields):
@@ -100,12 +106,18 @@ def test_what_becomes_of_it_under_a_preset(plan, preset, spec, tags, expected):
         ("requires-gpu-amd", Cause.HARDWARE),
     ],
 )
-def test_a_faulty_device_is_blamed_only_for_what_it_might_have_run(
-    plan, machine, monkeypatch, tags, expected
-):
-    machine.nvidia({}, {"no_handle": LOST})
-    monkeypatch.setenv("LD_LIBRARY_PATH", machine.env["LD_LIBRARY_PATH"])
+def test_a_faulty_device_is_blamed_only_for_what_it_might_have_run(plan, nvidia, tags, expected):
+    nvidia({}, {"no_handle": LOST})
     assert fate(plan("", [target(tags=tags)])) == expected
+
+
+@pytest.mark.parametrize(
+    ("when", "expected"), [("arch = 'sm89'", Cause.FAULT), ("vendor = 'nvidia'", Cause.CHOICE)]
+)
+def test_an_exclusion_for_another_device_hides_no_fault(plan, nvidia, when, expected):
+    nvidia(L4, {"remap_failed": 1})
+    rules = f"exclude = {{targets = '//:t', when.{when}, reason = 'r'}}"
+    assert fate(plan("", [target(tags="requires-gpu-sm90")], rules=rules)) == expected
 
 
 def test_the_order(plan):
