@@ -42,13 +42,16 @@ def four_of_many(machine, workspace):
     workspace.build_file(f'[test("t%d" % n, tags = {tags}) for n in range(16000)]')
     by_tag = "--test_tag_filters=chosen"
     plain_command = [workspace.launcher, "test", by_tag, "//..."]
-    plain = repeated(machine, *plain_command)  # it keeps all 16,000 built
     leanest = repeated(machine, *plain_command, "--build_tests_only")
+    ours = {
+        option: repeated(machine, ACCELSHARD, "bazel", "test", option, "//...")
+        for option in (by_tag, "--tags=chosen")
+    }
+    plain = repeated(machine, *plain_command)  # last: building all 16,000 slows every later run
     row("  4 of 16,000, plain", f"{plain:.2f} s; {leanest:.2f} s with --build_tests_only")
-    for option in (by_tag, "--tags=chosen"):
-        ours = repeated(machine, ACCELSHARD, "bazel", "test", option, "//...")
-        result = f"{ours:.2f} s: {ours / plain:.2f} x and {ours / leanest:.1f} x those"
-        row(f"  4 of 16,000, {option}", result, "<= 3 x plain", ours <= 3 * plain)
+    for option, took in ours.items():
+        result = f"{took:.2f} s: {took / plain:.2f} x and {took / leanest:.1f} x those"
+        row(f"  4 of 16,000, {option}", result, "<= 3 x plain", took <= 3 * plain)
 
 
 def planning(machine):
