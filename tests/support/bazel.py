@@ -43,6 +43,10 @@ class Workspace:
         self.path = machine.cwd = path
         self.machine = machine
         path.mkdir(exist_ok=True)
+        # Bazel keeps the shards' logs of an earlier test's target that had the same name.
+        for earlier in ("test.log", "test.xml"):
+            for file in list((path / "bazel-testlogs").rglob(earlier)):
+                file.unlink()
         for entry in path.iterdir():  # the folder itself is the server's working directory
             shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
         machine.env["PATH"] = f"{launcher.parent}:{machine.env['PATH']}"
