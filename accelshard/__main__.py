@@ -12,7 +12,7 @@ def main() -> None:
     _drop_borrowed_import_paths()
     import signal
 
-    from accelshard.errors import Error, say
+    from accelshard.errors import FAILED, Error, say
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing to tidy, so no traceback
@@ -32,6 +32,13 @@ def main() -> None:
     except Error as error:
         say(str(error))
         sys.exit(error.status)
+    except OSError as error:
+        import errno
+
+        if error.errno not in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENOSPC):
+            raise
+        say(f"{error.strerror}; raise the limits on processes, files and memory, or free some disk")
+        sys.exit(FAILED)
 
 
 def _command_without_options(arguments: list[str]) -> list[str]:

@@ -37,10 +37,22 @@ def outcome(status: int) -> str:
     return "passed" if not status else f"exit {status}" if status > 0 else f"signal {-status}"
 
 
+def write_whole(descriptor: int, data: bytes) -> None:
+    """Some CI runners leave a pipe non-blocking."""
+    unwritten = memoryview(data)
+    while unwritten:
+        try:
+            unwritten = unwritten[os.write(descriptor, unwritten) :]
+        except BlockingIOError:
+            import select
+
+            select.select([], [descriptor], [])
+
+
 def say(message: str) -> None:
     # With stderr closed at start, descriptor 2 is one of our own files.
     if sys.__stderr__ is not None:
         try:
-            os.write(2, f"accelshard: {printable(message)}\n".encode())
+            write_whole(2, f"accelshard: {printable(message)}\n".encode())
         except OSError:
             pass  # a reader that went away must not fail the test

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,7 +41,8 @@ def workspace_root() -> Path | None:
 
 
 def read_flags(root: Path) -> list[Flag]:
-    files = [Path("/etc/bazel.bazelrc"), root / ".bazelrc", Path.home() / ".bazelrc"]
+    users = Path(os.path.expanduser("~/.bazelrc"))  # a user may have no home
+    files = [Path("/etc/bazel.bazelrc"), root / ".bazelrc", users]
     seen: set[Path] = set()
     return [flag for file in files for flag in _flags(file, root, seen)]
 

@@ -8,6 +8,7 @@ import sys
 import click
 
 from accelshard import __version__
+from accelshard.cli.output import guard_streams
 from accelshard.errors import Error
 
 _COMMANDS = "exec devices status doctor tags exclusions bazelrc bazel report merge-durations"
@@ -52,6 +53,7 @@ def accelshard() -> None:
 
 
 def main(arguments: list[str]) -> None:
+    guard_streams()
     misplaced = []
     if arguments and arguments[0].startswith("-") and arguments[0] not in _OWN_OPTIONS:
         arguments = ["exec", *arguments]
