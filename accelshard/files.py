@@ -24,7 +24,7 @@ def rewrite(path: Path, produce: Callable[[], bytes]) -> None:
 
     file = Path(os.path.realpath(path))
     try:
-        if _is_stream(path) or (file.exists() and not os.access(file.parent, os.W_OK)):
+        if is_stream(path) or (file.exists() and not os.access(file.parent, os.W_OK)):
             path.write_bytes(produce())
             return
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +51,7 @@ def copy(source: str, destination: str) -> None:
     rewrite(Path(destination), Path(source).read_bytes)
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """A pipe, a device, or an open descriptor, which may well lead to a file."""
     is_descriptor = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
     return is_descriptor or (path.exists() and not path.is_file())

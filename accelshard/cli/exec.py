@@ -53,10 +53,10 @@ def command(
     environ = launch.original_environment()
     test = (list(words), read_settings(options.given(values), environ), environ)
     if shards is not None:
-        from accelshard.cli.shard_output import follow
+        from accelshard.cli.shard_output import ShardOutput
         from accelshard.run.sharded import read_total, run_all
 
-        status = run_all(*test, parse(read_total, shards, "--shards"), junit_xml, follow)
+        status = run_all(*test, parse(read_total, shards, "--shards"), junit_xml, ShardOutput)
     elif shard is not None:
         from accelshard.run.sharded import read_position, run_one
 

@@ -2,57 +2,146 @@
 
 from __future__ import annotations
 
-import shutil
+import os
+import select
 import sys
+import time
 from contextlib import suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from accelshard.cli.display import duration
-from accelshard.errors import counted, say
-from accelshard.run.shards import Shard, ShardedRun
+from accelshard.cli.output import CLOSED, unwritable
+from accelshard.errors import Error, counted, say
+from accelshard.run.shards import Shard
+from accelshard.run.siblings import Siblings
+
+_TICK = 0.25
+_PATIENCE_AFTER_CANCEL = 5  # seconds for a reader that has stalled
+_MOST_NAMED = 5
 
 
-def follow(run: ShardedRun) -> None:
-    terminal = Console(stderr=True)
-    progress = Progress(
-        "{task.description}",
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        console=terminal,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-        disable=not terminal.is_terminal,
-    )
-    task = progress.add_task("accelshard: shards", total=len(run.shards))
-    say(f"running {counted(len(run.shards), 'shard')}")
-    failed = []
-    progress.start()
-    for shard in run.finished():
-        if not progress.disable:
-            progress.stop()  # the bar would be drawn into the shard's output
-        if shard.problem:
-            failed.append(shard)
-            say(f"{shard} failed after {duration(shard.seconds)}; its output comes last")
+class ShardOutput:
+    def __init__(self, siblings: Siblings) -> None:
+        self.failure: Error | None = None
+        self._siblings = siblings
+        self._bytes_shown: dict[int, int] = {}
+        self._failed: list[Shard] = []  # and not yet shown
+        self._is_readable = True
+        self._is_following = True
+        self._bar = _Bar(siblings.shards) if os.isatty(2) else None
+
+    def follow(self) -> None:
+        siblings = self._siblings
+        say(f"running {counted(len(siblings.shards), 'shard')}")
+        has_seen_cancel = False
+        while siblings.is_running or siblings.ended:
+            if not siblings.ended:
+                if self._bar:
+                    self._bar.draw()
+                siblings.attend(_TICK)
+            if siblings.ended:
+                self._take(siblings.ended.popleft())
+            if siblings.cancelled_by:  # SIGKILL may come next
+                self._show_failed()
+                for shard in () if has_seen_cancel else siblings.shards:
+                    if shard.status is None and shard.file("started").exists():
+                        self._show(shard, "was running at the cancel")
+                has_seen_cancel = True
+        self._show_failed()
+        self._is_following = False
+
+    def conclude(self) -> None:
+        shards = self._siblings.shards
+        stopped = sum(shard.was_stopped for shard in shards)
+        passed = sum(not shard.problem for shard in shards)
+        tally = f"{passed} passed, {len(shards) - passed - stopped} failed"
+        say(f"{counted(len(shards), 'shard')}: {tally}" + f", {stopped} stopped" * bool(stopped))
+
+    def _take(self, shard: Shard) -> None:
+        if self._bar:
+            self._bar.hide()
+        if shard.was_stopped:
+            if shard.file("started").exists():
+                self._show(shard, "was stopped")
+        elif shard.problem:
+            self._failed.append(shard)
+            if self._siblings.is_running and not self._siblings.cancelled_by:
+                say(f"{shard} failed after {duration(shard.seconds)}; its output comes last")
         else:
-            _show(shard, f"passed in {duration(shard.seconds)}")
-        progress.update(task, advance=1, description=f"accelshard: shards, {len(failed)} failed")
-        progress.start()
-    if not progress.disable:
-        progress.stop()
-    for shard in failed:
-        _show(shard, f"failed ({shard.problem})")
-    passed = len(run.shards) - len(failed)
-    say(f"{counted(len(run.shards), 'shard')}: {passed} passed, {len(failed)} failed")
+            self._show(shard, f"passed in {duration(shard.seconds)}")
+
+    def _show_failed(self) -> None:
+        while self._failed:
+            shard = self._failed.pop(0)
+            self._show(shard, f"failed ({shard.problem})")
+            for session in shard.sessions:
+                if session.running:
+                    cases = ", ".join(sorted(session.running)[:_MOST_NAMED])
+                    left = len(session.unfinished - session.running)
+                    say(f"{shard} ended in {cases}; {counted(left, 'case')} did not start")
+
+    def _show(self, shard: Shard, outcome: str) -> None:
+        """As much of its output as has not been shown."""
+        if self._bar:
+            self._bar.hide()
+        if self._wait_for_room(2):
+            say(f"{shard} {outcome}:")
+        with suppress(FileNotFoundError), shard.file("log").open("rb") as log:
+            log.seek(self._bytes_shown.get(shard.index, 0))
+            end = shard.file("log").stat().st_size  # a running shard may never stop writing
+            while self._is_readable and log.tell() < end and (chunk := log.read(1 << 16)):
+                self.write(chunk)
+            self._bytes_shown[shard.index] = log.tell()
+
+    def write(self, output: bytes) -> None:
+        try:
+            while output and self._is_readable and self._wait_for_room(1):
+                if sys.__stdout__ is None:
+                    raise CLOSED
+                with suppress(BlockingIOError):
+                    output = output[os.write(1, output[: select.PIPE_BUF]) :]
+        except BrokenPipeError:
+            self._is_readable = False  # the reader chose to leave, and the shards go on
+        except OSError as error:
+            self._is_readable, self.failure = False, unwritable(error)
+
+    def _wait_for_room(self, stream: int) -> bool:
+        """Signals and ends are attended to meanwhile, so that a slow reader delays nothing else."""
+        began = time.monotonic()
+        while not select.select([], [stream], [], _TICK)[1]:
+            if self._is_following:
+                self._siblings.attend(0)
+            if self._siblings.cancelled_by and time.monotonic() > began + _PATIENCE_AFTER_CANCEL:
+                self._is_readable = False
+                return False
+        return True
 
 
-def _show(shard: Shard, outcome: str) -> None:
-    say(f"{shard} {outcome}:")
-    # It may have been stopped before it began; and with no reader, the other shards still run.
-    with suppress(FileNotFoundError, BrokenPipeError), shard.file("log").open("rb") as log:
-        if sys.stdout:
-            shutil.copyfileobj(log, sys.stdout.buffer)
-            sys.stdout.flush()
+class _Bar:
+    def __init__(self, shards: list[Shard]) -> None:
+        self._shards = shards
+        self._progress = Progress(
+            "{task.description}",
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            console=Console(stderr=True),
+            auto_refresh=False,  # which would take a thread
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._progress.add_task("", total=len(shards))
+
+    def draw(self) -> None:
+        ended = [shard for shard in self._shards if shard.status is not None]
+        description = f"accelshard: shards, {sum(bool(s.status) for s in ended)} failed"
+        self._progress.update(self._task, completed=len(ended), description=description)
+        self._progress.start()
+        self._progress.refresh()
+
+    def hide(self) -> None:
+        if self._progress.live.is_started:
+            self._progress.stop()

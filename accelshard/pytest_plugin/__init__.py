@@ -33,6 +33,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="PATH",
         help="the durations file (default: .accelshard-durations.json)",
     )
+    group.addoption(
+        "--accelshard-shard-by",
+        type=lambda text: text.strip().lower(),
+        choices=("auto", "file", "class", "case"),
+        default="auto",
+        help="what a shard keeps together (default: auto, whole files where balance allows)",
+    )
 
 
 def _is_outermost() -> bool:
@@ -52,6 +59,11 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
         with reported():
             lease_for_session(early_config)
+    if _LEASE_VARIABLE in os.environ and _is_outermost():
+        from accelshard.pytest_plugin.session import begin
+
+        with reported():
+            begin(early_config)
     yield
 
 

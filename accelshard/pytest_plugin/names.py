@@ -1,14 +1,56 @@
 """The names by which filters and exclusions know a pytest case."""
 
+from __future__ import annotations
+
+import os
+from functools import cache, cached_property
+from pathlib import Path
+
 import pytest
 
-from accelshard.rules.globs import glob_matches
+from accelshard.rules.index import NameIndex
+from accelshard.rules.rules import is_node_id
 
 
-def is_named(item: pytest.Item, globs: list[str] | tuple[str, ...]) -> bool:
-    """Whether a glob matches Class.method, with or without its module and its parameters."""
-    owners = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-    functions = {item.name, getattr(item, "originalname", item.name)}
-    names = [".".join([*owners, function]) for function in functions]
-    names += [f"{item.path.stem}.{name}" for name in names]
-    return any(glob_matches(glob, name) for glob in globs for name in names)
+class Names:
+    def __init__(self, items: list[pytest.Item]) -> None:
+        self._items = items
+
+    def matching(self, glob: str) -> list[pytest.Item]:
+        indexes = [] if is_node_id(glob) else [self._by_name]
+        if is_node_id(glob) or glob.endswith(".py"):
+            indexes.append(self._by_node_id)
+        return [
+            item for index in indexes for name in index.named(glob) for item in index.bearers[name]
+        ]
+
+    @cached_property
+    def _by_name(self) -> NameIndex[pytest.Item]:
+        """Class.method, with or without its module and its parameters."""
+        index: NameIndex[pytest.Item] = NameIndex()
+        for item in self._items:
+            owners = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+            for function in {item.name, getattr(item, "originalname", item.name)}:
+                name = ".".join([*owners, function])
+                index.add(name, item)
+                index.add(f"{item.path.stem}.{name}", item)
+        return index
+
+    @cached_property
+    def _by_node_id(self) -> NameIndex[pytest.Item]:
+        """The case's own, and those of its function, classes and file."""
+        index: NameIndex[pytest.Item] = NameIndex()
+        for item in self._items:
+            file, _, rest = item.nodeid.partition("::")
+            steps = rest.partition("[")[0].split("::")
+            ends = {"::".join(["", *steps[:depth]]) for depth in range(len(steps) + 1)}
+            # From pytest's root, or from where it was started, which under Bazel is the workspace.
+            for path in {file, _relative(item.path, item.config.invocation_params.dir)}:
+                for end in {*ends, f"::{rest}"}:
+                    index.add(path + end, item)
+        return index
+
+
+@cache
+def _relative(path: Path, folder: Path) -> str:
+    return os.path.relpath(path, folder)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 from accelshard import files, own_python
-from accelshard.pytest_plugin.names import is_named
+from accelshard.pytest_plugin.names import Names
+from accelshard.pytest_plugin.outputs import is_own
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
+from accelshard.run.reports.journal import Journal
 
 
-def follow(config: pytest.Config, runner: Runner, is_worker: bool) -> list[object]:
+def follow(config: pytest.Config, runner: Runner, journal: Journal | None) -> list[object]:
     """Set pytest's options from Bazel's variables. Gives the plugins that do the rest."""
     parts: list[object] = []
     if runner.fails_fast:
@@ -30,18 +33,46 @@ def follow(config: pytest.Config, runner: Runner, is_worker: bool) -> list[objec
             config.option.keyword = keyword
         else:
             config.option.keyword = f"({keyword}) and ({test_filter})" if keyword else test_filter
-    if is_worker:
-        return parts
-    if (xml := runner.xml_file) and hasattr(config.option, "xmlpath"):
-        users = os.path.expanduser(os.path.expandvars(config.option.xmlpath or ""))
-        config.option.xmlpath = xml
-        if users and os.path.abspath(users) != os.path.abspath(xml):
-            config.add_cleanup(lambda: _copy(Path(xml), config.invocation_params.dir / users))
-    if flag := runner.premature_exit_file:
-        # Bazel fails the test if this is left, as it is when a case calls os._exit(0).
-        Path(flag).touch()
-        config.add_cleanup(lambda: Path(flag).unlink(missing_ok=True))
+    if not hasattr(config, "workerinput"):
+        _direct_xml(config, runner, journal)
+        if runner.premature_exit_file and not journal:  # which would tell the wrapper more
+            _raise_flag(config, Path(runner.premature_exit_file))
     return parts
+
+
+def users_xml(config: pytest.Config, runner: Runner) -> str:
+    """The path of --junitxml, unless that only repeats the runner's."""
+    path = os.path.expanduser(os.path.expandvars(getattr(config.option, "xmlpath", None) or ""))
+    return "" if os.path.abspath(path) == os.path.abspath(runner.xml_file) else path
+
+
+def _direct_xml(config: pytest.Config, runner: Runner, journal: Journal | None) -> None:
+    """In a shard each pytest writes a file of its own, and the wrapper joins them."""
+    users = users_xml(config, runner)
+    if not hasattr(config.option, "xmlpath") or not (runner.xml_file or (users and journal)):
+        return
+    config.option.xmlpath = xml = str(journal.xml_file) if journal else runner.xml_file
+    if journal and runner.xml_file:
+        config.add_cleanup(lambda: _offer_to_script(journal, runner.xml_file))
+    is_merged = runner.has_siblings and not (is_own(users, runner) or files.is_stream(Path(users)))
+    if users and not is_merged:
+        config.add_cleanup(lambda: _copy(Path(xml), config.invocation_params.dir / users))
+
+
+def _offer_to_script(journal: Journal, xml_file: str) -> None:
+    """The script around pytest may go on to read or edit the runner's file."""
+    if journal.xml_file.exists() and not journal.running and not os.path.exists(xml_file):
+        Path(xml_file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(journal.xml_file, xml_file)
+
+
+def _raise_flag(config: pytest.Config, flag: Path) -> None:
+    """The test fails if this file is left, as it is when a case calls os._exit(0)."""
+    signature = os.fsencode(f"{config.invocation_params.dir} {config.invocation_params.args}")
+    # One that an earlier program of the script left stays, unless this is a retry of it.
+    if not flag.exists() or flag.read_bytes() == signature:
+        flag.write_bytes(signature)
+        config.add_cleanup(lambda: flag.unlink(missing_ok=True))
 
 
 def _copy(source: Path, destination: Path) -> None:
@@ -70,14 +101,19 @@ class _Filter:
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> None:
-        deselect(config, items, [self._selects(item) for item in items])
+        selected = self._selected(items)
+        deselect(config, items, [item.nodeid in selected for item in items])
 
-    def _selects(self, item: pytest.Item) -> bool:
+    def _selected(self, items: list[pytest.Item]) -> set[str]:
         if _is_node_id(self._text):
-            return bool(re.search(rf"(^|/|::){re.escape(self._text)}($|::|\[)", item.nodeid))
+            pattern = re.compile(rf"(^|/|::){re.escape(self._text)}($|::|\[)")
+            return {item.nodeid for item in items if pattern.search(item.nodeid)}
+        names = Names(items)
+
+        def matched(globs: str) -> set[str]:
+            each = filter(None, re.split(r":(?![^\[]*\])", globs))
+            return {item.nodeid for glob in each for item in names.matching(glob)}
+
         # A dash or colon inside [parameters] is no operator.
         wanted, *unwanted = re.split(r"-(?![^\[]*\])", self._text, maxsplit=1)
-        positive, negative = (
-            re.split(r":(?![^\[]*\])", t) for t in (wanted or "*", "".join(unwanted))
-        )
-        return is_named(item, positive) and not is_named(item, negative)
+        return matched(wanted or "*") - matched("".join(unwanted))

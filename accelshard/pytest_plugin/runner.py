@@ -2,9 +2,24 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
+import pytest
+
 from accelshard.errors import Error
+from accelshard.run.environment import SHARD_VARIABLE
+from accelshard.run.reports.journal import TOGETHER
+
+_SHARD_VARIABLES = (
+    "TEST_TOTAL_SHARDS",
+    "TEST_SHARD_STATUS_FILE",
+    "GTEST_SHARD_INDEX",
+    "GTEST_TOTAL_SHARDS",
+    "GTEST_SHARD_STATUS_FILE",
+    "XML_OUTPUT_FILE",
+    SHARD_VARIABLE,
+)
 
 
 @dataclass(frozen=True)
@@ -12,28 +27,63 @@ class Runner:
     shard_index: int
     total_shards: int
     status_file: str
+    is_taken: bool  # another framework follows the protocol, and has started this pytest
+    journal_folder: str
+    has_siblings: bool  # which one top process runs, and whose files it merges
     test_filter: str
     fails_fast: bool
     xml_file: str
     premature_exit_file: str
     outputs_folder: str
+    tmpdir: str
 
     @staticmethod
     def of(environ: dict[str, str]) -> Runner:
-        index = environ.get("TEST_SHARD_INDEX", "0")
-        total = environ.get("TEST_TOTAL_SHARDS") or "1"
+        total = environ.get("TEST_TOTAL_SHARDS")
+        index, total = (environ.get("TEST_SHARD_INDEX", "0"), total) if total else ("0", "1")
         if not (index.isdecimal() and total.isdecimal() and int(index) < int(total)):
             raise Error(
                 f"TEST_SHARD_INDEX={index} is not a shard of TEST_TOTAL_SHARDS={total}",
                 "count the shards from 0",
             )
+        status_file = environ.get("TEST_SHARD_STATUS_FILE", "")
+        is_taken = os.path.isfile(status_file) and not os.path.getsize(status_file)  # never by us
+        folder = environ.get(SHARD_VARIABLE, "")
+        folder = folder if os.path.isdir(folder) and not is_taken else ""
         return Runner(
             shard_index=int(index),
             total_shards=int(total),
-            status_file=environ.get("TEST_SHARD_STATUS_FILE", ""),
+            status_file=status_file,
+            is_taken=is_taken,
+            journal_folder=folder,
+            has_siblings=bool(folder) and os.path.exists(os.path.join(folder, TOGETHER)),
             test_filter=environ.get("TESTBRIDGE_TEST_ONLY", "").strip(),
             fails_fast=environ.get("TESTBRIDGE_TEST_RUNNER_FAIL_FAST") == "1",
             xml_file=environ.get("XML_OUTPUT_FILE", ""),
             premature_exit_file=environ.get("TEST_PREMATURE_EXIT_FILE", ""),
             outputs_folder=environ.get("TEST_UNDECLARED_OUTPUTS_DIR", ""),
+            tmpdir=environ.get("TEST_TMPDIR", ""),
         )
+
+    def hide_from_children(self, config: pytest.Config) -> None:
+        """A suite that a case starts would obey these variables too, and drop cases in silence."""
+        patch = pytest.MonkeyPatch()
+        config.add_cleanup(patch.undo)
+        patch.delenv("TEST_PREMATURE_EXIT_FILE", raising=False)  # googletest would remove the file
+        if self.test_filter:
+            patch.delenv("TESTBRIDGE_TEST_ONLY")
+            # The wrapper joins the filter to the exclusions, which do hold for children.
+            selected, _, dropped = os.environ.get("GTEST_FILTER", "").partition("-")
+            if selected == self.test_filter.partition("-")[0] and dropped:
+                patch.setenv("GTEST_FILTER", f"*-{dropped}")
+        if "TEST_TOTAL_SHARDS" in os.environ:
+            for name in _SHARD_VARIABLES:
+                patch.delenv(name, raising=False)
+            self.show_index_to_cases(config)
+
+    def show_index_to_cases(self, config: pytest.Config) -> None:
+        """In os.environ, but not in the environment that a child inherits."""
+        patch = pytest.MonkeyPatch()
+        config.add_cleanup(patch.undo)
+        patch.setenv("TEST_SHARD_INDEX", str(self.shard_index))
+        os.unsetenv("TEST_SHARD_INDEX")

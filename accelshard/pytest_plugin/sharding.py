@@ -1,83 +1,135 @@
-"""Keeping one shard's cases, and recording how long cases take."""
+"""Keeping one shard's cases."""
 
 from __future__ import annotations
 
-import hashlib
-from collections import defaultdict
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from accelshard import own_python
+from accelshard.errors import say
+from accelshard.pytest_plugin import cases
+from accelshard.pytest_plugin.bonds import PartedDependencies
 from accelshard.pytest_plugin.protocol import deselect
-from accelshard.pytest_plugin.reporting import reported
+from accelshard.pytest_plugin.recording import Recording, durations_files
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.run import durations
+from accelshard.run.reports.journal import Journal
 from accelshard.run.shards import Receipt
+from accelshard.run.split import split
 
-
-def _durations_file(config: pytest.Config) -> tuple[Path, Path | None]:
-    """The file to record in, and the one to balance by."""
-    here = config.invocation_params.dir
-    if named := config.option.accelshard_durations:
-        is_new = config.option.accelshard_store_durations and not (here / named).exists()
-        return here / named, None if is_new else here / named
-    names = (durations.FILE_NAME, durations.PYTEST_SPLIT_FILE_NAME)
-    paths = [folder / name for name in names for folder in (config.rootpath, here)]
-    found = next(filter(Path.exists, paths), None)
-    return (found if found in paths[:2] else None) or paths[0], found
+_WORKER_KEY = "accelshard_sharding"
+_STEPWISE_OPTIONS = ("stepwise", "stepwise_skip", "stepwise_reset")
 
 
 class Sharding:
-    def __init__(self, config: pytest.Config, runner: Runner, splitting: bool) -> None:
-        self._config = config
+    def __init__(
+        self,
+        config: pytest.Config,
+        runner: Runner,
+        journal: Journal | None,
+        recording: Recording | None,
+    ) -> None:
+        self._config, self._runner = config, runner
+        self._journal, self._recording = journal, recording
         self._is_worker = hasattr(config, "workerinput")
-        self._index, self._total = runner.shard_index, runner.total_shards
-        self._splitting = splitting and self._total > 1
-        self._storing = config.option.accelshard_store_durations and not self._is_worker
-        self._file, source = _durations_file(config)
-        self._known = (
-            durations.read(source) if source and (self._splitting or self._storing) else {}
+        self._is_splitting = runner.total_shards > 1
+        source = durations_files(config)[1]
+        self._known = durations.read(source) if source and self._is_splitting else {}
+        self._digests: dict[str, str] = {}
+        self._has_cases = False
+        # Otherwise each has a record of its own, from a run that may have been split differently.
+        shares_failures = runner.has_siblings and bool(journal and journal.is_first)
+        self._xdist_mode, self._shares_failures = getattr(config, "workerinput", {}).get(
+            _WORKER_KEY, (_xdist_mode(config), shares_failures)
         )
-        self._recorded: dict[str, dict[str, float]] = defaultdict(dict)
-        self._split = ""  # stays empty if nothing was collected
-        self._outputs = runner.outputs_folder
-        self._status_file = runner.status_file if splitting and not self._is_worker else None
-        if self._status_file:
-            Path(self._status_file).write_text(Receipt(split="").encode())
+        self._write_receipt()
+        if self._is_splitting:
+            self._turn_stepwise_off()
+            self._check_hash_seed()
 
-    @pytest.hookimpl(trylast=True)  # after every filter, so that what is left is balanced
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        if self._splitting and items:
-            shards = durations.split((item.nodeid for item in items), self._known, self._total)
-            self._split = hashlib.sha256(ascii(sorted(shards.items())).encode()).hexdigest()
-            deselect(self._config, items, [shards[item.nodeid] == self._index for item in items])
-            if hasattr(self._config, "workeroutput"):
-                self._config.workeroutput["accelshard_split"] = self._split
+    def _turn_stepwise_off(self) -> None:
+        """It would drop different cases in each shard."""
+        if any(self._config.getoption(name, False) for name in _STEPWISE_OPTIONS):
+            vars(self._config.option).update(dict.fromkeys(_STEPWISE_OPTIONS, False), maxfail=1)
+            self._warn("a shard cannot resume from --stepwise, so it acts as -x; use --lf -x")
+
+    def _check_hash_seed(self) -> None:
+        if sys.flags.ignore_environment or not os.environ.get("PYTHONHASHSEED", "").isdecimal():
+            self._warn(
+                "each shard has its own hash seed, so parameters from a set may be lost; "
+                "give Python a PYTHONHASHSEED that is a number"
+            )
+
+    def _warn(self, text: str) -> None:
+        if not self._is_worker:
+            say(f"warning: {text}")
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[_WORKER_KEY] = self._xdist_mode, self._shares_failures
+
+    @pytest.hookimpl(tryfirst=True)  # every filter has run, so what is left can be balanced
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        items = session.items
+        if self._is_splitting and not self._is_own_retry(items):
+            self._keep_own(items)
+        if self._journal:
+            self._journal.note(dealt=[item.nodeid for item in items], **self._digests)
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput[_WORKER_KEY] = self._has_cases, self._digests
+
+    def _is_own_retry(self, items: list[pytest.Item]) -> bool:
+        """Whether --lf has chosen the cases by failures that no other shard knows of."""
+        plugin: Any = self._config.pluginmanager.get_plugin("lfplugin")
+        if self._shares_failures or not (plugin and self._config.option.lf):
+            return False
+        failures = set(map(str, plugin.lastfailed))
+        return any(item.nodeid in failures for item in items)
+
+    def _keep_own(self, items: list[pytest.Item]) -> None:
+        runner, unit = self._runner, self._config.option.accelshard_shard_by
+        described = cases.cases_of(items, self._xdist_mode)
+        shards = split(described, self._known, runner.total_shards, unit)
+        self._has_cases = bool(items)
+        # A script's retry may run in some shards only, and is not compared.
+        if self._shares_failures or not self._config.getoption("lf", False):
+            self._digests["split"] = cases.digest([f"{n} {case}" for case, n in shards.items()])
+            if runner.has_siblings:
+                self._digests["values"], self._digests["pairing"] = cases.parameter_digests(items)
+        keep = [shards[item.nodeid] == runner.shard_index for item in items]
+        if "pytest_dependency" in sys.modules:
+            elsewhere = [item for item, is_kept in zip(items, keep, strict=True) if not is_kept]
+            self._config.pluginmanager.register(PartedDependencies(elsewhere))
+        deselect(self._config, items, keep)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        if self._journal:
+            self._journal.note(dealt=list(ids))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        self._split = getattr(node, "workeroutput", {}).get("accelshard_split", self._split)
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        # A call's report comes after those of its subtests, and includes their time.
-        self._recorded[report.nodeid][report.when] = report.duration
+        if told := getattr(node, "workeroutput", {}).get(_WORKER_KEY):
+            self._has_cases, self._digests = told
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._split and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
-            session.exitstatus = pytest.ExitCode.OK  # there are cases, all in other shards
-        receipt = Receipt(split=self._split)
-        if self._storing:
-            recorded = {
-                case: round(sum(phases.values()), 4) for case, phases in self._recorded.items()
-            }
-            path = Path(self._outputs, self._file.name) if self._outputs else self._file
-            if self._outputs or self._total > 1:
-                receipt = receipt.replace(durations_file=str(path))
-                path = durations.part_of(path, self._index, self._total)
-                path.unlink(missing_ok=True)
-            with reported():
-                own_python.call(durations.record, str(path), recorded)
-        if self._status_file:
-            Path(self._status_file).write_text(receipt.encode())
+        if self._has_cases and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = pytest.ExitCode.OK  # they are all in other shards
+        if self._journal:
+            self._journal.note(maxfail=self._config.option.maxfail or 0, **self._digests)
+        self._write_receipt()
+
+    def _write_receipt(self) -> None:
+        if self._runner.status_file and not self._is_worker:
+            merged_into = self._recording.merged_into if self._recording else ""
+            receipt = Receipt(split=self._digests.get("split", ""), durations_file=merged_into)
+            Path(self._runner.status_file).write_text(receipt.encode())
+
+
+def _xdist_mode(config: pytest.Config) -> str:
+    """As it was declared, even if this run has no workers."""
+    mode: str = config.getoption("dist", "no")
+    return getattr(config.known_args_namespace, "dist", "no") if mode == "no" else mode

@@ -11,7 +11,7 @@ from accelshard.errors import Error, counted
 from accelshard.needs.need import ALL, Need
 from accelshard.needs.resolver import resolve
 from accelshard.needs.spelling import parse_need
-from accelshard.pytest_plugin.names import is_named
+from accelshard.pytest_plugin.names import Names
 from accelshard.run.settings import Settings
 
 _SHORT_OF_DEVICES = "accelshard_short_of_devices"  # a keyword, since those reach xdist's controller
@@ -32,7 +32,16 @@ class Skipping:
     def __init__(self, devices: list[Device], settings: Settings) -> None:
         self._devices = devices
         self._exclusions = list(settings.rules.exclusions_for(settings.target, devices))
+        self._excluded: dict[str, str] = {}
         self._short_of_devices: set[str] = set()
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        names = Names(session.items)
+        for exclusion in self._exclusions:
+            for glob in exclusion.cases:
+                for item in names.matching(glob):
+                    self._excluded.setdefault(item.nodeid, f"excluded: {exclusion.reason}")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -45,9 +54,9 @@ class Skipping:
             wants_several or item.get_closest_marker("multiaccelerator")
         ):
             item.keywords[_SHORT_OF_DEVICES] = True
-        reasons = [f"excluded: {e.reason}" for e in self._exclusions if is_named(item, e.cases)]
-        if reasons := reasons + list(filter(None, map(self._shortfall, needs))):
-            item.add_marker(pytest.mark.skip(reason=f"accelshard: {reasons[0]}"))
+        reasons = [self._excluded.get(item.nodeid), *map(self._shortfall, needs)]
+        if reason := next(filter(None, reasons), None):
+            item.add_marker(pytest.mark.skip(reason=f"accelshard: {reason}"))
 
     def _shortfall(self, need: Need) -> str:
         needed = 1 if need.gpus == ALL else need.count

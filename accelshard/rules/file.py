@@ -10,7 +10,7 @@ from accelshard.errors import Error
 from accelshard.needs.need import UNSTATED
 from accelshard.needs.spelling import TEST_SETTINGS, parse_need
 from accelshard.rules import labels
-from accelshard.rules.rules import Exclusion, NeedRule, Rules
+from accelshard.rules.rules import Exclusion, NeedRule, Rules, is_node_id
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -147,15 +147,21 @@ def _exclusion(entry: object, where: str) -> Exclusion:
 
 def _case(text: str, where: str) -> str:
     name = text.partition("[")[0]  # pytest's parameters may hold anything
-    if not text.isprintable() or name.startswith("-") or re.search(r"[:\s]", name):
+    is_one = not re.search(r"[:\s]", name) or re.fullmatch(r"[^:]+(::[^:\s]+)+", name)
+    if not text.isprintable() or name.startswith("-") or not is_one:
         raise Error(
-            f"{where}: cases: {text!r} is not valid", "write one Class.method glob a string"
+            f"{where}: cases: {text!r} is not valid",
+            "write one Class.method glob, or one node id, a string",
+        )
+    if is_node_id(text) and not re.search(r"[./*]", text.partition("::")[0]):
+        raise Error(
+            f"{where}: cases: {text!r} names no file", "write Class.method, or a whole node id"
         )
     if "|" in name or name.startswith((".*", "^")) or name.endswith("$"):
         raise Error(
             f"{where}: cases: {text!r} is a regular expression", "write globs, as in *Test.a"
         )
-    return text
+    return text.removeprefix("./")
 
 
 def _arch(text: str, where: str) -> str:

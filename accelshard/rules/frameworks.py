@@ -4,14 +4,18 @@ The wrapper cannot tell which framework a test uses, so it offers them all. It n
 TESTBRIDGE_TEST_ONLY: plain absltest reads a negative filter there as "run nothing", and passes.
 """
 
+from accelshard.errors import counted
 from accelshard.rules.globs import glob_regex
-from accelshard.rules.rules import Exclusion
+from accelshard.rules.rules import Exclusion, is_node_id
 
 _OVERRIDING_FLAGS = ("--gtest_filter", "--exclude_test_targets")
+_MOST_SHOWN = 3
 
 
 def exclusion_variables(exclusions: list[Exclusion], environ: dict[str, str]) -> dict[str, str]:
-    cases = list(dict.fromkeys(case for exclusion in exclusions for case in exclusion.cases))
+    every = dict.fromkeys(case for exclusion in exclusions for case in exclusion.cases)
+    if not (cases := [case for case in every if not is_node_id(case)]):
+        return {}
     # GTEST_FILTER hides --test_filter from googletest, so it has to carry both.
     users_filter = environ.get("GTEST_FILTER") or environ.get("TESTBRIDGE_TEST_ONLY", "")
     selected, _, dropped = users_filter.partition("-")
@@ -25,8 +29,15 @@ def exclusion_variables(exclusions: list[Exclusion], environ: dict[str, str]) ->
 
 
 def describe_offer(exclusions: list[Exclusion], command: list[str]) -> list[str]:
-    lines = [f"exclusion offered: {', '.join(rule.cases)} ({rule.reason})" for rule in exclusions]
-    lines.append("googletest, JAX's loader and pytest honour exclusions; plain absltest cannot")
+    shown = exclusions[:_MOST_SHOWN]
+    lines = [f"exclusion offered: {', '.join(r.cases[:_MOST_SHOWN])} ({r.reason})" for r in shown]
+    cases = [case for rule in exclusions for case in rule.cases]
+    if unshown := len(cases) - sum(len(rule.cases[:_MOST_SHOWN]) for rule in shown):
+        lines.append(f"{counted(unshown, 'more exclusion')} offered; see `accelshard exclusions`")
+    if any(map(is_node_id, cases)):
+        lines.append("only pytest honours exclusions that are node ids")
+    if not all(map(is_node_id, cases)):
+        lines.append("googletest, JAX's loader and pytest honour exclusions; plain absltest cannot")
     flags = {argument.partition("=")[0] for argument in command[1:]}
     return lines + [
         f"warning: the test's {flag} argument overrides these exclusions; use --test_filter"

@@ -1,26 +1,32 @@
-"""Finding what a pattern covers among many labels, without trying each of them."""
+"""Finding what a pattern covers among many names or labels, without trying each of them."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
 
 from accelshard.rules import labels
 from accelshard.rules.globs import glob_matches
 
+Bearer = TypeVar("Bearer")
 
-class _Package:
+
+class NameIndex(Generic[Bearer]):
     def __init__(self) -> None:
-        self.labels: dict[str, list[str]] = {}  # by name; two repositories may have one module name
+        self.bearers: dict[str, list[Bearer]] = {}
         self._names = ""
+
+    def add(self, name: str, bearer: Bearer) -> None:
+        self.bearers.setdefault(name, []).append(bearer)
 
     def named(self, glob: str) -> Iterator[str]:
         """The names that match. Only those that hold the glob's longest plain part are tried."""
         piece = max(re.split(r"[*?]", glob), key=len)
         if piece == glob:
-            yield from {glob} & self.labels.keys()
+            yield from {glob} & self.bearers.keys()
             return
-        text = self._names = self._names or "\n".join(self.labels) + "\n"
+        text = self._names = self._names or "\n".join(self.bearers) + "\n"
         found = text.find(piece)
         while 0 <= found < len(text):
             start, end = text.rfind("\n", 0, found) + 1, text.index("\n", found)
@@ -31,13 +37,13 @@ class _Package:
 
 class LabelIndex:
     def __init__(self, known: Iterable[str]) -> None:
-        self._modules: dict[str, dict[str, _Package]] = {}
+        self._modules: dict[str, dict[str, NameIndex[str]]] = {}
         for label in known:
             module, package, name = labels.parts(label)
             packages = self._modules.setdefault(module, {})
             if package not in packages:
-                packages[package] = _Package()
-            packages[package].labels.setdefault(name, []).append(label)
+                packages[package] = NameIndex()
+            packages[package].add(name, label)  # two repositories may have one module name
 
     def matching(self, pattern: str) -> list[str]:
         """The labels for which `labels.matches` holds."""
@@ -51,6 +57,6 @@ class LabelIndex:
         return [
             label
             for package in chosen
-            for name in (package.labels if labels.is_wildcard(pattern) else package.named(glob))
-            for label in package.labels[name]
+            for name in (package.bearers if labels.is_wildcard(pattern) else package.named(glob))
+            for label in package.bearers[name]
         ]

@@ -14,8 +14,14 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _PLANNED_FORMAT = 2  # never stored. An earlier wrapper refuses it, for it would not read the plan
+_PACKED = "packed:"  # before rules that are compressed, which an earlier wrapper refuses too
 RULES_VARIABLE = "ACCELSHARD_RULES"
 MAX_ENCODED_BYTES = 100_000  # the kernel refuses a variable of 128 KiB
+
+
+def is_node_id(case: str) -> bool:
+    """Such an exclusion is for pytest alone: as Class.method it would match in other files too."""
+    return "::" in case.partition("[")[0]
 
 
 class NeedRule(Record):
@@ -109,8 +115,16 @@ def encode_rules(rules: Rules) -> str:
     ]
     text = "|".join(f"{kind}:" + record.encode().replace("|", r"\x7c") for kind, record in records)
     if len(text) > MAX_ENCODED_BYTES:
+        import base64
+        import zlib
+
+        text = _PACKED + base64.b64encode(zlib.compress(text.encode())).decode()
+    # Names also travel to googletest and JAX, in variables that cannot be compressed.
+    names = {case for rule in rules.exclusions for case in rule.cases if not is_node_id(case)}
+    size = max(len(text), sum(len(f"|^{name}$".encode()) for name in names))
+    if size > MAX_ENCODED_BYTES:
         raise Error(
-            f"{rules.path}: the rules take {len(text) // 1000} KB, over the limit of "
+            f"{rules.path}: the rules take {size // 1000} KB, over the limit of "
             f"{MAX_ENCODED_BYTES // 1000} KB",
             "replace lists of names with globs",
         )
@@ -120,7 +134,7 @@ def encode_rules(rules: Rules) -> str:
 def decode_rules(text: str) -> Rules:
     heading, needs, exclusions = _Heading(), [], []
     try:
-        for kind, line in (record.split(":", 1) for record in text.split("|")):
+        for kind, line in (record.split(":", 1) for record in _unpacked(text).split("|")):
             if kind == "rules":
                 heading = _Heading.decode(line)
             elif kind == "need":
@@ -144,6 +158,18 @@ def decode_rules(text: str) -> Rules:
         masks=heading.masks,
         plan=heading.plan,
     )
+
+
+def _unpacked(text: str) -> str:
+    if not text.startswith(_PACKED):
+        return text
+    import base64
+    import zlib
+
+    try:
+        return zlib.decompress(base64.b64decode(text.removeprefix(_PACKED))).decode()
+    except zlib.error as error:
+        raise ValueError(error) from None
 
 
 def _need(settings: dict[str, str]) -> Need:

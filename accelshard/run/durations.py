@@ -1,13 +1,13 @@
-"""Recorded case durations, and the balanced split that they allow."""
+"""The file of recorded case durations."""
 
 from __future__ import annotations
 
-import heapq
 import json
 import math
 import os
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 
 from accelshard import files
@@ -17,24 +17,8 @@ FILE_NAME = ".accelshard-durations.json"
 PYTEST_SPLIT_FILE_NAME = ".test_durations"
 MAX_FILE_BYTES = 256 << 20
 _PART_SUFFIX = ".accelshard-part"
-_LEAST_SECONDS = 1e-4  # or all the cases recorded as zero would go to one shard
-
-
-def split(cases: Iterable[str], durations: dict[str, float], shards: int) -> dict[str, int]:
-    """Each case's shard: longest first, onto the least loaded. The cases' order plays no part."""
-    # In collection order for as long as possible: reading memory out of order is most of the cost.
-    names = list(cases)
-    recorded = list(map(durations.get, names))
-    known = [seconds for seconds in recorded if seconds is not None]
-    mean = math.fsum(known) / len(known) if known else 1.0  # exact, so the same in any order
-    weights = [max(mean if seconds is None else seconds, _LEAST_SECONDS) for seconds in recorded]
-    by_name = sorted(range(len(names)), key=names.__getitem__)
-    loads = [(0.0, shard) for shard in range(min(shards, len(names)))]
-    placed = [0] * len(names)
-    for case in sorted(by_name, key=weights.__getitem__, reverse=True):
-        load, placed[case] = loads[0]
-        heapq.heapreplace(loads, (load + weights[case], placed[case]))
-    return dict(zip(names, placed, strict=True))
+UNMEASURED = 0  # the figure of a case that was skipped, which never replaces another
+_MOST_SECONDS = 1e8
 
 
 def read(path: Path) -> dict[str, float]:
@@ -51,19 +35,25 @@ def _parse(content: bytes, name: str) -> dict[str, float]:
             raise ValueError("it is over the limit of 256 MiB")
         durations = dict(json.loads(content))  # early pytest-split wrote a list of pairs
         for case, seconds in durations.items():
-            if not (isinstance(case, str) and type(seconds) in (int, float) and 0 <= seconds < 1e9):
+            is_number = type(seconds) is int or (type(seconds) is float and math.isfinite(seconds))
+            if not (isinstance(case, str) and is_number):
                 raise ValueError(f"{case!r} has {seconds!r}, not a number of seconds")
     except (ValueError, TypeError, RecursionError) as error:
         raise Error(
             f"{name} is not a durations file: {error}",
             "restore it, or delete it and record again with --accelshard-store-durations",
         ) from None
-    return durations
+    # Under a frozen clock, release 701dc07 and pytest-split record years, of either sign.
+    return {case: seconds for case, seconds in durations.items() if 0 <= seconds < _MOST_SECONDS}
+
+
+def _combined(older: dict[str, float], newer: dict[str, float]) -> dict[str, float]:
+    return newer | older | {case: s for case, s in newer.items() if s != UNMEASURED}
 
 
 def update(path: Path, recorded: dict[str, float]) -> None:
     """Cases that did not run keep their figures."""
-    files.rewrite(path, lambda: _encode((read(path) if path.exists() else {}) | recorded))
+    files.rewrite(path, lambda: _encode(_combined(read(path) if path.exists() else {}, recorded)))
 
 
 def record(file: str, recorded: dict[str, float]) -> None:
@@ -95,7 +85,7 @@ def merge(sources: list[Path], path: Path) -> tuple[int, int]:
         raise Error(
             "found no recorded durations", "run the shards with --accelshard-store-durations"
         )
-    recorded = {case: seconds for part in parts for case, seconds in part.items()}
+    recorded = reduce(_combined, parts)
     update(path, recorded)
     for file in beside:
         file.unlink()

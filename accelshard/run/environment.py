@@ -13,6 +13,7 @@ from accelshard.run.inherited import LEASE_VARIABLE, InheritedLease
 from accelshard.run.settings import Settings
 
 PYTEST_VARIABLE = "ACCELSHARD_PYTEST"  # set inside a pytest whose plugin is active
+SHARD_VARIABLE = "ACCELSHARD_SHARD"  # the folder in which a shard's pytests keep their journals
 _PLUGIN_PATH = os.path.join(os.path.dirname(os.path.dirname(__file__)), "pytest_plugin", "site")
 
 
@@ -67,6 +68,12 @@ def _memory_variables(need: Need, devices: list[Device], scripts_limit: str) -> 
             variables["TF_PER_DEVICE_MEMORY_LIMIT_MB"] = str(max(1, size // MIB))
             variables["CUPY_GPU_MEMORY_LIMIT"] = str(size)
     return variables
+
+
+def for_shard(argument: str, index: int | str) -> str:
+    """With the shard's number for each {shard}. ${shard} is a shell's."""
+    pieces = argument.split("${shard}")
+    return "${shard}".join(piece.replace("{shard}", str(index)) for piece in pieces)
 
 
 def plugin_variables(

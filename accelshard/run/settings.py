@@ -69,6 +69,9 @@ class Settings(Record):
     target: str = ""
     shard_index: str = ""
     total_shards: str = ""
+    shard_status_file: str = ""
+    owns_shard: bool = False  # the shard is Bazel's, and no accelshard around this one minds it
+    xml_file: str = ""
     test_tmpdir: str = ""
     test_srcdir: str = ""
     test_binary: str = ""
@@ -148,11 +151,19 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
         target=environ.get("TEST_TARGET", ""),
         shard_index=environ.get("TEST_SHARD_INDEX", ""),
         total_shards=environ.get("TEST_TOTAL_SHARDS", ""),
+        shard_status_file=environ.get("TEST_SHARD_STATUS_FILE", ""),
+        owns_shard=not around and _is_shard(environ),
+        xml_file=environ.get("XML_OUTPUT_FILE", ""),
         test_tmpdir=environ.get("TEST_TMPDIR", ""),
         test_srcdir=environ.get("TEST_SRCDIR", ""),
         test_binary=environ.get("TEST_BINARY", ""),
         premature_exit_file=environ.get("TEST_PREMATURE_EXIT_FILE", "") if under_bazel else "",
     )
+
+
+def _is_shard(environ: dict[str, str]) -> bool:
+    numbers = (environ.get(name, "") for name in ("TEST_SHARD_INDEX", "TEST_TOTAL_SHARDS"))
+    return bool(environ.get("TEST_SHARD_STATUS_FILE")) and all(map(str.isdecimal, numbers))
 
 
 def _scripts_counts(typed: dict[str, str]) -> tuple[int, int]:

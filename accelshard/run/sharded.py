@@ -3,20 +3,36 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Protocol
 
-from accelshard.errors import say
+from accelshard.errors import FAILED, Error, say
 from accelshard.pool.jobs import job_count
 from accelshard.pool.placement import seats, ticket_for
 from accelshard.pool.pool import Pool
-from accelshard.run import junit, launch, wrapper
+from accelshard.run import launch, merging, scratch, wrapper
+from accelshard.run.environment import for_shard
+from accelshard.run.reports import coverage
+from accelshard.run.reports.journal import TOGETHER
 from accelshard.run.settings import Settings
-from accelshard.run.shards import Shard, ShardedRun, merge_durations, verify
+from accelshard.run.shards import Shard, verify
+from accelshard.run.siblings import Siblings
 
 MAX_SHARDS = 1024
-_REPORT_FLAGS = {"--junitxml", "--junit-xml", "--gtest_output", "--xml_output_file"}
+_REPORT_FLAGS = ("--gtest_output", "--xml_output_file")
+
+
+class View(Protocol):
+    failure: Error | None  # to write the output
+
+    def follow(self) -> None:
+        """Attend to the shards, and show each, until all have ended."""
+
+    def write(self, output: bytes) -> None: ...
+
+    def conclude(self) -> None: ...
 
 
 def read_position(text: str) -> tuple[int, int]:
@@ -42,11 +58,22 @@ def run_one(
     position: tuple[int, int],
     junit_xml: Path | None,
 ) -> int:
-    with tempfile.TemporaryDirectory(prefix="accelshard-") as folder:
-        shard = Shard(*position, Path(folder))
-        shard.status = shard.run(command, settings, shard.environment(environ, bool(junit_xml)))
-        _report([shard], junit_xml)
-        return _judge([shard])
+    scratch.fill_closed_streams()
+    junit_xml = _report_file(junit_xml, environ)
+    with scratch.folder() as folder:
+        shard = Shard(*position, folder)
+        environ = shard.environment(environ, bool(junit_xml))
+        try:
+            with scratch.copying_output(shard.file("log")) if junit_xml else nullcontext():
+                shard.status = wrapper.run_test(command, shard.settings(settings), environ)
+        except Error as error:
+            shard.status = shard.status or error.status
+            raise
+        finally:
+            shard.read_journals()
+            is_written = merging.merge([shard], junit_xml)
+        verify([shard])
+        return shard.status or (0 if is_written else FAILED)
 
 
 def run_all(
@@ -55,24 +82,69 @@ def run_all(
     environ: dict[str, str],
     total: int | None,
     junit_xml: Path | None,
-    follow: Callable[[ShardedRun], None],
+    view_of: Callable[[Siblings], View],
 ) -> int:
-    """`follow` shows the shards as they finish."""
+    scratch.fill_closed_streams()
     # Whatever would stop every shard is found here, since one error is enough.
-    launch.find_program(command[0], environ)
+    launch.find_program(for_shard(command[0], 0), environ)
     total = _count(total, settings)
-    for flag in _REPORT_FLAGS & {word.partition("=")[0] for word in command}:
-        say(f"warning: the shards overwrite each other's {flag}; use our --junit-xml")
-    # Given the caller's own XML_OUTPUT_FILE, the shards would overwrite each other.
-    if not junit_xml and environ.get("XML_OUTPUT_FILE"):
-        junit_xml = Path(environ["XML_OUTPUT_FILE"])
-    with tempfile.TemporaryDirectory(prefix="accelshard-") as folder:
-        shards = [Shard(index, total, Path(folder)) for index in range(total)]
-        run = ShardedRun(shards, command, settings, environ, bool(junit_xml))
-        follow(run)
-        _report(shards, junit_xml)
-        merge_durations(shards)
-        return -run.stopped_by or _judge(shards)
+    _warn_of_shared_reports(command, environ)
+    junit_xml = _report_file(junit_xml, environ)
+    with scratch.folder() as folder:
+        shards = [Shard(index, total, folder / str(index)) for index in range(total)]
+        for shard in shards:
+            shard.folder.mkdir()
+            if total > 1:
+                shard.file(TOGETHER).touch()
+        siblings = Siblings(shards, command, settings, environ)
+        siblings.on_cancel = lambda: _merge_so_far(shards, junit_xml)
+        siblings.start(with_xml=bool(junit_xml))
+        view = view_of(siblings)
+        view.follow()
+        # A cancel is held back until the reports are safe.
+        is_written = merging.merge(shards, junit_xml) & merging.merge_durations(shards)
+        siblings.close()
+        view.conclude()
+        if siblings.cancelled_by:
+            return -siblings.cancelled_by
+        if siblings.failure_to_start:
+            raise siblings.failure_to_start
+        status = next((s.status for s in shards if s.status and not s.was_stopped), 0)
+        verify(shards)
+        sessions = [shard.sessions for shard in shards]
+        if not coverage.merge(sessions, environ, not status, view.write):
+            say("the shards' coverage, taken together, is too low")
+            status = status or 1
+        if view.failure:
+            say(str(view.failure))
+        return status or (0 if is_written and not view.failure else FAILED)
+
+
+def _report_file(junit_xml: Path | None, environ: dict[str, str]) -> Path | None:
+    callers = environ.get("XML_OUTPUT_FILE")
+    return junit_xml or (Path(callers) if callers else None)
+
+
+def _merge_so_far(shards: list[Shard], junit_xml: Path | None) -> None:
+    """A CI system follows its cancel with SIGKILL, whether or not the shards have ended."""
+    for shard in shards:
+        shard.read_journals()
+    merging.merge(shards, junit_xml, is_final=False)
+
+
+def _warn_of_shared_reports(command: list[str], environ: dict[str, str]) -> None:
+    """pytest's are kept apart by the plugin."""
+    paths = {"GTEST_OUTPUT": environ.get("GTEST_OUTPUT", "")}
+    for word, following in zip(command, [*command[1:], ""], strict=True):
+        flag, _, path = word.partition("=")
+        if flag in _REPORT_FLAGS:
+            paths[flag] = path or following
+    for name, path in paths.items():
+        if path and (name not in _REPORT_FLAGS or for_shard(path, 0) == path):
+            say(
+                f"warning: the shards overwrite each other's {name}; use our --junit-xml, "
+                "or put {shard} in an argument's path"
+            )
 
 
 def _count(total: int | None, settings: Settings) -> int:
@@ -81,16 +153,3 @@ def _count(total: int | None, settings: Settings) -> int:
     devices = Pool(settings.pool).devices_for_test() if looks else []
     most = None if wrapper.runs_on_cpu(need, devices) else seats(ticket_for(need, devices), devices)
     return total or min(job_count(most, settings.rules.jobs, settings.pool.sysroot), MAX_SHARDS)
-
-
-def _report(shards: list[Shard], junit_xml: Path | None) -> None:
-    if junit_xml:
-        suites = []
-        for shard in shards:
-            suites += junit.suites_of(shard.file("xml"), str(shard), shard.problem)
-        junit.write(junit_xml, suites)
-
-
-def _judge(shards: list[Shard]) -> int:
-    verify(shards)
-    return next((shard.status for shard in shards if shard.status), 0)

@@ -11,17 +11,31 @@ from accelshard.needs.need import WHOLE, Need
 from accelshard.pool.pool import NO_HINT, HeldLease, Pool
 from accelshard.rules.rules import RULES_VARIABLE, encode_rules
 from accelshard.run import launch
-from accelshard.run.environment import lease_variables, plugin_variables
+from accelshard.run.environment import for_shard, lease_variables, plugin_variables
 from accelshard.run.settings import MAX_LABEL, Settings
 from accelshard.run.supervise import TimeLimit, supervise
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from accelshard.run.planned import PlannedTest
 
 
-def run_test(command: list[str], settings: Settings, environ: dict[str, str]) -> int:
-    """Gives the test's exit status, negative for a signal. The test inherits `environ`."""
+def run_test(
+    command: list[str],
+    settings: Settings,
+    environ: dict[str, str],
+    admit: Callable[[], None] = lambda: None,
+) -> int:
+    """Gives the test's exit status, negative for a signal. The test inherits `environ`.
+
+    `admit` is called after the wait, and may raise Error to keep the test from starting.
+    """
+    if settings.total_shards:
+        command = [for_shard(word, settings.shard_index) for word in command]
+        # Parameters that come from a set must be in one order in all shards, on any host.
+        environ = environ | {"PYTHONHASHSEED": environ.get("PYTHONHASHSEED") or "0"}
     planned = None
     if settings.rules.plan:
         from accelshard.run.planned import PlannedTest
@@ -32,16 +46,24 @@ def run_test(command: list[str], settings: Settings, environ: dict[str, str]) ->
     program = launch.find_program(command[0], environ)
     by_value = {RULES_VARIABLE: encode_rules(rules)} if rules.path and rules.exclusions else {}
     lease = take_lease(need, label_for(command, settings), settings, planned)
+    admit()
     environ = rules.masks | environ
     environ |= lease_variables(need, lease, settings, environ)
     offered = _offer_exclusions(settings, lease, command, environ)
-    environ |= by_value | offered | plugin_variables(command, environ, bool(offered))
+    environ |= by_value | (offered or {}) | plugin_variables(command, environ, offered is not None)
+    shard = None
+    if settings.owns_shard:
+        from accelshard.run.bazel_shard import BazelShard
+
+        shard = BazelShard(settings)
+        environ |= shard.variables
     # Bazel 7 names this file but never looks for it. One that is there already is an outer test's.
     flag = settings.premature_exit_file
     is_watched = flag and not os.path.exists(flag)
     limit = planned.start() if planned else TimeLimit(float("inf"), 0)
     status, leaks = supervise(program, command, environ, lease, limit)
-    if status == 0 and is_watched and os.path.exists(flag):
+    has_lost_cases = shard and shard.finish(status)
+    if status == 0 and (has_lost_cases or (is_watched and os.path.exists(flag))):
         say("the test exited with 0 before its cases had run; look for a call to exit in the last")
         status = 1
     if lease:
@@ -124,13 +146,14 @@ def _sandbox_hides(path: str, test_tmpdir: str) -> bool:
 
 def _offer_exclusions(
     settings: Settings, lease: HeldLease | None, command: list[str], environ: dict[str, str]
-) -> dict[str, str]:
+) -> dict[str, str] | None:
+    """None if no case is excluded."""
     # Frameworks deal cases out after filtering, so shards with different filters would lose some.
     is_sharded = settings.total_shards not in ("", "1")
     devices = [] if not lease else lease.candidates if is_sharded else lease.devices
     matching = settings.rules.exclusions_for(settings.target, devices)
     if not (exclusions := [exclusion for exclusion in matching if exclusion.cases]):
-        return {}
+        return None
     from accelshard.rules import frameworks
 
     for line in frameworks.describe_offer(exclusions, command):

@@ -171,3 +171,30 @@ def test_a_sharded_test_that_ignores_the_protocol_still_fails(workspace, machine
     machine.simulate("1xh100")
     workspace.generate()
     assert workspace.bazel("test", "--config=single_gpu", "//:t").status != 0
+
+
+def test_a_pytest_shard_runs_a_child_suite_whole_and_reports_a_crash(
+    workspace, machine, googletest
+):
+    shutil.copy(googletest, workspace.path)
+    machine.simulate("2xh100").write(
+        "test_it.py",
+        """
+        import os, subprocess
+        def test_a(): subprocess.run(["./sort_test"], check=True)
+        def test_b(): assert os.environ["PYTHONHASHSEED"] == "0"
+        def test_c(): pass
+        def test_d(): os._exit(0)
+        """,
+    )
+    pytest = f"{sys.executable} -m pytest -s test_it.py"
+    workspace.build_file(
+        'test("t", shard_count = 2, data = ["test_it.py", "sort_test"])',
+        f"{pytest} && {pytest} --collect-only",
+    )
+    outcome = workspace.bazel("test", *wrapped(machine), "//:t")
+    assert outcome.status == 3
+    assert cases_in(workspace.log("t")) == suites.GOOGLETEST_CASES
+    reports = workspace.path.glob("bazel-testlogs/t/*/test.xml")
+    outcomes = sorted(pair for report in reports for pair in suites.outcomes_in(report))
+    assert [outcome for _, outcome in outcomes] == ["passed", "passed", "passed", "error"]

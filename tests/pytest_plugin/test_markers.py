@@ -71,3 +71,35 @@ def test_excluded_cases_are_skipped_with_their_reason(machine):
     output = machine.ok("exec", "--", "pytest", "-srs")
     assert cases_in(output) == ["test_plain[0]", "test_plain[3]", "test_plain[4]"]
     assert "excluded: known to hang" in output
+
+
+@pytest.mark.parametrize(
+    ("case", "excluded"),
+    [
+        ("sub/test_suite.py::test_plain[1]", ["test_plain[1]"]),
+        ("./sub/test_suite.py::test_plain", suites.PYTEST_CASES[2:]),
+        ("sub/test_suite.py::TestSort", suites.PYTEST_CASES[:2]),
+        ("*::TestSort::test_m*", ["TestSort.test_merge"]),
+        ("sub/test_suite.py", suites.PYTEST_CASES),
+        ("test_suite.py::TestSort", []),
+    ],
+)
+def test_an_exclusion_may_be_a_node_id(machine, case, excluded):
+    machine.write("sub/test_suite.py", suites.PYTEST_SUITE)
+    machine.write("accelshard.toml", f"[[exclude]]\ncases = '{case}'\nreason = 'r'")
+    output = machine.ok("exec", "--", "pytest", "-s")
+    assert sorted(cases_in(output) + excluded) == suites.PYTEST_CASES
+
+
+def test_a_thousand_exclusions_take_a_few_lines(machine):
+    name = "test_a_name_that_is_as_long_as_those_in_real_suites_of_numerical_kernels"
+    machine.write(
+        "test_many.py",
+        f"import pytest\n@pytest.mark.parametrize('n', range(1010))\ndef {name}(n): pass",
+    )
+    entry = "[[exclude]]\ncases = 'test_many.py::{}[{}]'\nreason = 'it hangs on this hardware'\n"
+    machine.write("accelshard.toml", "".join(entry.format(name, n) for n in range(1000)))
+    result = machine.run("exec", "--", "pytest")
+    assert "10 passed, 1000 skipped" in result.stdout
+    assert "997 more exclusions" in result.stderr
+    assert len(result.stderr.splitlines()) <= 6

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support import suites
-from support.machine import assert_refused
+from support.machine import PATIENCE, assert_refused
 from support.suites import PYTEST_CASES, cases_in
 
 DURATIONS = ".accelshard-durations.json"
@@ -189,3 +189,52 @@ def test_nor_is_a_pytest_that_another_frameworks_test_starts(machine):
 def test_each_pytest_of_one_script_is_sharded(machine):
     machine.ok("exec", "--shards", "2", "--", "sh", "-c", "pytest -k plain && pytest -k sort")
     assert ran(machine) == PYTEST_CASES
+
+
+@pytest.mark.parametrize("workers", ["0", "1"])
+def test_durations_survive_a_frozen_clock(machine, workers):
+    machine.write(
+        "test_suite.py",
+        """
+        import freezegun, pytest, time
+        @pytest.fixture(scope="module")
+        def frozen():
+            with freezegun.freeze_time("2024-03-01"): yield
+        def test_first(frozen): pass
+        def test_sleeps(frozen): time.sleep(0.05)
+        def test_last(frozen): pass
+        """,
+    )
+    machine.ok("exec", "--", "pytest", "-n", workers, "--accelshard-store-durations")
+    figures = json.loads((machine.cwd / DURATIONS).read_text())
+    assert [0 < seconds < PATIENCE for seconds in figures.values()] == [True] * 3
+    assert figures["test_suite.py::test_sleeps"] >= 0.05
+
+
+def test_figures_that_a_frozen_clock_spoilt_count_as_unknown(machine):
+    spoilt = {"test_suite.py::test_plain[0]": 1709251200.1, "test_suite.py::test_plain[1]": -1.7e9}
+    machine.write(DURATIONS, json.dumps(spoilt))
+    machine.ok("exec", "--shards=2", "--", "pytest")
+    assert ran(machine) == PYTEST_CASES
+
+
+@pytest.mark.parametrize("options", [[], ["--shards=2"]])
+@pytest.mark.parametrize("name", [DURATIONS, ".test_durations"])
+def test_a_skipped_case_keeps_its_figure(machine, options, name):
+    machine.write(
+        "test_suite.py",
+        """
+        import pytest
+        @pytest.mark.accelerator(gpus=2)
+        def test_marked(): pass
+        def test_inside(): pytest.skip()
+        def test_new(): pytest.skip()
+        def test_ran(): pytest.xfail()
+        """,
+    )
+    old = {f"test_suite.py::test_{case}": 900 for case in ("marked", "inside", "ran")}
+    machine.write(name, json.dumps(old))
+    machine.ok("exec", *options, "--", "pytest", "--accelshard-store-durations")
+    figures = json.loads((machine.cwd / DURATIONS).read_text())
+    assert figures.pop("test_suite.py::test_ran") < 900
+    assert list(figures.values()) == [900, 900, 0]

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 
-def without_accelshard(machine, folder):
+def without_accelshard(machine, folder, *extra):
     """One that has pytest and xdist, but neither accelshard nor its dependencies."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     [site] = folder.glob("lib/*/site-packages")
@@ -14,7 +14,7 @@ def without_accelshard(machine, folder):
     wanted = (
         "*pytest pytest-* pytest_xdist* xdist execnet pluggy* iniconfig packaging pygments py.py"
     )
-    for pattern in f"{wanted} tomli exceptiongroup typing_extensions.py *mypyc*".split():
+    for pattern in [*f"{wanted} tomli exceptiongroup typing_extensions.py *mypyc*".split(), *extra]:
         for path in ours.glob(pattern):
             (site / path.name).symlink_to(path)
     python = folder / "bin/python"

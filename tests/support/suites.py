@@ -1,6 +1,7 @@
 """Small suites whose cases say when they run."""
 
 import re
+from xml.etree import ElementTree
 
 PYTEST_CASES = sorted(
     [f"test_plain[{n}]" for n in range(5)] + ["TestSort.test_radix", "TestSort.test_merge"]
@@ -48,3 +49,12 @@ absltest.main()
 def cases_in(output):
     """Each case as often as it ran."""
     return sorted(re.findall(r"^ran (\S+)$", output, re.MULTILINE))
+
+
+def outcomes_in(junit_file):
+    """Sorted pairs of a case's dotted name and passed, failure, error or skipped."""
+    found = []
+    for case in ElementTree.parse(junit_file).iter("testcase"):
+        tags = [child.tag for child in case if child.tag in ("failure", "error", "skipped")]
+        found.append((f"{case.get('classname')}.{case.get('name')}", "+".join(tags) or "passed"))
+    return sorted(found)

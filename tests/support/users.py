@@ -9,10 +9,10 @@ ROOT = Path(__file__).parents[2]
 _SETTING = Path("/proc/sys/fs/protected_regular")
 
 
-def install_for_all(folder, source=ROOT):
+def install_for_all(folder, source=ROOT, packages=()):
     """Gives the command of a copy that every user can run, on the system's Python."""
     shutil.copytree(source / "accelshard", folder / "site/accelshard")
-    for name in ("click", "pynvml"):
+    for name in ("click", "pynvml", *packages):
         origin = Path(importlib.util.find_spec(name).origin)
         if origin.name == "__init__.py":
             shutil.copytree(origin.parent, folder / "site" / name)

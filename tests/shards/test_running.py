@@ -1,4 +1,4 @@
-"""`accelshard exec --shards`, and the split behind it."""
+"""`accelshard exec --shards`."""
 
 import os
 import pty
@@ -7,10 +7,6 @@ import signal
 from xml.etree import ElementTree
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-
-from accelshard.run.durations import split
 
 from support import suites
 from support.machine import ACCELSHARD, PATIENCE, assert_refused, eventually
@@ -96,13 +92,15 @@ def test_a_shard_that_exits_early_is_no_pass(machine):
     machine.write("test_exit.py", "import os\ndef test_a(): os._exit(0)\ndef test_b(): pass")
     result = machine.run("exec", "--shards=2", "--junit-xml=all.xml", "--", "pytest")
     assert result.returncode == 125
-    assert "shard 0/2 exited with 0 too early" in result.stderr
+    assert "shard 1/2 exited with 0 too early" in result.stderr
     assert ElementTree.parse(machine.cwd / "all.xml").getroot().get("errors") == "1"
 
 
 def test_a_report_that_the_shards_would_share_is_pointed_out(machine):
-    result = machine.run("exec", "--shards=2", "--", "sh", "-c", SPEAKS_PROTOCOL, "--junitxml=a")
-    assert "overwrite each other's --junitxml" in result.stderr
+    result = machine.run(
+        "exec", "--shards=2", "--", "sh", "-c", SPEAKS_PROTOCOL, "--gtest_output=xml"
+    )
+    assert "overwrite each other's --gtest_output" in result.stderr
 
 
 def test_shards_finish_when_nobody_reads_their_output(machine):
@@ -139,34 +137,3 @@ def test_ctrl_c_stops_running_and_waiting_shards(machine, send):
 )
 def test_a_bad_request_is_refused_once(machine, options, words):
     assert_refused(machine.run("exec", *options.split(), "--", "echo"), words)
-
-
-names = st.text("abcdefgh", min_size=1, max_size=3)
-
-
-@given(st.sets(names), st.dictionaries(names, st.floats(0, 100)), st.integers(1, 9), st.randoms())
-def test_the_split_is_complete_and_ignores_order(cases, durations, shards, random):
-    placed = split(sorted(cases), durations, shards)
-    assert placed.keys() == cases
-    assert len(set(placed.values())) == min(shards, len(cases))
-    assert set(placed.values()) <= set(range(shards))
-    assert split(random.sample(sorted(cases), len(cases)), durations, shards) == placed
-
-
-@given(st.dictionaries(names, st.floats(0.01, 100), min_size=1), st.integers(1, 9))
-def test_no_case_of_the_slowest_shard_would_finish_sooner_elsewhere(durations, shards):
-    placed = split(durations, durations, shards)
-    groups = [[durations[case] for case in placed if placed[case] == n] for n in range(shards)]
-    slowest = max(groups, key=sum)
-    assert sum(slowest) - min(slowest) <= min(map(sum, groups)) + 1e-6
-
-
-@given(st.sets(names), st.integers(1, 9))
-def test_with_no_durations_the_split_is_by_count(cases, shards):
-    placed = list(split(cases, {}, shards).values())
-    sizes = [placed.count(shard) for shard in range(shards)]
-    assert max(sizes) - min(sizes) <= 1
-
-
-def test_an_unknown_case_weighs_the_mean():
-    assert split("abx", {"a": 9, "b": 1}, 3) == {"a": 0, "x": 1, "b": 2}

@@ -1,0 +1,98 @@
+"""pytest's items as the split sees them.
+
+Nothing here may depend on the order of collection, or shards that differ in it would lose cases.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import unittest
+from typing import Any
+
+import pytest
+
+from accelshard.pytest_plugin.bonds import bonds_of
+from accelshard.run.split import Case
+
+_SHARED_SCOPES = ("module", "class")
+
+
+def cases_of(items: list[pytest.Item], xdist_mode: str) -> list[Case]:
+    lines = list(map(_line, items))
+    owners = [_owner(item) for item in items]
+    first_lines: dict[str, int] = {}
+    for owner, line in zip(owners, lines, strict=True):
+        first_lines[owner] = min(line, first_lines.get(owner, line))
+    cases = []
+    for item, owner, line, bonds in zip(
+        items, owners, lines, bonds_of(items, xdist_mode), strict=True
+    ):
+        file, variant = item.nodeid.partition("::")[0], _variant(item)
+        cls = getattr(item, "cls", None)
+        if cls and issubclass(cls, unittest.TestCase):
+            line = 0  # its methods run in the order of their names
+        function = variant, first_lines[owner], owner, line, getattr(item, "originalname", "")
+        fixtures = tuple(
+            f"{file if scope == 'module' else owner} {name} {variant}"
+            for scope, name in _shared_fixtures(item)
+        )
+        cases.append(Case(item.nodeid, file, owner, function, fixtures, bonds))
+    return cases
+
+
+def _owner(item: pytest.Item) -> str:
+    """The outermost class, whose fixtures those inside it use too."""
+    classes = (node.nodeid for node in item.listchain() if isinstance(node, pytest.Class))
+    return next(classes, item.nodeid.partition("::")[0])
+
+
+def _line(item: pytest.Item) -> int:
+    function = inspect.unwrap(item.function) if isinstance(item, pytest.Function) else None
+    return getattr(getattr(function, "__code__", None), "co_firstlineno", 0)
+
+
+def _variant(item: pytest.Item) -> str:
+    """The ids of the parameters that outlast a case. pytest puts them first."""
+    callspec = getattr(item, "callspec", None)
+    scopes = getattr(callspec, "_arg2scope", {}).values()
+    lasting = sum(getattr(scope, "value", "function") != "function" for scope in scopes)
+    return "-".join(callspec.id.split("-")[:lasting]) if callspec and lasting else ""
+
+
+def _shared_fixtures(item: pytest.Item) -> list[tuple[str, str]]:
+    """Scopes and names, widest first."""
+    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    used = [(each[-1].scope, name) for name, each in definitions.items() if each]
+    return sorted((pair for pair in used if pair[0] in _SHARED_SCOPES), reverse=True)
+
+
+def digest(lines: list[str]) -> str:
+    return hashlib.sha256(ascii(sorted(lines)).encode()).hexdigest()
+
+
+def parameter_digests(items: list[pytest.Item]) -> tuple[str, str]:
+    """Of the tuples among the parameters, which ids only number; and of which case has which.
+
+    Shards that agree on the first and not on the second have read a set in different orders.
+    """
+    tuples = [
+        (item.nodeid, _described(value))
+        for item in items
+        for value in getattr(getattr(item, "callspec", None), "params", {}).values()
+        if isinstance(value, tuple)
+    ]
+    return digest([text for _, text in tuples]), digest([case + text for case, text in tuples])
+
+
+def _described(value: Any) -> str:
+    """Without an address, and without running the suite's code."""
+    if isinstance(value, tuple):
+        return f"({','.join(map(_described, value[:16]))})"
+    if type(value) is str or type(value) is bytes:
+        return repr(value[:64])
+    if type(value) in (bool, float, type(None)):
+        return repr(value)
+    if type(value) is int:
+        return hex(value)  # repr refuses a very long one
+    return value.__qualname__ if isinstance(value, type) else type(value).__qualname__

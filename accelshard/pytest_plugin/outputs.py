@@ -1,0 +1,150 @@
+"""Keeping apart the files that pytest and its plugins would write to one path in every shard."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from accelshard import files
+from accelshard.errors import say
+from accelshard.pytest_plugin.leases import set_environment
+from accelshard.pytest_plugin.runner import Runner
+from accelshard.run.reports.coverage import Request
+from accelshard.run.reports.journal import Journal
+
+# By the option's name in pytest: its flag, and how its parts are merged.
+_OUTPUTS = {
+    "json_report_file": ("--json-report-file", "json"),
+    "htmlpath": ("--html", "html"),
+    "log_file": ("--log-file", "lines"),
+    "report_log": ("--report-log", "lines"),
+    "csv_path": ("--csv", "csv"),
+    "ctrf": ("--ctrf", "ctrf"),
+}
+_CANNOT_BE_KEPT_APART = {
+    "benchmark_json": "--benchmark-json",
+    "store_durations": "--store-durations",
+}
+
+
+def is_own(path: str, runner: Runner) -> bool:
+    """Whether the user, or Bazel, seems to have given this shard a path of its own."""
+    folders = filter(None, [runner.outputs_folder, runner.tmpdir])
+    if any(path.startswith(f"{folder}/") for folder in folders):
+        return True
+    last_steps = "/".join(Path(path).parts[-2:])
+    return bool(re.search(rf"(?<!\d){runner.shard_index}(?!\d)", last_steps))
+
+
+def keep_apart(
+    config: pytest.Config, runner: Runner, journal: Journal | None, users_xml: str
+) -> None:
+    """With no journal, this is an xdist worker, or no wrapper is there to merge."""
+    is_worker = hasattr(config, "workerinput")
+    if config.option.basetemp and not is_worker:  # pytest empties it
+        Path(config.option.basetemp).mkdir(parents=True, exist_ok=True)
+        config.option.basetemp = os.path.join(config.option.basetemp, f"shard-{runner.shard_index}")
+    outputs, shared = [], []
+    if users_xml and not files.is_stream(Path(users_xml)):
+        outputs.append(["junit", "", str(config.invocation_params.dir / users_xml)])
+        shared += [] if runner.has_siblings or is_own(users_xml, runner) else ["--junitxml"]
+    for option, (flag, kind) in _OUTPUTS.items():
+        if not (typed := _path_in(config, option)):
+            continue
+        destination = part = config.invocation_params.dir / typed
+        if runner.has_siblings:
+            if not is_own(typed, runner):
+                part = part.with_name(f"{part.stem}.shard-{runner.shard_index}{part.suffix}")
+                setattr(config.option, option, str(part))
+            if not is_worker:
+                part.unlink(missing_ok=True)  # an earlier run's would be merged after a crash
+            outputs.append([kind, str(part), str(destination)])
+        elif not is_own(typed, runner):
+            shared.append(flag)
+    shared += [flag for name, flag in _CANNOT_BE_KEPT_APART.items() if config.getoption(name, None)]
+    if _is_under_coverage_run(config, runner):
+        shared.append("`coverage run` (without -p)")
+    if journal:
+        journal.note(outputs=outputs)
+    if shared and not is_worker:
+        say(
+            f"warning: {', '.join(shared)} will hold only this shard's cases; where shards share "
+            "a folder, put {shard} in the path"
+        )
+
+
+def _path_in(config: pytest.Config, option: str) -> str:
+    typed = config.getoption(option, None)
+    if option == "json_report_file" and not config.getoption("json_report", False):
+        return ""
+    if option == "log_file" and config.pluginmanager.has_plugin("logging"):
+        appends = "a" in (config.getoption("log_file_mode", None), _ini(config, "log_file_mode"))
+        typed = None if appends else typed or config.getini(option)
+    path = os.path.expanduser(os.path.expandvars(str(typed or "")))
+    return "" if not path or files.is_stream(Path(path)) else path
+
+
+def _ini(config: pytest.Config, name: str) -> Any:
+    try:
+        return config.getini(name)
+    except ValueError:  # this pytest is too old to have it
+        return None
+
+
+def _is_under_coverage_run(config: pytest.Config, runner: Runner) -> bool:
+    module = sys.modules.get("coverage")
+    current = module and hasattr(module, "Coverage") and module.Coverage.current()
+    if not current or config.pluginmanager.has_plugin("_cov") or current.get_option("run:parallel"):
+        return False
+    return not is_own(current.get_option("run:data_file"), runner)
+
+
+def divert_coverage(config: pytest.Config, runner: Runner, journal: Journal | None) -> None:
+    """Before pytest-cov starts. The shard only measures, and the top process reports."""
+    options = config.known_args_namespace
+    is_measuring = getattr(options, "cov_source", None) and not options.no_cov
+    if not is_measuring or options.collectonly or config.pluginmanager.has_plugin("_cov"):
+        return
+    import coverage
+
+    data_file = str(coverage.Coverage(config_file=options.cov_config).get_option("run:data_file"))
+    if not (journal and runner.has_siblings):
+        if options.cov_fail_under or not is_own(data_file, runner):
+            say(
+                "warning: --cov and --cov-fail-under see only this shard's cases; give each shard "
+                "a COVERAGE_FILE, and judge them all with `coverage combine` and `coverage report`"
+            )
+        return
+    destination = os.path.abspath(data_file)
+    part = destination if is_own(data_file, runner) else str(journal.path.with_suffix(".coverage"))
+    request = Request(
+        part=part,
+        destination=destination,
+        appends=options.cov_append,
+        only_if_passed=options.no_cov_on_fail,
+        options=_coverage_options(options),
+        python=sys.executable,
+        folder=os.getcwd(),
+        variables={
+            **{name: value for name, value in os.environ.items() if name == "COVERAGE_RCFILE"},
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        },
+    )
+    journal.note(coverage=request._asdict())
+    set_environment(config, {"COVERAGE_FILE": part})
+    options.cov_report, options.cov_fail_under = {"": None}, 0
+
+
+def _coverage_options(options: Any) -> list[str]:
+    words = ["--cov" if source is True else f"--cov={source}" for source in options.cov_source]
+    for kind, detail in options.cov_report.items():
+        words.append(f"--cov-report={kind}:{detail}" if detail else f"--cov-report={kind}")
+    for name in ("config", "fail_under", "precision"):
+        if (value := getattr(options, f"cov_{name}", None)) is not None:
+            words.append(f"--cov-{name.replace('_', '-')}={value}")
+    return words + ["--cov-branch"] * bool(options.cov_branch)

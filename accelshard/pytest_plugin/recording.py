@@ -1,0 +1,105 @@
+"""Recording how long cases take."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from accelshard import own_python
+from accelshard.pytest_plugin.reporting import reported
+from accelshard.pytest_plugin.runner import Runner
+from accelshard.run import durations
+from accelshard.run.reports.journal import Journal
+
+_LEAST_SECONDS = 0.0001
+
+
+def durations_files(config: pytest.Config) -> tuple[Path, Path | None]:
+    """The file to record in, and the one to balance by."""
+    here = config.invocation_params.dir
+    if named := config.option.accelshard_durations:
+        is_new = config.option.accelshard_store_durations and not (here / named).exists()
+        return here / named, None if is_new else here / named
+    names = (durations.FILE_NAME, durations.PYTEST_SPLIT_FILE_NAME)
+    paths = [folder / name for name in names for folder in (config.rootpath, here)]
+    found = next(filter(Path.exists, paths), None)
+    return (found if found in paths[:2] else None) or paths[0], found
+
+
+class Stopwatch:
+    """Times each phase by a clock that freezegun and time-machine leave alone."""
+
+    def __init__(self) -> None:
+        self._clock = time.clock_gettime
+        self._seconds: float | None = None
+
+    def _time(self) -> Generator[None, None, None]:
+        began = self._clock(time.CLOCK_MONOTONIC)
+        yield
+        self._seconds = self._clock(time.CLOCK_MONOTONIC) - began
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self) -> Generator[None, None, None]:
+        yield from self._time()
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        yield from self._time()
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_teardown(self) -> Generator[None, None, None]:
+        yield from self._time()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if self._seconds is not None:  # otherwise this is a subtest's
+            report.duration, self._seconds = self._seconds, None
+
+
+class Recording:
+    def __init__(self, config: pytest.Config, runner: Runner, journal: Journal | None) -> None:
+        self._runner, self._journal = runner, journal
+        self._file, source = durations_files(config)
+        known = durations.read(source) if source else {}
+        self._inherited = {} if source == self._file else known  # from pytest-split's file
+        self._phases: dict[str, dict[str, float]] = defaultdict(dict)
+        self._ran: set[str] = set()
+        self.merged_into = ""  # where a shard's part belongs
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # A call's report comes after those of its subtests, and includes their time.
+        self._phases[report.nodeid][report.when] = report.duration
+        if report.when == "call" and report.skipped and not hasattr(report, "wasxfail"):
+            self._ran.discard(report.nodeid)
+        elif report.when == "call":
+            self._ran.add(report.nodeid)
+
+    def _figure(self, case: str) -> float:
+        if case not in self._ran:
+            return self._inherited.get(case, durations.UNMEASURED)
+        return max(round(sum(self._phases[case].values()), 4), _LEAST_SECONDS)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        runner = self._runner
+        recorded = {
+            case: self._figure(case)
+            for case, phases in self._phases.items()
+            if "teardown" in phases
+        }
+        path = Path(runner.outputs_folder, self._file.name) if runner.outputs_folder else self._file
+        if runner.outputs_folder or runner.total_shards > 1:
+            self.merged_into = str(path)
+            path = durations.part_of(path, runner.shard_index, runner.total_shards)
+            if not self._journal or self._journal.is_first:
+                path.unlink(missing_ok=True)
+        with reported():
+            own_python.call(durations.record, str(path), recorded)
+        if self._journal:
+            self._journal.note(durations_file=self.merged_into)

@@ -1,0 +1,143 @@
+"""Running all of a program's shards at once, each under a lease of its own."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from typing import NoReturn
+
+from accelshard.errors import FAILED, Error, say
+from accelshard.run import launch, processes
+from accelshard.run.relay import Relay
+from accelshard.run.settings import Settings
+from accelshard.run.shards import Shard
+from accelshard.run.wrapper import run_test
+
+_PR_SET_PDEATHSIG = 1
+_FAIL_FAST_FLAGS = {"--gtest_fail_fast", "--gtest_fail_fast=1", "--failfast"}
+_FAIL_FAST_VARIABLES = ("TESTBRIDGE_TEST_RUNNER_FAIL_FAST", "GTEST_FAIL_FAST")
+# As at Ctrl-C, pytest tears its fixtures down. The seconds are since the stop.
+_STOP_STEPS = ((0, signal.SIGINT), (5, signal.SIGTERM), (10, signal.SIGKILL))
+
+
+class Siblings:
+    def __init__(
+        self, shards: list[Shard], command: list[str], settings: Settings, environ: dict[str, str]
+    ) -> None:
+        self.shards = shards
+        self.ended: deque[Shard] = deque()  # for the caller to take
+        self.on_cancel: Callable[[], None] = lambda: None
+        self.failure_to_start: Error | None = None
+        self._command, self._settings, self._environ = command, settings, environ
+        self._fails_fast = bool(_FAIL_FAST_FLAGS & set(command)) or any(
+            environ.get(name) == "1" for name in _FAIL_FAST_VARIABLES
+        )
+        self._started = time.monotonic()
+        self._top = os.getpid()
+        self._spared = frozenset(process.pid for process in processes.descendants())
+        self._relay = Relay()
+        self._by_pid: dict[int, Shard] = {}
+        self._stop_flag = shards[0].folder.with_name("stop")
+        self._due_signals: deque[tuple[float, int]] = deque()
+        self._is_stopping = False
+
+    def start(self, with_xml: bool) -> None:
+        """Those that find no room wait in the pool's queue."""
+        for shard in self.shards:
+            try:
+                if not (pid := self._relay.fork()):
+                    self._become(shard, shard.environment(self._environ, with_xml))
+                self._by_pid[pid] = shard
+            except OSError as error:
+                self.failure_to_start = Error(
+                    f"cannot start {shard}: {error.strerror}",
+                    "run fewer shards, or raise the limit on processes",
+                )
+                shard.status = FAILED
+                self._stop()
+                self.attend(0)  # signals are held back until the first wait
+                return
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._relay.running)
+
+    @property
+    def cancelled_by(self) -> int:
+        return self._relay.stopped_by
+
+    def attend(self, timeout: float) -> None:
+        """Wait for one event at most, and act on it."""
+        was_cancelled = self.cancelled_by
+        for pid, status in self._relay.wait(timeout).items():
+            shard = self._by_pid[pid]
+            shard.status, shard.seconds = status, time.monotonic() - self._started
+            shard.was_stopped &= bool(shard.problem)  # it may have passed in time
+            shard.read_journals()
+            self.ended.append(shard)
+            if shard.ignored_protocol or (status and self._has_failed_enough()):
+                self._stop()
+        while self._due_signals and self._due_signals[0][0] <= time.monotonic():
+            self._signal(self._due_signals.popleft()[1])
+        if self.cancelled_by and not was_cancelled:
+            self._stop_flag.touch()
+            self.on_cancel()
+
+    def close(self) -> None:
+        self._relay.close()
+
+    def _has_failed_enough(self) -> bool:
+        """By the program's own option: -x, --maxfail or the like."""
+        sessions = [session for shard in self.shards for session in shard.sessions[-1:]]
+        failures = sum(result.is_failure for s in sessions for result in s.results.values())
+        return self._fails_fast or any(0 < session.maxfail <= failures for session in sessions)
+
+    def _stop(self) -> None:
+        if self._is_stopping or self.cancelled_by:
+            return
+        self._is_stopping = True
+        self._stop_flag.touch()
+        for shard in self.shards:
+            shard.was_stopped = shard.status is None
+        self._due_signals += [(time.monotonic() + delay, number) for delay, number in _STOP_STEPS]
+
+    def _signal(self, number: int) -> None:
+        wrappers = self._relay.running
+        for pid in wrappers:
+            if not self._by_pid[pid].file("started").exists():
+                processes.send(pid, signal.SIGKILL)  # it only waits, and may ignore other signals
+        for process in processes.descendants(self._spared):
+            if process.pid not in wrappers:
+                processes.send(process.pid, number)
+
+    def _become(self, shard: Shard, environ: dict[str, str]) -> NoReturn:
+        status = FAILED
+        try:
+            # Nobody would read the result of a shard that outlived the top process.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
+            log = os.open(shard.file("log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            settings = shard.settings(self._settings)
+            status = run_test(self._command, settings, environ, lambda: self._admit(shard))
+        except Error as error:
+            say(str(error))
+            status = error.status
+        except OSError as error:
+            say(f"cannot run {shard}: {error.strerror}")
+        except Exception:
+            traceback.print_exc()
+        finally:
+            launch.exit_like(status)
+
+    def _admit(self, shard: Shard) -> None:
+        """A shard's last step before its test starts."""
+        shard.file("started").touch()
+        if os.getppid() != self._top or self._stop_flag.exists():
+            raise Error(f"{shard} was not started", "the run had been stopped")

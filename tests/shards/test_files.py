@@ -1,0 +1,212 @@
+"""The files that pytest and its plugins write: kept apart, and merged."""
+
+import html
+import json
+import re
+
+import pytest
+
+from support import pythons
+from support.suites import outcomes_in
+
+pytestmark = pytest.mark.usefixtures("plugins")
+IN_TURN = ["exec", "--shards=2", "--gpus=2", "--exclusive", "--"]
+REPORTERS = ["pytest_jsonreport.plugin", "pytest_metadata.plugin", "pytest_html.plugin"]
+
+
+@pytest.fixture
+def covered(machine, plugins):
+    plugins("pytest_cov.plugin")
+    machine.write("lib.py", "".join(f"def {name}():\n    return 1\n" for name in "abcde"))
+    machine.write(
+        "test_x.py", "import lib\n" + "".join(f"def test_{n}(): lib.{n}()\n" for n in "abcd")
+    )
+
+
+def total(machine):
+    return int(machine.call("coverage", "report", "--format=total").stdout)
+
+
+@pytest.mark.usefixtures("covered")
+@pytest.mark.parametrize(("least", "status", "workers"), [(90, 0, 0), (90, 0, 1), (91, 1, 0)])
+def test_coverage_is_judged_and_reported_as_a_whole(machine, least, status, workers):
+    options = [f"--cov-fail-under={least}", "--cov-report=xml", "--cov-report=term-missing"]
+    result = machine.run(*IN_TURN, "pytest", "--cov=lib", "-n", workers, *options)
+    assert result.returncode == status, result.stdout
+    assert re.findall(r"^lib.py.* (\d+)% +10$", result.stdout, re.MULTILINE) == ["90"]
+    assert 'line-rate="0.9"' in (machine.cwd / "coverage.xml").read_text()
+    assert (total(machine), len(list(machine.cwd.glob(".coverage*")))) == (90, 1)
+
+
+@pytest.mark.usefixtures("covered")
+def test_the_coverage_configuration_holds_for_the_whole(machine):
+    machine.write(
+        "pyproject.toml",
+        """
+        [tool.coverage]
+        run = {data_file = 'out/data', source = ['lib'], branch = true}
+        report.fail_under = 95
+        """,
+    )
+    result = machine.run(*IN_TURN, "pytest", "--cov")
+    assert (result.returncode, "Total coverage: 90.00%" in result.stdout) == (1, True)
+    assert (machine.cwd / "out/data").exists()
+
+
+@pytest.mark.usefixtures("covered")
+def test_earlier_coverage_counts_only_where_it_is_appended_to(machine):
+    machine.ok(*IN_TURN, "pytest", "--cov=lib")
+    first = "pytest --cov=lib -k 'test_a or test_b'"
+    machine.ok(*IN_TURN, "sh", "-c", first)
+    assert total(machine) == 70
+    machine.ok(*IN_TURN, "sh", "-c", f"{first} && pytest --cov=lib --cov-append -k test_c")
+    assert total(machine) == 80
+
+
+@pytest.mark.usefixtures("covered")
+def test_coverage_that_cannot_be_merged_is_pointed_out(machine):
+    result = machine.run("exec", "--shard=0/2", "--", "pytest", "--cov=lib", "--cov-fail-under=90")
+    assert (result.returncode, "`coverage combine`" in result.stderr) == (1, True)
+    assert "`coverage run` (without -p)" in machine.ok(*IN_TURN, "coverage", "run", "-m", "pytest")
+    assert "warning" not in machine.ok(*IN_TURN, "coverage", "run", "-p", "-m", "pytest")
+
+
+MIXED = """
+import logging, os, pytest
+def test_a(): assert "<b>" == ""
+def test_b(): logging.warning("from b")
+def test_c(): pytest.skip()
+def test_d(): logging.warning("from d"); {last}
+def test_left_out(): pass
+"""
+REPORTS = [
+    "--json-report",
+    "--html=out/r.html",
+    "--junitxml=r.xml",
+    "--log-file=r.log",
+    "-k",
+    "not left",
+]
+
+
+def html_report(machine):
+    page = (machine.cwd / "out/r.html").read_text()
+    data = json.loads(html.unescape(re.search('data-jsonblob="([^"]*)', page)[1]))
+    tally = re.findall(r'data-test-result="(\w+)" >\s*<span class="\w+">(\d+)', page)
+    return {name[-1]: rows[0]["result"] for name, rows in data["tests"].items()}, dict(tally)
+
+
+@pytest.mark.parametrize("extra", [[], ["-n1", "--self-contained-html"]])
+def test_reports_are_merged_into_what_a_whole_run_writes(machine, plugins, extra):
+    plugins(*REPORTERS)
+    machine.write("test_x.py", MIXED.format(last=""))
+
+    def reports(*command):
+        assert machine.call(*command, "pytest", *REPORTS, *extra).returncode == 1
+        report = json.loads((machine.cwd / ".report.json").read_text())
+        cases = {test["nodeid"]: test["outcome"] for test in report["tests"]}
+        log = sorted((machine.cwd / "r.log").read_text().splitlines())
+        files = sorted(
+            path.name for folder in (".", "out") for path in (machine.cwd / folder).iterdir()
+        )
+        return (
+            report["exitcode"],
+            report["summary"],
+            cases,
+            html_report(machine),
+            outcomes_in(machine.cwd / "r.xml"),
+            log,
+            files,
+        )
+
+    sharded = reports("accelshard", *IN_TURN)
+    assert '<h1 id="title">r.html</h1>' in (machine.cwd / "out/r.html").read_text()
+    assert sharded == reports()
+    assert sharded[3] == (
+        {"a": "Failed", "b": "Passed", "c": "Skipped", "d": "Passed"},
+        {"failed": "1", "passed": "2", "skipped": "1"},
+    )
+
+
+def test_a_shard_that_crashed_is_in_every_report(machine, plugins):
+    plugins(*REPORTERS)
+    machine.write("test_x.py", MIXED.format(last="os.abort()").replace('"<b>" == ""', "True"))
+    assert machine.run(*IN_TURN, "pytest", *REPORTS).returncode
+    report = json.loads((machine.cwd / ".report.json").read_text())
+    assert report["exitcode"] == 1
+    assert report["summary"] == {
+        "passed": 2,
+        "skipped": 1,
+        "error": 1,
+        "total": 4,
+        "collected": 5,
+        "deselected": 1,
+    }
+    assert html_report(machine)[0] == {"a": "Passed", "b": "Passed", "c": "Skipped", "d": "Error"}
+    assert dict(outcomes_in(machine.cwd / "r.xml"))["test_x.test_d"] == "error"
+
+
+def test_a_path_may_hold_the_shards_number(machine, plugins, run_shards):
+    plugins(*REPORTERS)
+    machine.write("test_x.py", "def test_a(): pass\ndef test_b(): pass")
+    script = "pytest --json-report --json-report-file=j{shard}.json --junitxml=own{shard}.xml"
+    results = run_shards(
+        2,
+        "sh",
+        "-c",
+        "shard=kept; echo ${shard}; " + script + " && cat j{shard}.json own{shard}.xml",
+    )
+    output = "".join(result.stdout + result.stderr for result in results)
+    assert ([r.returncode for r in results][-1], output.count("kept\n"), "warning" in output) == (
+        0,
+        2,
+        False,
+    )
+    for index in range(2):
+        assert json.loads((machine.cwd / f"j{index}.json").read_text())["summary"]["total"] == 1
+        assert len(outcomes_in(machine.cwd / f"own{index}.xml")) == 1
+
+
+def test_a_lone_shard_says_that_its_reports_are_partial(machine, plugins):
+    plugins(*REPORTERS)
+    machine.write("test_x.py", MIXED.format(last=""))
+    result = machine.run("exec", "--shard=0/2", "--", "pytest", *REPORTS)
+    assert re.search(
+        r"warning: --junitxml, --json-report-file, --html, --log-file .*\{shard\}", result.stderr
+    )
+    assert len(outcomes_in(machine.cwd / "r.xml")) == 2
+
+
+def test_temporary_folders_and_a_cleared_cache_outlive_a_later_shards_start(machine, run_shards):
+    machine.write(
+        "test_x.py",
+        """
+        import pytest
+        @pytest.mark.parametrize("n", "ab")
+        def test_it(n, tmp_path, cache):
+            (tmp_path / n).touch()
+            (cache.mkdir("models") / n).touch()
+        """,
+    )
+    machine.write(".pytest_cache/d/models/old", "")
+    machine.env |= {"ACCELSHARD_EXCLUSIVE": "1", "ACCELSHARD_GPUS": "2"}
+    run_shards(2, "pytest", "--basetemp=base", "--cache-clear")
+    assert {path.name for path in (machine.cwd / "base").rglob("[ab]")} == {"a", "b"}
+    if run_shards.way == "together":
+        assert {path.name for path in (machine.cwd / ".pytest_cache/d/models").iterdir()} == {
+            "a",
+            "b",
+        }
+
+
+def test_merging_needs_nothing_of_ours_in_the_tests_python(machine):
+    del machine.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"], machine.env["PYTEST_PLUGINS"]
+    python = pythons.without_accelshard(
+        machine, machine.folder / "other", "coverage", "pytest_cov*"
+    )
+    machine.write("lib.py", "def a():\n    return 1\ndef b():\n    return 2")
+    machine.write("test_x.py", "import lib\ndef test_a(): lib.a()\ndef test_b(): lib.b()")
+    machine.ok(
+        *IN_TURN, python, "-m", "pytest", "--cov=lib", "--cov-fail-under=100", "--junitxml=r.xml"
+    )
+    assert len(outcomes_in(machine.cwd / "r.xml")) == 2
