@@ -1,86 +1,129 @@
-"""Eight shards of NetworkX's own tests, beside pytest-shard and pytest-split."""
+"""The CPU time of real suites' shards, beside pytest-split's two algorithms."""
 
-import json
-import random
+import argparse
+import resource
 import statistics
-import subprocess
 import sys
-import timeit
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 from harness import ACCELSHARD, host, row
 
-from accelshard.run.durations import FILE_NAME, split
-
-SHARDS = 8
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:randomly", "networkx"]
+PYTEST = ["pytest", "-q", "--junitxml=cases.xml"]
+MARGIN = 1.03
 
 
-def outcomes(path):
-    return sorted(
-        (case.get("classname"), case.get("name"), [child.tag for child in case])
-        for case in ElementTree.parse(path).iter("testcase")
-        if case.get("classname")  # a module skipped at import is reported by every shard
-    )
+class Suite(NamedTuple):
+    packages: list[str]
+    paths: list[str]
+    shards: int
 
 
-def balance(machine):
-    packages = ["networkx==3.4.2", "pytest-split==0.11.0"]
-    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", machine.cwd]
-    subprocess.run([*pip, *packages], check=True)
-    machine.write("pytest.ini", "[pytest]")
-    machine.run("exec", "--", *PYTEST, "--accelshard-store-durations", "--junitxml=whole.xml")
-    sharded = machine.run("exec", f"--shards={SHARDS}", "--junit-xml=shards.xml", "--", *PYTEST)
-    whole = outcomes(machine.cwd / "whole.xml")
-    same = whole == outcomes(machine.cwd / "shards.xml") and sharded.returncode != 125
-    row("Outcomes, sharded and not", f"{len(whole)} cases", "the same", same)
-
-    durations = json.loads((machine.cwd / FILE_NAME).read_text())
-    best = max(sum(durations.values()) / SHARDS, *durations.values())
-    row("Recorded", f"{sum(durations.values()):.1f} s, longest {max(durations.values()):.1f} s")
-    by_split = [*PYTEST, f"--durations-path={FILE_NAME}", f"--splits={SHARDS}"]
-    for name, command in {
-        "accelshard": lambda n: [ACCELSHARD, "exec", f"--shard={n}/{SHARDS}", "--", *PYTEST],
-        "pytest-shard": lambda n: [*PYTEST, f"--shard-id={n}", f"--num-shards={SHARDS}"],
-        "pytest-split": lambda n: [*by_split, f"--group={n + 1}"],
-        "pytest-split, least_duration": lambda n: [
-            *by_split,
-            f"--group={n + 1}",
-            "--splitting-algorithm=least_duration",
+SUITES = {
+    "networkx": Suite(["networkx==3.4.2"], ["networkx"], shards=8),
+    "numpy": Suite(
+        ["numpy==2.2.6", "cython==3.0.12", "hypothesis", "meson", "ninja"],
+        [
+            # These four compile an extension in a fixture.
+            "numpy/_core/tests/test_array_interface.py",
+            "numpy/_core/tests/test_cython.py",
+            "numpy/_core/tests/test_limited_api.py",
+            "numpy/_core/tests/test_mem_policy.py",
+            "numpy/lib",
+            "numpy/random",
         ],
-    }.items():
-        listings = [machine.call(*command(n), "--collect-only").stdout for n in range(SHARDS)]
-        groups = [[case for case in text.splitlines() if case in durations] for text in listings]
-        assert sum(map(len, groups)) == len(durations), name
-        ratio = max(sum(map(durations.get, group)) for group in groups) / best
-        target = ("<= 1.05", ratio <= 1.05) if name == "accelshard" else ()
-        row(f"Slowest shard, {name}", f"{ratio:.3f} x the best possible", *target)
+        shards=4,
+    ),
+}
 
 
-def splitter(count):
-    draw = random.Random(0)
-    durations = {
-        f"tests/test_{n % 500}.py::test_it[{n}]": draw.expovariate(1) for n in range(count)
-    }
-    cases = [case.encode().decode() for case in durations]  # not the same objects, as in real use
-    return lambda: split(cases, durations, SHARDS)
+def install(machine, suite, folder):
+    """In an environment of its own, where the tests are run in place."""
+    machine.use_package_index()
+    packages = ["pytest==9.0.2", "pytest-split==0.11.0", *suite.packages]
+    for step in (
+        [sys.executable, "-m", "venv", folder],
+        [folder / "bin/pip", "install", *packages],
+    ):
+        result = machine.call(*step)
+        assert result.returncode == 0, result.stderr
+    machine.env["PATH"] = f"{folder}/bin:{machine.env['PATH']}"
+    [machine.cwd] = folder.glob("lib/*/site-packages")
+    machine.write("pytest.ini", "[pytest]")
 
 
-def seconds_to_split():
-    """10,000 cases and 100,000, in turns of equal work, so that drift touches both alike."""
-    small, large = splitter(10_000), splitter(100_000)
-    turns = [
-        (timeit.timeit(small, number=10) / 10, timeit.timeit(large, number=1)) for _ in range(15)
+def cpu_seconds_of_children():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def run(machine, command):
+    """Gives the CPU seconds of the command and all that it started, and its cases' outcomes."""
+    report = machine.cwd / "cases.xml"
+    report.unlink(missing_ok=True)
+    before = cpu_seconds_of_children()
+    result = machine.call(*command, PYTHONHASHSEED="0")
+    seconds = cpu_seconds_of_children() - before
+    assert result.returncode in (0, 1), result.stdout + result.stderr
+    return seconds, [
+        (case.get("classname"), case.get("name"), [child.tag for child in case])
+        for case in ElementTree.parse(report).iter("testcase")
+        if case.get("classname")  # a module skipped at import is reported by every shard
     ]
-    return map(statistics.median, zip(*turns, strict=True))
+
+
+def shard_commands(suite, index):
+    pytest = [*PYTEST, *suite.paths]
+    peer = [*pytest, f"--splits={suite.shards}", f"--group={index + 1}", "--splitting-algorithm"]
+    return {
+        "accelshard": [ACCELSHARD, "exec", f"--shard={index}/{suite.shards}", "--", *pytest],
+        "pytest-split, duration_based_chunks": [*peer, "duration_based_chunks"],
+        "pytest-split, least_duration": [*peer, "least_duration"],
+    }
+
+
+def compare(machine, suite, turns):
+    whole = [ACCELSHARD, "exec", "--", *PYTEST, *suite.paths]
+    run(machine, whole)  # which compiles the bytecode
+    seconds, expected = run(machine, [*whole, "--accelshard-store-durations", "--store-durations"])
+    row("Whole", f"{len(expected)} cases, {seconds:.1f} s")
+
+    samples = defaultdict(lambda: [[] for _ in range(suite.shards)])
+    differing = set()
+    for _ in range(turns):
+        outcomes = defaultdict(list)
+        for index in range(suite.shards):
+            for tool, command in shard_commands(suite, index).items():
+                seconds, cases = run(machine, command)
+                samples[tool][index].append(seconds)
+                outcomes[tool] += cases
+        differing |= {tool for tool in outcomes if sorted(outcomes[tool]) != sorted(expected)}
+    verdict = f"differ under {', '.join(differing)}" if differing else "the same"
+    row("Outcomes, sharded and whole", verdict, "the same", "accelshard" not in differing)
+
+    medians = {tool: list(map(statistics.median, shards)) for tool, shards in samples.items()}
+    for tool, shards in medians.items():
+        row(tool, f"slowest {max(shards):.2f} s, total {sum(shards):.1f} s")
+        row("", " ".join(f"{seconds:.1f}" for seconds in shards))
+    ours = medians.pop("accelshard")
+    for name, measure in (("Slowest shard", max), ("Total", sum)):
+        ratio = measure(ours) / min(map(measure, medians.values()))
+        row(name, f"{ratio:.3f} x pytest-split's better", f"<= {MARGIN}", ratio <= MARGIN)
 
 
 def main():
-    small, large = seconds_to_split()
-    row("Splitting 100,000 cases", f"{large:.3f} s", "< 1", large < 1)
-    row("", f"{large / small:.1f} x what 10,000 take", "<= 15", large / small <= 15)
-    with host(SHARDS) as machine:
-        balance(machine)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", choices=SUITES, help="only this one")
+    parser.add_argument("--turns", type=int, default=5)
+    options = parser.parse_args()
+    for name in [options.suite] if options.suite else SUITES:
+        print(f"{name} in {SUITES[name].shards} shards")
+        with host(1) as machine, tempfile.TemporaryDirectory() as folder:
+            install(machine, SUITES[name], Path(folder))
+            compare(machine, SUITES[name], options.turns)
 
 
 if __name__ == "__main__":

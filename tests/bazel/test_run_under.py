@@ -187,7 +187,7 @@ def test_a_pytest_shard_runs_a_child_suite_whole_and_reports_a_crash(
         def test_d(): os._exit(0)
         """,
     )
-    pytest = f"{sys.executable} -m pytest -s test_it.py"
+    pytest = f"{sys.executable} -m pytest -s -p no:randomly test_it.py"
     workspace.build_file(
         'test("t", shard_count = 2, data = ["test_it.py", "sort_test"])',
         f"{pytest} && {pytest} --collect-only",
