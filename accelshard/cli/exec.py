@@ -37,6 +37,7 @@ def command(
     """Run a command on leased devices.
 
     Each run option but --label is also a variable: --gpus is ACCELSHARD_GPUS.
+    In a shard, {shard} in an argument becomes the shard's number.
 
     \b
     Examples:
