@@ -1,4 +1,4 @@
-"""A shard that Bazel started. Unless pytest ran in it or its XML is damaged, this costs little."""
+"""A shard that Bazel started. It costs little unless pytest ran in it, or its XML is wanting."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ import os
 from accelshard.run.environment import SHARD_VARIABLE
 from accelshard.run.settings import Settings
 
+_TEST_LOG = "/proc/self/fd/1"
+
 
 class BazelShard:
     def __init__(self, settings: Settings) -> None:
         self._position = int(settings.shard_index), int(settings.total_shards)
         self._xml = settings.xml_file
         self._earlier_xml = _version_of(self._xml)
+        self._log_start = os.path.getsize(_TEST_LOG) if os.path.isfile(_TEST_LOG) else None
         # Beside a file that every kind of sandbox lets the test write.
         self._folder = os.path.abspath(f"{settings.shard_status_file}.{os.urandom(4).hex()}")
         try:
@@ -26,6 +29,8 @@ class BazelShard:
         if not self.variables:
             return False
         has_xml = _version_of(self._xml) not in (None, self._earlier_xml)
+        if status and not (has_xml and os.path.getsize(self._xml)):
+            self._keep_transcript()
         if not os.listdir(self._folder) and (not has_xml or _parses(self._xml)):
             os.rmdir(self._folder)
             return False
@@ -44,6 +49,23 @@ class BazelShard:
         merging.merge([shard], Path(self._xml) if self._xml else None)
         shutil.rmtree(self._folder, ignore_errors=True)
         return shard.lost_cases
+
+    def _keep_transcript(self) -> None:
+        """Where the log names no case, Bazel's own report says as much as ours could."""
+        if self._log_start is None or os.listdir(self._folder):
+            return
+        import shutil
+        from contextlib import suppress
+        from pathlib import Path
+
+        from accelshard.run.reports import transcript
+
+        kept = Path(self._folder, "log")
+        with suppress(OSError), open(_TEST_LOG, "rb") as log, kept.open("wb") as copy:
+            log.seek(self._log_start)
+            shutil.copyfileobj(log, copy)
+        if kept.exists() and not any(transcript.read(kept)):
+            kept.unlink()
 
 
 def _version_of(path: str) -> int | None:

@@ -173,6 +173,19 @@ def test_a_sharded_test_that_ignores_the_protocol_still_fails(workspace, machine
     assert workspace.bazel("test", "--config=single_gpu", "//:t").status != 0
 
 
+def test_a_googletest_shard_that_crashes_reports_its_cases(workspace, machine, googletest):
+    shutil.copy(googletest, workspace.path)
+    machine.simulate("2xh100")
+    workspace.build_file(
+        'test("t", shard_count = 2, data = ["sort_test"])', "ABORT_IN=ScanTest.Max ./sort_test"
+    )
+    assert workspace.bazel("test", *wrapped(machine), "//:t").status == 3
+    reports = workspace.path.glob("bazel-testlogs/t/*/test.xml")
+    outcomes = dict(pair for report in reports for pair in suites.outcomes_in(report))
+    passed = dict.fromkeys(suites.GOOGLETEST_CASES, "passed")
+    assert outcomes == passed | {"ScanTest.Max": "error"}
+
+
 def test_a_pytest_shard_runs_a_child_suite_whole_and_reports_a_crash(
     workspace, machine, googletest
 ):
