@@ -49,7 +49,8 @@ def users_xml(config: pytest.Config, runner: Runner) -> str:
 def _direct_xml(config: pytest.Config, runner: Runner, journal: Journal | None) -> None:
     """In a shard each pytest writes a file of its own, and the wrapper joins them."""
     users = users_xml(config, runner)
-    if not hasattr(config.option, "xmlpath") or not (runner.xml_file or (users and journal)):
+    is_wanted = runner.xml_file or (users and runner.has_siblings)
+    if not (is_wanted and hasattr(config.option, "xmlpath")):
         return
     config.option.xmlpath = xml = str(journal.xml_file) if journal else runner.xml_file
     if journal and runner.xml_file:
