@@ -1,24 +1,25 @@
 """The CPU time of real suites' shards, beside pytest-split's two algorithms."""
 
 import argparse
-import resource
-import statistics
+import os
+import subprocess
 import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 from xml.etree import ElementTree
 
 from harness import ACCELSHARD, host, row
 
-PYTEST = ["pytest", "-q", "--junitxml=cases.xml"]
+OURS, ALGORITHMS = "accelshard", ("duration_based_chunks", "least_duration")
 MARGIN = 1.03
 
 
 class Suite(NamedTuple):
     packages: list[str]
-    paths: list[str]
+    arguments: list[str]
     shards: int
 
 
@@ -34,6 +35,8 @@ SUITES = {
             "numpy/_core/tests/test_mem_policy.py",
             "numpy/lib",
             "numpy/random",
+            # These take gigabytes, and skip where they are not free.
+            "-k=not (test_large_zip or test_large_archive or test_big_arrays)",
         ],
         shards=4,
     ),
@@ -55,63 +58,78 @@ def install(machine, suite, folder):
     machine.write("pytest.ini", "[pytest]")
 
 
-def cpu_seconds_of_children():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+def start(machine, command, name):
+    with open(machine.folder / f"{name}.log", "w") as log:
+        return subprocess.Popen(
+            [*command, f"--junitxml={machine.folder}/{name}.xml"],
+            env=machine.env | {"PYTHONHASHSEED": "0"},
+            cwd=machine.cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
 
 
-def run(machine, command):
-    """Gives the CPU seconds of the command and all that it started, and its cases' outcomes."""
-    report = machine.cwd / "cases.xml"
-    report.unlink(missing_ok=True)
-    before = cpu_seconds_of_children()
-    result = machine.call(*command, PYTHONHASHSEED="0")
-    seconds = cpu_seconds_of_children() - before
-    assert result.returncode in (0, 1), result.stdout + result.stderr
-    return seconds, [
+def finish(machine, process, name):
+    """Gives the CPU seconds of the process and all that it started, and its cases' outcomes."""
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    assert process.returncode in (0, 1), (machine.folder / f"{name}.log").read_text()
+    report = machine.folder / f"{name}.xml"
+    outcomes = [
         (case.get("classname"), case.get("name"), [child.tag for child in case])
         for case in ElementTree.parse(report).iter("testcase")
         if case.get("classname")  # a module skipped at import is reported by every shard
     ]
+    report.unlink()
+    return usage.ru_utime + usage.ru_stime, outcomes
 
 
-def shard_commands(suite, index):
-    pytest = [*PYTEST, *suite.paths]
-    peer = [*pytest, f"--splits={suite.shards}", f"--group={index + 1}", "--splitting-algorithm"]
-    return {
-        "accelshard": [ACCELSHARD, "exec", f"--shard={index}/{suite.shards}", "--", *pytest],
-        "pytest-split, duration_based_chunks": [*peer, "duration_based_chunks"],
-        "pytest-split, least_duration": [*peer, "least_duration"],
-    }
+def run_whole(machine, suite, *options):
+    command = [ACCELSHARD, "exec", "--", "pytest", "-q", *suite.arguments, *options]
+    return finish(machine, start(machine, command, "whole"), "whole")
 
 
-def compare(machine, suite, turns):
-    whole = [ACCELSHARD, "exec", "--", *PYTEST, *suite.paths]
-    run(machine, whole)  # which compiles the bytecode
-    seconds, expected = run(machine, [*whole, "--accelshard-store-durations", "--store-durations"])
+def shard_command(tool, suite, index):
+    pytest = ["pytest", "-q", *suite.arguments]
+    if tool == OURS:
+        return [ACCELSHARD, "exec", f"--shard={index}/{suite.shards}", "--", *pytest]
+    group = [f"--splits={suite.shards}", f"--group={index + 1}"]
+    return [*pytest, *group, f"--splitting-algorithm={tool}"]
+
+
+def take_turn(machine, suite):
+    """Gives each tool's seconds by shard. All run at once, so that a host's drift is shared."""
+    recording = ("--accelshard-store-durations", "--store-durations")
+    seconds, expected = run_whole(machine, suite, *recording)
     row("Whole", f"{len(expected)} cases, {seconds:.1f} s")
+    processes = {
+        (tool, index): start(machine, shard_command(tool, suite, index), f"{tool}-{index}")
+        for index in range(suite.shards)
+        for tool in (OURS, *ALGORITHMS)
+    }
+    by_tool, outcomes = defaultdict(list), defaultdict(list)
+    for (tool, index), process in processes.items():
+        seconds, cases = finish(machine, process, f"{tool}-{index}")
+        by_tool[tool].append(seconds)
+        outcomes[tool] += cases
+    for tool, shards in by_tool.items():
+        is_same = sorted(outcomes[tool]) == sorted(expected)
+        row(f"  {tool}", " ".join(f"{seconds:.1f}" for seconds in shards), "same outcomes", is_same)
+    return by_tool
 
-    samples = defaultdict(lambda: [[] for _ in range(suite.shards)])
-    differing = set()
-    for _ in range(turns):
-        outcomes = defaultdict(list)
-        for index in range(suite.shards):
-            for tool, command in shard_commands(suite, index).items():
-                seconds, cases = run(machine, command)
-                samples[tool][index].append(seconds)
-                outcomes[tool] += cases
-        differing |= {tool for tool in outcomes if sorted(outcomes[tool]) != sorted(expected)}
-    verdict = f"differ under {', '.join(differing)}" if differing else "the same"
-    row("Outcomes, sharded and whole", verdict, "the same", "accelshard" not in differing)
 
-    medians = {tool: list(map(statistics.median, shards)) for tool, shards in samples.items()}
-    for tool, shards in medians.items():
-        row(tool, f"slowest {max(shards):.2f} s, total {sum(shards):.1f} s")
-        row("", " ".join(f"{seconds:.1f}" for seconds in shards))
-    ours = medians.pop("accelshard")
+def compare(machine, suite, count):
+    run_whole(machine, suite, "--collect-only")  # which compiles the bytecode
+    turns = [take_turn(machine, suite) for _ in range(count)]
     for name, measure in (("Slowest shard", max), ("Total", sum)):
-        ratio = measure(ours) / min(map(measure, medians.values()))
-        row(name, f"{ratio:.3f} x pytest-split's better", f"<= {MARGIN}", ratio <= MARGIN)
+        for tool in turns[0]:
+            row(f"{name}, {tool}", f"{median(measure(turn[tool]) for turn in turns):.1f} s")
+        ratio = max(
+            median(measure(turn[OURS]) / measure(turn[algorithm]) for turn in turns)
+            for algorithm in ALGORITHMS
+        )
+        row("", f"{ratio:.3f} x pytest-split's better", f"<= {MARGIN}", ratio <= MARGIN)
 
 
 def main():
