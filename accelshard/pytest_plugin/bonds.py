@@ -1,4 +1,4 @@
-"""The cases that are declared to belong together: by xdist, pytest-dependency or pytest-order."""
+"""The cases that belong together: by xdist, pytest-dependency, pytest-order or their parameters."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
+
+from accelshard.pytest_plugin.parameters import function_of, unordered_functions
 
 _SCOPES: dict[str, Any] = {
     "session": pytest.Session,
@@ -20,6 +22,10 @@ _SCOPES: dict[str, Any] = {
 def bonds_of(items: list[pytest.Item], xdist_mode: str) -> list[tuple[str, ...]]:
     """A case that refers to another has that one's name as a bond, and so has the other."""
     declared = [{*_groups(item, xdist_mode), *_references(item)} for item in items]
+    if unordered := unordered_functions(items):
+        for function, bonds in zip(map(function_of, items), declared, strict=True):
+            if function in unordered:
+                bonds.add(f"within {function}")
     referred = {bond for bonds in declared for bond in bonds if bond.startswith("named ")}
     if referred:
         for item, bonds in zip(items, declared, strict=True):

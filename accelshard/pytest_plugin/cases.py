@@ -8,7 +8,6 @@ from __future__ import annotations
 import hashlib
 import inspect
 import unittest
-from typing import Any
 
 import pytest
 
@@ -69,30 +68,3 @@ def _shared_fixtures(item: pytest.Item) -> list[tuple[str, str]]:
 
 def digest(lines: list[str]) -> str:
     return hashlib.sha256(ascii(sorted(lines)).encode()).hexdigest()
-
-
-def parameter_digests(items: list[pytest.Item]) -> tuple[str, str]:
-    """Of the tuples among the parameters, which ids only number; and of which case has which.
-
-    Shards that agree on the first and not on the second have read a set in different orders.
-    """
-    tuples = [
-        (item.nodeid, _described(value))
-        for item in items
-        for value in getattr(getattr(item, "callspec", None), "params", {}).values()
-        if isinstance(value, tuple)
-    ]
-    return digest([text for _, text in tuples]), digest([case + text for case, text in tuples])
-
-
-def _described(value: Any) -> str:
-    """Without an address, and without running the suite's code."""
-    if isinstance(value, tuple):
-        return f"({','.join(map(_described, value[:16]))})"
-    if type(value) is str or type(value) is bytes:
-        return repr(value[:64])
-    if type(value) in (bool, float, type(None)):
-        return repr(value)
-    if type(value) is int:
-        return hex(value)  # repr refuses a very long one
-    return value.__qualname__ if isinstance(value, type) else type(value).__qualname__

@@ -40,6 +40,12 @@ class Journaling:
             self._journal.judge(report.nodeid, _result(report, report.duration))
         if report.when not in ("setup", "call"):  # the teardown, or the crash of an xdist worker
             self._journal.finish(report.nodeid)
+            if report.when != "teardown":
+                self._journal.note(was_disrupted=True)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        if excinfo.errisinstance(pytest.exit.Exception):
+            self._journal.note(was_disrupted=True)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         self._journal.finish(nodeid)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,9 @@ def is_own(path: str, runner: Runner) -> bool:
     folders = filter(None, [runner.outputs_folder, runner.tmpdir])
     if any(path.startswith(f"{folder}/") for folder in folders):
         return True
-    last_steps = "/".join(Path(path).parts[-2:])
-    return bool(re.search(rf"(?<!\d){runner.shard_index}(?!\d)", last_steps))
+    # The start of an absolute path often holds a job's or a runner's number.
+    steps = Path(path).parts[-2:] if os.path.isabs(path) else Path(path).parts
+    return bool(re.search(rf"(?<!\d){runner.shard_index}(?!\d)", "/".join(steps)))
 
 
 def keep_apart(
@@ -46,9 +48,8 @@ def keep_apart(
 ) -> None:
     """With no journal, this is an xdist worker, or no wrapper is there to merge."""
     is_worker = hasattr(config, "workerinput")
-    if config.option.basetemp and not is_worker:  # pytest empties it
-        Path(config.option.basetemp).mkdir(parents=True, exist_ok=True)
-        config.option.basetemp = os.path.join(config.option.basetemp, f"shard-{runner.shard_index}")
+    if not is_worker:
+        _keep_temporary_folders_apart(config, runner)
     outputs, shared = [], []
     if users_xml and not files.is_stream(Path(users_xml)):
         outputs.append(["junit", "", str(config.invocation_params.dir / users_xml)])
@@ -76,6 +77,17 @@ def keep_apart(
             f"warning: {', '.join(shared)} will hold only this shard's cases; where shards share "
             "a folder, put {shard} in the path"
         )
+
+
+def _keep_temporary_folders_apart(config: pytest.Config, runner: Runner) -> None:
+    policy, count = (_ini(config, f"tmp_path_retention_{name}") for name in ("policy", "count"))
+    if config.option.basetemp:  # pytest empties it
+        Path(config.option.basetemp).mkdir(parents=True, exist_ok=True)
+        config.option.basetemp = os.path.join(config.option.basetemp, f"shard-{runner.shard_index}")
+    elif policy == "none" or str(count) == "0":  # pytest would remove the others' as it ends
+        folder = tempfile.TemporaryDirectory(prefix="pytest-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        config.option.basetemp = folder.name
 
 
 def _path_in(config: pytest.Config, option: str) -> str:
@@ -138,6 +150,21 @@ def divert_coverage(config: pytest.Config, runner: Runner, journal: Journal | No
     journal.note(coverage=request._asdict())
     set_environment(config, {"COVERAGE_FILE": part})
     options.cov_report, options.cov_fail_under = {"": None}, 0
+    config.pluginmanager.register(_ConftestsThreshold(options, request, journal))
+
+
+class _ConftestsThreshold:
+    """A conftest may set --cov-fail-under after the diversion."""
+
+    def __init__(self, options: Any, request: Request, journal: Journal) -> None:
+        self._options, self._request, self._journal = options, request, journal
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self) -> None:
+        if least := self._options.cov_fail_under:
+            self._options.cov_fail_under = 0
+            options = [*self._request.options, f"--cov-fail-under={least}"]
+            self._journal.note(coverage=self._request._replace(options=options)._asdict())
 
 
 def _coverage_options(options: Any) -> list[str]:

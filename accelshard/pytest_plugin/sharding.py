@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from accelshard.errors import say
-from accelshard.pytest_plugin import cases
+from accelshard.pytest_plugin import cases, parameters
 from accelshard.pytest_plugin.bonds import PartedDependencies
 from accelshard.pytest_plugin.protocol import deselect
 from accelshard.pytest_plugin.recording import Recording, durations_files
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.run import durations
-from accelshard.run.reports.journal import Journal
+from accelshard.run.reports.journal import Journal, share_split
 from accelshard.run.shards import Receipt
 from accelshard.run.split import split
 
@@ -38,7 +39,7 @@ class Sharding:
         self._is_splitting = runner.total_shards > 1
         source = durations_files(config)[1]
         self._known = durations.read(source) if source and self._is_splitting else {}
-        self._digests: dict[str, str] = {}
+        self._digests: dict[str, Any] = {}
         self._has_cases = False
         # Otherwise each has a record of its own, from a run that may have been split differently.
         shares_failures = runner.has_siblings and bool(journal and journal.is_first)
@@ -49,6 +50,7 @@ class Sharding:
         if self._is_splitting:
             self._turn_stepwise_off()
             self._check_hash_seed()
+            self._share_random_seed()
 
     def _turn_stepwise_off(self) -> None:
         """It would drop different cases in each shard."""
@@ -62,6 +64,14 @@ class Sharding:
                 "each shard has its own hash seed, so parameters from a set may be lost; "
                 "give Python a PYTHONHASHSEED that is a number"
             )
+
+    def _share_random_seed(self) -> None:
+        """pytest-randomly's, which a module may draw its parameters from."""
+        if self._config.getoption("randomly_seed", None) == "default":
+            # The run's folder has a random name, and only siblings know it.
+            run_folder = os.path.dirname(self._runner.journal_folder)
+            seed = zlib.crc32(os.fsencode(run_folder)) if self._runner.has_siblings else 0
+            self._config.option.randomly_seed = seed
 
     def _warn(self, text: str) -> None:
         if not self._is_worker:
@@ -94,11 +104,13 @@ class Sharding:
         described = cases.cases_of(items, self._xdist_mode)
         shards = split(described, self._known, runner.total_shards, unit)
         self._has_cases = bool(items)
+        if self._shares_failures:
+            share_split(Path(runner.journal_folder), shards)
         # A script's retry may run in some shards only, and is not compared.
         if self._shares_failures or not self._config.getoption("lf", False):
             self._digests["split"] = cases.digest([f"{n} {case}" for case, n in shards.items()])
             if runner.has_siblings:
-                self._digests["values"], self._digests["pairing"] = cases.parameter_digests(items)
+                self._digests["parameters"] = _parameter_digests(items, shards)
         keep = [shards[item.nodeid] == runner.shard_index for item in items]
         if "pytest_dependency" in sys.modules:
             elsewhere = [item for item, is_kept in zip(items, keep, strict=True) if not is_kept]
@@ -127,6 +139,16 @@ class Sharding:
             merged_into = self._recording.merged_into if self._recording else ""
             receipt = Receipt(split=self._digests.get("split", ""), durations_file=merged_into)
             Path(self._runner.status_file).write_text(receipt.encode())
+
+
+def _parameter_digests(items: list[pytest.Item], shards: dict[str, int]) -> dict[str, list[str]]:
+    return {
+        function: [
+            cases.digest(list(described.values())),
+            cases.digest([case + text for case, text in described.items()]),
+        ]
+        for function, described in parameters.of_parted_functions(items, shards).items()
+    }
 
 
 def _xdist_mode(config: pytest.Config) -> str:

@@ -26,7 +26,8 @@ def merge(shards: list[Shard], junit_xml: Path | None, *, is_final: bool = True)
     for shard in shards if junit_xml else ():
         wanted[for_shard(str(junit_xml), shard.index)].append(shard)
     steps += [partial(_write_junit, Path(path), these) for path, these in wanted.items()]
-    steps.append(lambda: cache.update([shard.sessions for shard in shards]))
+    never_collected = [case for shard in shards for case in shard.never_collected]
+    steps.append(lambda: cache.update([shard.sessions for shard in shards], never_collected))
     outputs: dict[tuple[str, str], Sources] = defaultdict(dict)
     for shard in shards:
         for session in shard.sessions:
@@ -73,6 +74,8 @@ def _suites(shard: Shard) -> list[Element]:
         latest = _read(shard, xml)
         copied = {_identity(suite) for suite in latest}
         suites = [suite for suite in suites if _identity(suite) not in copied] + latest
+    elif shard.sessions and not suites:  # pytest's junitxml plugin is off
+        suites = [junit.suite_of(str(shard), session.results) for session in shard.sessions]
     elif log.exists() and not shard.sessions:
         results, running = transcript.read(log)
         suites.append(junit.suite_of(str(shard), results | _as_ended(shard, running)))
@@ -132,6 +135,8 @@ def _write(kind: str, path: Path, sources: Sources, has_passed: bool, is_final: 
             unwritten |= _rescued(shard, session)
     if parts in ([], [path]) and not unwritten:
         return  # one shard had the file to itself
+    if path in parts and len(sources) > 1 and not is_final:
+        return  # it would be merged again, as that shard's part
     try:
         if kind not in documents.MERGERS:
             raise ValueError("accelshard does not know its format")

@@ -8,7 +8,7 @@ from pathlib import Path
 from accelshard.errors import Error, outcome
 from accelshard.record import Record
 from accelshard.run.environment import PYTEST_VARIABLE, SHARD_VARIABLE
-from accelshard.run.reports.journal import Session, sessions_in
+from accelshard.run.reports.journal import Session, sessions_in, shared_split
 from accelshard.run.settings import Settings
 
 
@@ -88,6 +88,14 @@ class Shard:
         return outcome(self.status) if self.status else ""
 
     @property
+    def never_collected(self) -> list[str]:
+        """Its cases by its siblings' split, if it failed before it could name them."""
+        has_collected = self.sessions and self.sessions[0].dealt is not None
+        if has_collected or self.was_stopped or not self.problem:
+            return []
+        return [case for case, index in shared_split(self.folder).items() if index == self.index]
+
+    @property
     def splits(self) -> frozenset[str]:
         return frozenset([s.split for s in self.sessions] or [self._receipt().split]) - {""}
 
@@ -120,10 +128,17 @@ def verify(shards: list[Shard]) -> None:
             "the shards collected different cases, so some may not have run",
             "give parametrized cases ids that do not depend on chance, time or the device",
         )
-    values = {frozenset(s.values for s in shard.sessions if s.split) for shard in passed}
-    pairings = {frozenset(s.pairing for s in shard.sessions if s.split) for shard in passed}
-    if len(pairings) > len(values):
-        raise Error(
-            "the shards gave the same parameters to different cases, so some did not run",
-            "sort the parameters that come from a set",
-        )
+    _verify_parameters(passed)
+
+
+def _verify_parameters(shards: list[Shard]) -> None:
+    pairings: dict[tuple[int, str, str], str] = {}
+    for shard in shards:
+        for turn, session in enumerate(s for s in shard.sessions if s.split):
+            for function, (values, pairing) in session.parameters.items():
+                if pairings.setdefault((turn, function, values), pairing) != pairing:
+                    raise Error(
+                        f"the shards gave the same parameters to different cases of {function}, "
+                        "so some did not run",
+                        "put them in a fixed order, not that of a set or a shuffle",
+                    )

@@ -3,10 +3,13 @@
 import html
 import json
 import re
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
 from support import pythons
+from support.machine import read_line
 from support.suites import outcomes_in
 
 pytestmark = pytest.mark.usefixtures("plugins")
@@ -51,6 +54,19 @@ def test_the_coverage_configuration_holds_for_the_whole(machine):
     result = machine.run(*IN_TURN, "pytest", "--cov")
     assert (result.returncode, "Total coverage: 90.00%" in result.stdout) == (1, True)
     assert (machine.cwd / "out/data").exists()
+
+
+@pytest.mark.usefixtures("covered")
+@pytest.mark.parametrize(("least", "status"), [(90, 0), (91, 1)])
+def test_so_does_a_conftests_threshold(machine, least, status):
+    machine.write(
+        "conftest.py",
+        f"""
+        def pytest_configure(config):
+            config.pluginmanager.get_plugin("_cov").options.cov_fail_under = {least}
+        """,
+    )
+    assert machine.run(*IN_TURN, "pytest", "--cov=lib").returncode == status
 
 
 @pytest.mark.usefixtures("covered")
@@ -146,6 +162,48 @@ def test_a_shard_that_crashed_is_in_every_report(machine, plugins):
     assert dict(outcomes_in(machine.cwd / "r.xml"))["test_x.test_d"] == "error"
 
 
+def test_an_interrupted_case_is_no_pass_in_the_json_report(machine, plugins):
+    plugins(*REPORTERS)
+    machine.write("test_x.py", MIXED.format(last="raise KeyboardInterrupt"))
+    assert machine.run(*IN_TURN, "pytest", *REPORTS).returncode
+    report = json.loads((machine.cwd / ".report.json").read_text())
+    outcomes = {test["nodeid"][-1]: test["outcome"] for test in report["tests"]}
+    assert outcomes == {"a": "failed", "b": "passed", "c": "skipped", "d": "error"}
+    assert (report["summary"]["passed"], report["summary"]["error"]) == (1, 1)
+
+
+def test_a_file_that_fails_or_skips_at_import_is_reported_once(machine, plugins):
+    plugins(*REPORTERS)
+    machine.write("test_x.py", MIXED.format(last=""))
+    machine.write("test_broken.py", "import missing")
+    machine.write("test_optional.py", "import pytest\npytest.importorskip('missing')")
+
+    def reports(*command):
+        machine.call(*command, "pytest", *REPORTS, "--continue-on-collection-errors")
+        suites = list(ElementTree.parse(machine.cwd / "r.xml").iter("testsuite"))
+        counts = [sum(int(s.get(name)) for s in suites) for name in ("tests", "errors", "skipped")]
+        return counts, outcomes_in(machine.cwd / "r.xml"), html_report(machine)[1]
+
+    sharded = reports("accelshard", *IN_TURN)
+    assert sharded[0] == [6, 1, 2]
+    assert sharded == reports()
+
+
+def test_our_report_needs_no_junitxml_plugin(machine, run_shards):
+    machine.write("test_x.py", "def test_a(): pass\ndef test_b(): assert False")
+    run_shards(2, "pytest", "-p", "no:junitxml")
+    outcomes = [pair for file in machine.cwd.glob("r-*") for pair in outcomes_in(file)]
+    assert sorted(outcomes) == [("test_x.test_a", "passed"), ("test_x.test_b", "failure")]
+
+
+def test_a_lone_shard_that_crashed_is_in_pytests_own_report(machine):
+    machine.write("test_x.py", MIXED.format(last="os.abort()"))
+    command = ["pytest", "-k", "test_d", "--junitxml=out/{shard}/junit/r.xml"]
+    result = machine.run("exec", "--shard=0/2", "--", *command)
+    assert outcomes_in(machine.cwd / "out/0/junit/r.xml") == [("test_x.test_d", "error")]
+    assert "warning" not in result.stderr
+
+
 def test_a_path_may_hold_the_shards_number(machine, plugins, run_shards):
     plugins(*REPORTERS)
     machine.write("test_x.py", "def test_a(): pass\ndef test_b(): pass")
@@ -197,6 +255,30 @@ def test_temporary_folders_and_a_cleared_cache_outlive_a_later_shards_start(mach
             "a",
             "b",
         }
+
+
+@pytest.mark.parametrize("setting", ["policy=none", "count=0"])
+def test_a_shard_that_retains_no_folder_leaves_its_siblings_alone(machine, setting):
+    machine.write(
+        "test_x.py",
+        """
+        def test_a(tmp_path):
+            print(flush=True)
+            print("holding", tmp_path, flush=True)
+            input()
+        def test_b(tmp_path): pass
+        """,
+    )
+    machine.env["TMPDIR"] = str(machine.folder)
+    pytest_ = ["--", "pytest", "-qs", "-o", f"tmp_path_retention_{setting}"]
+    first = machine.start("exec", "--shard=1/2", *pytest_)
+    while not (line := read_line(first.stdout)).startswith("holding"):
+        assert first.poll() is None
+    folder = Path(line.split()[1])
+    machine.ok("exec", "--shard=0/2", *pytest_)
+    assert folder.exists()
+    first.communicate(b"\n")
+    assert (first.returncode, folder.exists()) == (0, False)
 
 
 def test_merging_needs_nothing_of_ours_in_the_tests_python(machine):

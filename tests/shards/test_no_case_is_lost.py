@@ -1,6 +1,7 @@
 """The ways in which shards could pass with a case failing or missing."""
 
 import json
+import re
 
 import pytest
 
@@ -81,6 +82,56 @@ def test_seeds_that_differ_are_an_error_where_they_lose_values(machine):
     assert "each shard has its own hash seed" in result.stderr
 
 
+OBJECTS = """
+import dataclasses, os, pytest, types
+@dataclasses.dataclass(frozen=True, slots=True)
+class Config:
+    n: int
+    def __hash__(self):  # as if by its address
+        return (self.n + int(os.environ["TEST_SHARD_INDEX"])) % 8
+configs = set(map(Config, range(8)))
+@pytest.mark.parametrize("config", {values})
+def test_it(config): print("\\nran", config.n)
+@pytest.mark.parametrize("other", [{{"n": os.urandom(8)}} for _ in range(8)])
+def test_with_random_values(other): pass
+"""
+
+
+def test_a_set_of_objects_stays_in_one_shard(machine, run_shards):
+    machine.write("test_set.py", OBJECTS.format(values="configs"))
+    results = run_shards(2, "pytest", "-s", "--accelshard-shard-by=case")
+    assert has_passed(results)
+    assert cases_in("".join(result.stdout for result in results)) == list("01234567")
+
+
+@pytest.mark.parametrize(
+    "values", ["list(configs)", "[types.SimpleNamespace(n=c.n) for c in configs]"]
+)
+def test_objects_in_different_orders_are_an_error_if_they_are_parted(machine, values):
+    machine.write("test_set.py", OBJECTS.format(values=values))
+    command = ["exec", "--shards=2", "--", "pytest"]
+    result = machine.run(*command, "--accelshard-shard-by=case")
+    assert (result.returncode, "cases of test_set.py::test_it," in result.stderr) == (125, True)
+    machine.ok(*command, "--accelshard-shard-by=file")
+
+
+def test_pytest_randomly_has_one_seed_in_all_shards(machine, plugins, run_shards):
+    plugins("pytest_randomly")
+    machine.write(
+        "test_drawn.py",
+        """
+        import pytest, random
+        @pytest.mark.parametrize("config", random.sample([{"n": n} for n in range(10)], 10))
+        def test_it(config): print("\\nran", config["n"])
+        """,
+    )
+    results = run_shards(2, "pytest", "-s")
+    output = "".join(result.stdout for result in results)
+    assert (has_passed(results), cases_in(output)) == (True, list("0123456789"))
+    assert len(set(re.findall(r"--randomly-seed=\d+", output))) == 1
+    assert "--randomly-seed=7\n" in run_shards(2, "pytest", "--randomly-seed=7")[0].stdout
+
+
 FLAKY = """
 import os, pytest
 @pytest.mark.parametrize("n", range(8))
@@ -151,6 +202,47 @@ def test_a_retry_runs_what_a_crash_kept_from_running(machine):
     machine.write("fine", "")
     assert machine.run("exec", "--shards=2", "--", "pytest", "--lf").returncode == 1
     assert ran(machine) == "124567"
+
+
+@pytest.mark.parametrize("file", ["test_flaky.py", "conftest.py"])
+def test_and_the_cases_of_a_shard_that_died_before_it_had_collected(machine, file):
+    machine.write("test_flaky.py", FLAKY)
+    crash = "import os\nif os.environ.get('TEST_SHARD_INDEX') == '0': os.abort()\n"
+    machine.write(file, crash + FLAKY * (file == "test_flaky.py"))
+    assert machine.run("exec", "--shards=2", "--", "pytest").returncode
+    assert ran(machine) == "0123"
+    assert machine.call("pytest", "--lf").returncode == 1
+    assert ran(machine) == "124567"
+
+
+def test_and_those_that_xdist_gave_up_on(machine):
+    machine.write(
+        "test_flaky.py", FLAKY.replace("    assert", "    n != 4 or os.abort()\n    assert")
+    )
+    options = ["-n1", "--max-worker-restart=0"]
+    assert machine.run("exec", "--shards=2", "--", "pytest", *options).returncode
+    assert "".join(name[-2] for name in last_failed(machine)) == "124567"
+
+
+def test_a_hook_that_exits_with_0_leaves_no_pass(machine, run_shards):
+    machine.write("test_x.py", "def test_a(): pass\ndef test_b(): pass")
+    machine.write("conftest.py", "import pytest\ndef pytest_runtestloop(): pytest.exit('bye', 0)")
+    assert all(result.returncode for result in run_shards(2, "pytest"))
+
+
+def test_a_case_may_mock_json(machine, run_shards):
+    machine.write(
+        "test_x.py",
+        """
+        import pytest, unittest.mock
+        @pytest.fixture(scope="module")
+        def stub():
+            with unittest.mock.patch("json.dumps", return_value="stub"): yield
+        @pytest.mark.parametrize("n", range(4))
+        def test_it(stub, n): pass
+        """,
+    )
+    assert has_passed(run_shards(2, "pytest"))
 
 
 def test_a_file_that_failed_to_collect_is_retried_and_then_forgotten(machine):

@@ -26,20 +26,22 @@ def failures_after(sessions: list[Session], before: Iterable[str]) -> list[str]:
     return sorted(failures)
 
 
-def update(shards: list[list[Session]]) -> None:
+def update(shards: list[list[Session]], never_collected: list[str]) -> None:
     """`shards` has each one's sessions."""
+    first_folders = {shard[0].cache_folder for shard in shards if shard}
     for folder in {session.cache_folder for shard in shards for session in shard} - {""}:
         users = [[s for s in shard if s.cache_folder == folder] for shard in shards]
+        missed = never_collected if folder in first_folders else []
         with suppress(Error):  # pytest has already warned of a cache that cannot be written
-            _rewrite(Path(folder, "v", FAILED_KEY), partial(_failed, users))
+            _rewrite(Path(folder, "v", FAILED_KEY), partial(_failed, users, missed))
             _rewrite(Path(folder, "v", SEEN_KEY), partial(_seen, users))
 
 
-def _failed(shards: list[list[Session]], before: list[str]) -> dict[str, bool]:
+def _failed(shards: list[list[Session]], missed: list[str], before: list[str]) -> dict[str, bool]:
     # Where two shards ran one case, a pass in one does not cancel a failure in the other.
     fresh = [case for sessions in shards for case in failures_after(sessions, [])]
     settled = {case for shard in shards for s in shard for case in (*s.finished, *s.mended)}
-    return dict.fromkeys(sorted({*fresh, *(set(before) - settled)}), True)
+    return dict.fromkeys(sorted({*fresh, *({*before, *missed} - settled)}), True)
 
 
 def _seen(shards: list[list[Session]], before: list[str]) -> list[str]:

@@ -11,6 +11,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from accelshard.errors import counted
 from accelshard.run.reports.journal import Result
@@ -18,6 +19,7 @@ from accelshard.run.reports.journal import Result
 _DATA = re.compile(r'(?<=data-jsonblob=")[^"]*')
 _TALLY = re.compile(r'data-test-result="(\w+)" *(?:disabled)?/?>\s*<span class="\1">(\d+)')
 _RUN_COUNT = re.compile(r'(?<=<p class="run-count">)[^<]*')
+_ALWAYS_COUNTED = ("total", "collected")
 _SHARD_IN_TITLE = re.compile(r"\.shard-\d+(?=[^<>]*</(title|h1)>)")
 
 
@@ -28,6 +30,12 @@ def _json(parts: list[bytes], unwritten: dict[str, Result], has_passed: bool) ->
     for report in reports:
         summary.update(report["summary"])
     tests = [test for report in reports for test in report.get("tests", [])]
+    for test in tests:
+        # The plugin shows a case that was interrupted as passed.
+        if test["outcome"] == "passed" and test["nodeid"] in unwritten:
+            test["outcome"] = unwritten[test["nodeid"]].outcome
+            summary.update({"passed": -1})
+            summary.update([test["outcome"]])
     for name in sorted(unwritten.keys() - {test["nodeid"] for test in tests}):
         result = unwritten[name]
         call = {"duration": result.seconds, "outcome": result.outcome}
@@ -38,7 +46,7 @@ def _json(parts: list[bytes], unwritten: dict[str, Result], has_passed: bool) ->
     selected = max(summary["collected"] - summary["deselected"], summary["total"])
     summary["collected"] = max([selected, *(report["summary"]["collected"] for report in reports)])
     summary["deselected"] = summary["collected"] - selected
-    whole["summary"] = {name: n for name, n in summary.items() if n or name != "deselected"}
+    whole["summary"] = {name: n for name, n in summary.items() if n or name in _ALWAYS_COUNTED}
     whole["duration"] = max((report["duration"] for report in reports), default=0)
     statuses = [report["exitcode"] for report in reports if report["exitcode"]]
     whole["exitcode"] = 0 if has_passed else min(statuses, default=1)
@@ -57,10 +65,16 @@ def _html(parts: list[bytes], unwritten: dict[str, Result], has_passed: bool) ->
     if len(found) < len(pages) or not all(map(_TALLY.search, pages)):
         raise ValueError("it is not from pytest-html 4")
     blobs = [json.loads(html.unescape(match[0])) for match in found]
-    tests = {name: rows for blob in blobs for name, rows in blob["tests"].items()}
     tally: Counter[str] = Counter()
     for page in pages:
         tally.update({outcome: int(number) for outcome, number in _TALLY.findall(page)})
+    tests: dict[str, list[Any]] = {}
+    for name, rows in (pair for blob in blobs for pair in blob["tests"].items()):
+        outcomes = [row["result"].lower() for row in rows]
+        if outcomes == [row["result"].lower() for row in tests.get(name, ())]:
+            tally.subtract(outcomes)  # a file that fails or skips as it is collected
+        else:
+            tests.setdefault(name, []).extend(rows)
     for name, result in unwritten.items():
         if not tests.get(name):
             tests[name] = [_row(name, result)]

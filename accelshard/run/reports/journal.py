@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 TOGETHER = "together"  # in a shard's folder: its siblings run beside it, under one top process
 _SUFFIX = ".journal"
+_SPLIT = "split"  # beside the siblings' folders
+_encode = json.JSONEncoder().encode  # a case may mock json.dumps
 
 
 class Result(NamedTuple):
@@ -35,20 +38,21 @@ class Session:
     running: set[str] = field(default_factory=set)
     # Notes.
     dealt: list[str] | None = None  # this shard's cases, once they are collected
-    split: str = ""  # digests: of which case goes to which shard,
-    values: str = ""  # of the parameters that ids do not show,
-    pairing: str = ""  # and of which case has which of them
+    split: str = ""  # a digest of which case goes to which shard
+    # By function, two digests: of its parameters, and of which case has which.
+    parameters: dict[str, list[str]] = field(default_factory=dict)
     mended: list[str] = field(default_factory=list)  # files and classes that collect again
     maxfail: int = 0
     cache_folder: str = ""
     durations_file: str = ""
     outputs: list[list[str]] = field(default_factory=list)  # kind, part and destination
     coverage: dict[str, Any] = field(default_factory=dict)
+    was_disrupted: bool = False  # by pytest.exit, or the crash of an xdist worker
     has_ended: bool = False
 
     @property
     def is_cut_short(self) -> bool:
-        return bool(self.running) or not self.has_ended
+        return bool(self.running or not self.has_ended or (self.was_disrupted and self.unfinished))
 
     @property
     def finished(self) -> set[str]:
@@ -96,11 +100,26 @@ class Journal:
             self.note(has_ended=True)
 
     def _add(self, *entry: object) -> None:
-        self._file.write(f"{json.dumps(entry)}\n".encode())
+        self._file.write(f"{_encode(entry)}\n".encode())
 
 
 def _xml_file(journal: Path) -> Path:
     return journal.with_suffix(".xml")
+
+
+def share_split(folder: Path, shards: dict[str, int]) -> None:
+    """For the sake of a sibling that dies before it has collected. The first to get here writes."""
+    split = folder.with_name(_SPLIT)
+    if split.exists():
+        return
+    draft = folder / f"{_SPLIT}.{os.getpid()}"  # an xdist worker's own
+    draft.write_text(_encode(shards))
+    draft.replace(split)
+
+
+def shared_split(folder: Path) -> dict[str, int]:
+    split = folder.with_name(_SPLIT)
+    return json.loads(split.read_bytes()) if (folder / TOGETHER).exists() and split.exists() else {}
 
 
 def sessions_in(folder: Path) -> list[Session]:

@@ -16,6 +16,7 @@ from accelshard.run.reports.journal import Result
 
 _TAGS = {"failed": "failure", "error": "error", "skipped": "skipped"}
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+_COLLECTION_COUNTS = {"collection failure": "errors", "collection skipped": "skipped"}
 _FORBIDDEN = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _FORBIDDEN_REFERENCE = re.compile(r"&#(x0*1?[0-9a-f]|0*[12]?[0-9]|0*3[01]);", re.IGNORECASE)
 
@@ -86,7 +87,23 @@ def shows_failure(suites: Iterable[Element]) -> bool:
     return any(node.tag in ("failure", "error") for suite in suites for node in suite.iter())
 
 
+def _drop_repeats(suites: list[Element]) -> None:
+    """Every pytest shard reports a file that fails or skips as it is collected."""
+    seen = set()
+    for suite in suites:
+        for case in suite.findall("testcase"):
+            count = _COLLECTION_COUNTS.get(case[0].get("message", "")) if len(case) else None
+            identity = case.get("classname"), case.get("name"), count
+            if count and identity in seen:
+                suite.remove(case)
+                for name in ("tests", count):
+                    if (number := suite.get(name, "")).isdecimal():
+                        suite.set(name, str(int(number) - 1))
+            seen.add(identity)
+
+
 def write(path: Path, suites: list[Element]) -> None:
+    _drop_repeats(suites)
     root = Element("testsuites")
     root.extend(suites)
     for count in ("tests", *_COUNTS):
