@@ -19,6 +19,7 @@ from accelshard.pool.placement import seats, ticket_for
 from accelshard.pool.pool import HeldLease, Pool, TooFewDevicesError
 from accelshard.pool.queue import RENEW_INTERVAL
 from accelshard.pytest_plugin.reporting import reported
+from accelshard.pytest_plugin.runner import Runner
 from accelshard.rules.rules import Rules
 from accelshard.rules.search import project_rules
 from accelshard.run import wrapper
@@ -126,9 +127,10 @@ def worker_count() -> int:
 class WorkerLeases:
     """The first worker uses the controller's lease; the others get those that are free now."""
 
-    def __init__(self, config: pytest.Config, inherited: InheritedLease) -> None:
+    def __init__(self, config: pytest.Config, inherited: InheritedLease, runner: Runner) -> None:
         self._config = config
         self._inherited = inherited
+        self._runner = runner
         # By the worker's spec, which a replacement inherits.
         self._leases: dict[int, HeldLease] = {}
         self._keeper: _Keeper | None = None
@@ -142,6 +144,9 @@ class WorkerLeases:
             need, settings = _request_of(self._inherited, environ)
             pool = Pool(settings.pool)
             devices = pool.devices()
+            if self._runner.status_file:  # a shard, whose variables are hidden by now
+                index, total = str(self._runner.shard_index), str(self._runner.total_shards)
+                settings = settings.replace(shard_index=index, total_shards=total)
             label = wrapper.label_for(["pytest"], settings)
             for spec in specs[1:]:
                 # One worker that waited would stall the whole run.

@@ -87,6 +87,6 @@ def activate(config: pytest.Config) -> None:
         leases.set_environment(config, {PYTEST_VARIABLE: "1"})
         parts.append(_Workers(runner))
         if inherited and inherited.root:
-            parts.append(leases.WorkerLeases(config, inherited))
+            parts.append(leases.WorkerLeases(config, inherited, runner))
     for part in filter(None, parts):
         config.pluginmanager.register(part)
