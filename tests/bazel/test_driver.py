@@ -125,7 +125,8 @@ def test_events_may_go_to_a_stream(workspace, machine):
 
 
 def test_notest_keep_going_stops_tests_of_every_need(workspace, machine):
-    workspace.build_file(MIXED, 'test "$TEST_TARGET" != //:b && exec sleep 600')
+    # The first to start fails. A chosen one could be left waiting for a sleeper's device.
+    workspace.build_file(MIXED, f"mkdir {machine.state.parent}/first && exit 1; exec sleep 600")
     machine.simulate("2xh100")
     outcome = workspace.drive("--notest_keep_going", "//...")
     assert outcome.status not in (0, 125), outcome.output
