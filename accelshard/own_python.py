@@ -17,7 +17,8 @@ Result = TypeVar("Result")
 
 HOME = os.path.dirname(os.path.abspath(accelshard.__path__[0]))
 _BOOTSTRAP = (
-    "import importlib, sys; _, module, function, argument, *paths = sys.argv; sys.path += paths; "
+    "import importlib, sys; _, module, function, argument, paths, *_ = sys.argv; "
+    "sys.path += paths.split('\\n'); "
     "getattr(importlib.import_module(module), function)(argument)"
 )
 
@@ -27,7 +28,8 @@ def command(function: Callable[[str], None], argument: str) -> list[str]:
     isolation = "-IS" if accelshard.library_path else "-I"
     python = accelshard.interpreter or sys.executable
     called = [function.__module__, function.__name__, argument]
-    return [python, isolation, "-c", _BOOTSTRAP, *called, HOME, *accelshard.library_path]
+    paths = "\n".join([HOME, *accelshard.library_path])
+    return [python, isolation, "-c", _BOOTSTRAP, *called, paths]
 
 
 def call(function: Callable[..., Result], *arguments: object) -> Result:

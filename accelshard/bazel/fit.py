@@ -16,7 +16,6 @@ from accelshard.pool.placement import Ticket, left_out, ticket_for
 from accelshard.rules.rules import NeedRule, Rules, encode_rules
 
 SERIAL_TAGS = frozenset({"exclusive", "exclusive-if-local"})  # Bazel runs these alone, and last
-_ANY_MEMORY = 1 << 50
 
 
 class Cause(Enum):
@@ -66,7 +65,7 @@ class Judge:
         if isinstance(verdict, Fit):
             return verdict
         faulty = [device for device in host.found if device.faulty]
-        mended = [_mended(device, tags, stated) for device in faulty]
+        mended = [device.mended(_least_capability(tags, stated)) for device in faulty]
         if faulty and isinstance(fit := self._fit_on(host.devices + mended, tags, stated), Fit):
             faults = "; ".join(f"{device.title} is faulty: {device.reason}" for device in faulty)
             return LeftOut(Cause.FAULT, faults, fit.devices)
@@ -155,13 +154,6 @@ class Judge:
         return Rules(default=self._host.rules.default, needs=(NeedRule(need=need),))
 
 
-def _mended(device: Device, tags: tuple[str, ...], stated: Need) -> Device:
-    """A device that is lost cannot say what it is, so it may be just what the test needs."""
+def _least_capability(tags: tuple[str, ...], stated: Need) -> int:
     levels = [meaning.capability for meaning in filter(None, map(meaning_of, tags))]
-    level = max(stated.min_capability, *levels, 0)
-    return device.replace(
-        reason="",
-        faulty=False,
-        arch=device.arch or (f"sm{level}" if level and device.vendor == "nvidia" else ""),
-        memory_bytes=device.memory_bytes or _ANY_MEMORY,
-    )
+    return max(stated.min_capability, *levels, 0)

@@ -7,6 +7,7 @@ from accelshard.record import Record
 MIB = 1 << 20
 GIB = 1 << 30
 NO_INDEX = -1
+_ANY_MEMORY = 1 << 50
 
 
 class Device(Record):
@@ -44,3 +45,11 @@ class Device(Record):
 
     def with_fault(self, reason: str) -> Device:
         return self.replace(reason=reason, faulty=True)
+
+    def mended(self, capability: int) -> Device:
+        """A device that is lost cannot say what it is, so it may be just what a test needs."""
+        guess = f"sm{capability}" if capability and self.vendor == "nvidia" else ""
+        memory_bytes = self.memory_bytes or _ANY_MEMORY
+        return self.replace(
+            reason="", faulty=False, arch=self.arch or guess, memory_bytes=memory_bytes
+        )

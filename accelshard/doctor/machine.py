@@ -40,7 +40,8 @@ def check_variables(names: Iterable[str]) -> Iterator[Finding]:
 def check_configuration(settings: Settings) -> Iterator[Finding]:
     rules = settings.rules
     encode_rules(rules)
-    contents = f"{counted(len(rules.needs), 'need')}, {counted(len(rules.exclusions), 'exclusion')}"
+    needs = len(rules.needs) + len(rules.case_needs)
+    contents = f"{counted(needs, 'need')}, {counted(len(rules.exclusions), 'exclusion')}"
     yield Finding("ok", "configuration", f"{rules.path}: {contents}" if rules.path else "defaults")
 
 

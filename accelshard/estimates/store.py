@@ -10,8 +10,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from accelshard import files
 from accelshard.errors import Error, say
 from accelshard.estimates.outcome import Outcome
@@ -30,6 +28,8 @@ class _DamagedError(Error):
 
 
 def default_path(project: Path) -> Path:
+    import platformdirs  # here, since pytest's own Python may lack it
+
     digest = hashlib.sha256(os.fsencode(project)).hexdigest()[:12]
     name = f"{project.name[:40]}-{digest}.json"
     return platformdirs.user_cache_path("accelshard") / "estimates" / name

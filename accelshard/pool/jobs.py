@@ -13,8 +13,14 @@ _LOOKAHEAD = 16  # waiting tests from which gaps are filled; more would wait for
 
 def job_count(seats: int | None, jobs: int, sysroot: str) -> int:
     """The least of the devices' `seats` and either the user's `jobs` or what the host bears."""
-    most = jobs or min(cores(sysroot), max(1, _memory_bytes(sysroot) // HOST_MEMORY_PER_TEST))
+    most = jobs or host_limit(sysroot)[0]
     return min(most, seats or most)
+
+
+def host_limit(sysroot: str) -> tuple[int, str]:
+    """How many tests the host bears, and what of it sets that."""
+    by_memory = max(1, _memory_bytes(sysroot) // HOST_MEMORY_PER_TEST)
+    return min((cores(sysroot), "cores"), (by_memory, "memory"))
 
 
 def tests_in_view(tickets: list[Ticket | None], devices: list[Device], jobs: int) -> int:

@@ -15,6 +15,12 @@ from accelshard.pool.view import Scope
 from accelshard.record import Record
 from accelshard.statedir import StateDir, host_time
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from accelshard.pool.schedule import Lease
+
 
 class PoolSettings(Record):
     state_dir: str = ""
@@ -55,6 +61,7 @@ class HeldLease:
     ) -> None:
         self.own = own
         self.devices = devices
+        self.shown = devices  # in the mask's order
         self.candidates = candidates  # what the same need might have got
         self.waited = waited
         self.is_nested = bool(scope.within)
@@ -63,6 +70,13 @@ class HeldLease:
         self.within = scope.within if is_guest else (own.name, *scope.within)
         self.mask = pool.mask_for(devices)
         self._pool = pool
+
+    def rotate(self, steps: int) -> None:
+        """Show another device first: processes that share them all would crowd on the default."""
+        steps %= len(self.devices)
+        if self.devices[0].vendor != "google":  # a TPU chip's place is its place in the topology
+            self.shown = self.devices[steps:] + self.devices[:steps]
+            self.mask = self._pool.mask_for(self.shown)
 
     def renew(self) -> None:
         try:
@@ -137,32 +151,41 @@ class Pool:
         self, need: Need, label: str, devices: list[Device], hint: Hint = NO_HINT
     ) -> HeldLease:
         """Wait for a lease. `devices` is what `devices_for_test()` just gave."""
-        started = host_time()
-        applicant = Applicant(self.ledger, self._scope(devices), label, need.states_size)
+        waiter = Waiter(self, need, label, hint)
         try:
-            while True:
-                ticket = _ticket_in(applicant.scope, need, devices).replace(**vars(hint))
-                if lease := self._attempt(applicant, ticket, devices, started):
-                    return lease
-                self._wait(applicant, ticket, devices)
+            while not (lease := waiter.attempt(devices)):
+                if host_time() >= self._deadline:
+                    raise self.gave_up(waiter)
+                if waiter.is_queued:
+                    waiter.wait(self._deadline, self._may_have_changed)
+                else:
+                    waiter.join()
+                    say(waiter.describe())
                 devices = self.devices_for_test()
-                if (scope := self._scope(devices)).within != applicant.scope.within:
-                    applicant.leave()
-                    applicant = Applicant(self.ledger, scope, label, need.states_size)
+            return lease
         except OSError as error:
             raise self.ledger.state.unusable(error) from None
         finally:
-            applicant.leave()
+            waiter.leave()
 
     def lease_if_free(self, need: Need, label: str, devices: list[Device]) -> HeldLease | None:
-        applicant = Applicant(self.ledger, self._scope(devices), label, need.states_size)
-        ticket = _ticket_in(applicant.scope, need, devices)
         try:
-            return self._attempt(applicant, ticket, devices, host_time(), only_if_free=True)
+            return Waiter(self, need, label).attempt(devices, only_if_free=True)
         except OSError as error:
             raise self.ledger.state.unusable(error) from None
 
-    def _scope(self, devices: list[Device]) -> Scope:
+    def gave_up(self, waiter: Waiter) -> Error:
+        return Error(
+            f"gave up after {self.settings.wait:g} s {waiter.describe()}",
+            "run fewer tests at once, or raise --wait",
+            GAVE_UP,
+        )
+
+    def ticket(self, need: Need, devices: list[Device]) -> Ticket:
+        """Raises Error if the need can never fit, on the host or in the lease around us."""
+        return _ticket_in(self.scope(devices), need, devices)
+
+    def scope(self, devices: list[Device]) -> Scope:
         """The innermost lease around this process that has not ended, or else the host."""
         scope = Scope()
         for name in reversed(self.settings.within):
@@ -172,43 +195,74 @@ class Pool:
             scope = Scope(within=(name, *scope.within), parent=entry)
         return scope
 
-    def _attempt(
-        self,
-        applicant: Applicant,
-        ticket: Ticket,
-        devices: list[Device],
-        started: float,
-        *,
-        only_if_free: bool = False,
-    ) -> HeldLease | None:
-        candidates = ticket.candidates(devices)
-        if not applicant.is_queued:
-            self.mask_for(best_of(ticket.count, candidates, {}))  # fail now, not after the wait
-        waited = host_time() - started
-        if granted := applicant.attempt(ticket, devices, only_if_free=only_if_free):
-            return HeldLease(self, applicant.scope, *granted, candidates, waited)
-        return None
-
-    def _wait(self, applicant: Applicant, ticket: Ticket, devices: list[Device]) -> None:
-        wanted = counted(ticket.count, "device")
-        if applicant.scope.within:
-            wanted += f" inside the lease of {applicant.scope.parent.label}"
-        if host_time() >= self._deadline:
-            raise Error(
-                f"gave up after {self.settings.wait:g} s waiting for {wanted}: "
-                f"{applicant.obstacles(ticket, devices)}",
-                "run fewer tests at once, or raise --wait",
-                GAVE_UP,
-            )
-        if applicant.is_queued:
-            applicant.wait(self._deadline, self._may_have_changed)
-        else:
-            applicant.join(ticket, devices)
-            say(f"waiting for {wanted}: {applicant.obstacles(ticket, devices)}")
-
     def _may_have_changed(self) -> bool:
         """Whether the devices, or the leases around this process, deserve another look."""
         return bool(self.settings.within or (self._inventory and self._inventory.has_changed()))
+
+
+class Waiter:
+    """One request, in steps, so that a process can have several and do other work between."""
+
+    def __init__(self, pool: Pool, need: Need, label: str, hint: Hint = NO_HINT) -> None:
+        self.label = label
+        self._pool, self._need, self._hint = pool, need, hint
+        self._started = host_time()
+        self._applicant = Applicant(pool.ledger, Scope(), label, need.states_size)
+        # As of the last attempt.
+        self._ticket = Ticket()
+        self._devices: list[Device] = []
+
+    def look(self, devices: list[Device]) -> None:
+        """Take note of the devices, and of the leases around this process, as they are now."""
+        if (scope := self._pool.scope(devices)).within != self._applicant.scope.within:
+            self._applicant.leave()
+            self._applicant = Applicant(
+                self._pool.ledger, scope, self.label, self._need.states_size
+            )
+        self._applicant.label = self.label
+        self._ticket = _ticket_in(scope, self._need, devices).replace(**vars(self._hint))
+        self._devices = devices
+
+    def attempt(self, devices: list[Device], *, only_if_free: bool = False) -> HeldLease | None:
+        self.look(devices)
+        applicant, ticket = self._applicant, self._ticket
+        candidates = ticket.candidates(devices)
+        if not applicant.is_queued:  # a mask that cannot be written fails now, not after the wait
+            self._pool.mask_for(best_of(ticket.count, candidates, {}))
+        waited = host_time() - self._started
+        if granted := applicant.attempt(ticket, devices, only_if_free=only_if_free):
+            return HeldLease(self._pool, applicant.scope, *granted, candidates, waited)
+        return None
+
+    @property
+    def is_queued(self) -> bool:
+        return self._applicant.is_queued
+
+    def join(self) -> None:
+        self._applicant.join(self._ticket, self._devices)
+
+    def wait(self, deadline: float, should_look: Callable[[], bool]) -> None:
+        self._applicant.wait(deadline, should_look)
+
+    def keep_place(self) -> None:
+        """Join the queue or stay in it, without sleeping."""
+        if self.is_queued:
+            self._applicant.beat()
+        else:
+            self.join()
+
+    def leases(self) -> list[Lease]:
+        """All that takes up the capacity which it draws on."""
+        return self._applicant.leases(self._devices)
+
+    def describe(self) -> str:
+        wanted = counted(self._ticket.count, "device")
+        if (scope := self._applicant.scope).within:
+            wanted += f" inside the lease of {scope.parent.label}"
+        return f"waiting for {wanted}: {self._applicant.obstacles(self._ticket, self._devices)}"
+
+    def leave(self) -> None:
+        self._applicant.leave()
 
 
 class TooFewDevicesError(Error):

@@ -12,7 +12,7 @@ from accelshard.needs.need import WHOLE
 from accelshard.pool.ledger import SLOWEST_BEAT, Entry, Ledger, OwnEntry, is_overdue, stamp_of
 from accelshard.pool.lookout import Lookout
 from accelshard.pool.placement import Ticket, best_of, place
-from accelshard.pool.schedule import NEVER, loads_of, must_follow, outranks
+from accelshard.pool.schedule import NEVER, Lease, loads_of, must_follow, outranks
 from accelshard.pool.view import UNLISTED, Scope, View
 from accelshard.statedir import host_time, lock, pause
 
@@ -35,7 +35,7 @@ class Applicant:
         """Inside a lease, a request that is not `sized` is a guest: it takes no capacity."""
         self.scope = scope
         self._ledger = ledger
-        self._label = label
+        self.label = label
         self._sized = sized
         self._is_guest = bool(scope.within) and not sized
         self._queued: OwnEntry | None = None
@@ -162,7 +162,7 @@ class Applicant:
 
     def _entry(self, ticket: Ticket, devices: list[Device]) -> Entry:
         entry = Entry(
-            label=self._label,
+            label=self.label,
             count=ticket.count,
             shares=ticket.shares_on(devices),
             simulated=devices[0].simulated,
@@ -188,6 +188,11 @@ class Applicant:
             self._queued.close()
         self._lookout.close()
 
+    def leases(self, devices: list[Device]) -> list[Lease]:
+        view = self._look(devices)
+        view.read_holders()
+        return view.leases()
+
     def obstacles(self, ticket: Ticket, devices: list[Device]) -> str:
         from accelshard.pool.obstacles import describe
 
@@ -199,7 +204,7 @@ class Applicant:
 
     def wait(self, deadline: float, should_look: Callable[[], bool]) -> None:
         """Sleep until another attempt may succeed. `should_look` is asked at each heartbeat."""
-        if self._beat() and (fifos := self._lookout.open(self._blockers)) is not None:
+        if self.beat() and (fifos := self._lookout.open(self._blockers)) is not None:
             try:
                 self._sleep_on(fifos, deadline, should_look)
             finally:
@@ -215,12 +220,12 @@ class Applicant:
         longest = self._interval if fifos else RENEW_INTERVAL / 5
         while (left := deadline - host_time()) > 0:
             one_ended = hang_ups.poll(min(left, longest) * 1000)
-            if not self._beat() or one_ended or host_time() >= self._look_due:
+            if not self.beat() or one_ended or host_time() >= self._look_due:
                 return
             if is_overdue(os.fstat(fifos[0])) or should_look():  # the one that it follows
                 return
 
-    def _beat(self) -> bool:
+    def beat(self) -> bool:
         """Show that this waiter is running, and say whether its ticket was still there."""
         assert self._queued
         if not (was_published := self._queued.is_published()):

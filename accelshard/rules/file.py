@@ -10,7 +10,7 @@ from accelshard.errors import Error
 from accelshard.needs.need import UNSTATED
 from accelshard.needs.spelling import TEST_SETTINGS, parse_need
 from accelshard.rules import labels
-from accelshard.rules.rules import Exclusion, NeedRule, Rules, is_node_id
+from accelshard.rules.rules import CaseNeed, Exclusion, NeedRule, Rules, is_node_id
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -58,12 +58,14 @@ def parse_tags(texts: list[str], source: str) -> list[str]:
 def _rules(document: dict[str, Any], path: str) -> Rules:
     table = _table(document, ("slots-per-device", "jobs", "tags", "need", "exclude"), path)
     tags = _texts(table, "tags", path) if table.get("tags") != [] else []
+    needs = [_need(*entry) for entry in _entries(table, "need", path)]
     return Rules(
         path=path,
         default=parse_need(table, lambda setting: f"{path}: {setting}"),
         jobs=values.parse(values.count, table["jobs"], f"{path}: jobs") if "jobs" in table else 0,
         tags=tuple(parse_tags(tags, f"{path}: tags")),
-        needs=tuple(_need(*entry) for entry in _entries(table, "need", path)),
+        needs=tuple(rule for rule in needs if isinstance(rule, NeedRule)),
+        case_needs=tuple(rule for rule in needs if isinstance(rule, CaseNeed)),
         exclusions=tuple(_exclusion(*entry) for entry in _entries(table, "exclude", path)),
     )
 
@@ -111,15 +113,35 @@ def _targets(table: dict[str, Any], where: str) -> tuple[str, ...]:
     return tuple(patterns)
 
 
-def _need(entry: object, where: str) -> NeedRule:
-    table = _table(entry, ("targets", *TEST_SETTINGS), where)
+def _need(entry: object, where: str) -> NeedRule | CaseNeed:
+    table = _table(entry, ("targets", "cases", "markers", "marker", *TEST_SETTINGS), where)
     targets = _targets(table, where)
+    cases = tuple(_case(text, where) for text in _texts(table, "cases", where))
+    names = _texts(table, "markers", where) + _texts(table, "marker", where)
+    markers = tuple(_marker(text, where) for text in names)
     need = parse_need(table, lambda setting: f"{where}: {setting}")
-    if not targets or need == UNSTATED:
+    if not (targets or cases or markers) or need == UNSTATED:
         raise Error(
-            f"{where} is incomplete", f"give targets, and one or more of {', '.join(TEST_SETTINGS)}"
+            f"{where} is incomplete",
+            f"give targets, cases or markers, and one or more of {', '.join(TEST_SETTINGS)}",
+        )
+    if not targets:
+        return CaseNeed(cases=cases, markers=markers, need=need)
+    if cases or markers:
+        raise Error(
+            f"{where}: a Bazel test has one lease for all its cases",
+            "give targets for Bazel, and cases or markers for pytest, in separate needs",
         )
     return NeedRule(targets=targets, need=need)
+
+
+def _marker(text: str, where: str) -> str:
+    name = text.removeprefix("@").removeprefix("pytest.mark.")
+    if not re.fullmatch(r"[\w-]+", name):
+        raise Error(
+            f"{where}: markers: {text!r} is not valid", "write one marker's name a string, as gpu_2"
+        )
+    return name
 
 
 def _exclusion(entry: object, where: str) -> Exclusion:

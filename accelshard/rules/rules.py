@@ -29,6 +29,14 @@ class NeedRule(Record):
     need: Need = UNSTATED
 
 
+class CaseNeed(Record):
+    """A [[need]] for `accelshard pytest`. It never travels to a Bazel test."""
+
+    cases: tuple[str, ...] = ()  # none: every case
+    markers: tuple[str, ...] = ()  # a case needs one of them; none: it needs no marker
+    need: Need = UNSTATED
+
+
 class Exclusion(Record):
     targets: tuple[str, ...] = ()  # none: every target
     cases: tuple[str, ...] = ()  # none: the whole target
@@ -49,6 +57,7 @@ class Rules(Record):
     path: str = ""
     default: Need = UNSTATED
     needs: tuple[NeedRule, ...] = ()
+    case_needs: tuple[CaseNeed, ...] = ()
     exclusions: tuple[Exclusion, ...] = ()
     jobs: int = 0
     tags: tuple[str, ...] = ()

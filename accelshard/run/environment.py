@@ -44,7 +44,7 @@ def lease_variables(
         min_devices_met=max(pool.min_devices, pool.min_devices_met),
         interpreter=accelshard.interpreter,
         library_path=accelshard.library_path,
-        devices=tuple(device.encode() for device in lease.devices) if lease else (),
+        devices=tuple(device.encode() for device in lease.shown) if lease else (),
         added=tuple(name for name in [*variables, LEASE_VARIABLE] if name not in environ),
         replaced=replaced,
     )

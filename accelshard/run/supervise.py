@@ -7,10 +7,13 @@ import signal
 import time
 
 from accelshard.errors import Error, counted, say
-from accelshard.pool.pool import HeldLease
 from accelshard.pool.queue import RENEW_INTERVAL
-from accelshard.run import launch, processes
+from accelshard.run import processes
 from accelshard.run.relay import Relay
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from accelshard.pool.pool import HeldLease
 
 _PR_SET_CHILD_SUBREAPER = 36
 _TIMED_OUT = 128 + signal.SIGALRM  # as from Bazel's own process wrapper
@@ -42,37 +45,38 @@ class TimeLimit:
         self.is_exceeded = True
 
 
-def supervise(
-    program: str,
-    command: list[str],
-    environ: dict[str, str],
-    lease: HeldLease | None,
-    limit: TimeLimit,
-) -> tuple[int, int]:
-    """Run the test. Gives its exit status and how many processes it leaked."""
-    # Orphans come to us rather than to init, even from a session of their own.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    # A shell that execs us leaves us its children, such as the tee of `> >(tee log)`.
-    earlier = processes.descendants() if processes.has_children() else []
-    spared = frozenset(process.pid for process in earlier)
-    relay = Relay()
-    try:
-        test = relay.fork()
-    except OSError as error:
-        raise Error(
-            f"cannot start the test: {error.strerror}",
-            "run fewer tests at once, or raise the limits",
-        ) from None
-    if not test:
-        launch.become(program, command, environ, lease.own.fd if lease else None)
-    while not (ended := relay.wait(min(RENEW_INTERVAL, limit.left))):
-        limit.enforce(spared)
-        if lease:
-            lease.renew()
-    relay.dismiss_witness()
-    # A test may well exit 0 on SIGTERM.
-    status = _TIMED_OUT if limit.is_exceeded else ended[test]
-    return status, _end_leaks(relay, lease, spared)
+class Supervisor:
+    def __init__(self) -> None:
+        # Orphans come to us rather than to init, even from a session of their own.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        # A shell that execs us leaves us its children, such as the tee of `> >(tee log)`.
+        earlier = processes.descendants() if processes.has_children() else []
+        self._spared = frozenset(process.pid for process in earlier)
+        self._relay = Relay()
+        self._test = 0
+
+    def fork(self) -> int:
+        """As os.fork. The child is the test."""
+        try:
+            self._test = self._relay.fork()
+        except OSError as error:
+            raise Error(
+                f"cannot start the test: {error.strerror}",
+                "run fewer tests at once, or raise the limits",
+            ) from None
+        return self._test
+
+    def wait(self, lease: HeldLease | None, limit: TimeLimit | None = None) -> tuple[int, int]:
+        """Gives the test's exit status and how many processes it leaked."""
+        limit = limit or TimeLimit(float("inf"), 0)
+        while not (ended := self._relay.wait(min(RENEW_INTERVAL, limit.left))):
+            limit.enforce(self._spared)
+            if lease:
+                lease.renew()
+        self._relay.dismiss_witness()
+        # A test may well exit 0 on SIGTERM.
+        status = _TIMED_OUT if limit.is_exceeded else ended[self._test]
+        return status, _end_leaks(self._relay, lease, self._spared)
 
 
 def _end_leaks(relay: Relay, lease: HeldLease | None, spared: frozenset[int]) -> int:

@@ -13,7 +13,7 @@ from accelshard.rules.rules import RULES_VARIABLE, encode_rules
 from accelshard.run import launch
 from accelshard.run.environment import for_shard, lease_variables, plugin_variables
 from accelshard.run.settings import MAX_LABEL, Settings
-from accelshard.run.supervise import TimeLimit, supervise
+from accelshard.run.supervise import Supervisor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,15 +60,18 @@ def run_test(
     # Bazel 7 names this file but never looks for it. One that is there already is an outer test's.
     flag = settings.premature_exit_file
     is_watched = flag and not os.path.exists(flag)
-    limit = planned.start() if planned else TimeLimit(float("inf"), 0)
-    status, leaks = supervise(program, command, environ, lease, limit)
+    limit = planned.start() if planned else None
+    supervisor = Supervisor()
+    if not supervisor.fork():
+        launch.become(program, command, environ, lease.own.fd if lease else None)
+    status, leaks = supervisor.wait(lease, limit)
     has_lost_cases = shard and shard.finish(status)
     if status == 0 and (has_lost_cases or (is_watched and os.path.exists(flag))):
         say("the test exited with 0 before its cases had run; look for a call to exit in the last")
         status = 1
     if lease:
         lease.release(status, leaks)
-    if planned:
+    if planned and limit:
         planned.finish(lease, status, limit.is_exceeded)
     return status
 
