@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from itertools import pairwise
 from pathlib import Path
 
@@ -33,9 +32,7 @@ def run_suite(host: Host, arguments: list[str], environ: dict[str, str], folder:
     audit = Audit(client, request, host, selection)
     audit.report_unmatched()
 
-    estimates = Path(
-        os.path.expanduser(settings.estimates) or store.default_path(request.workspace)
-    )
+    estimates = store.path_for(settings.estimates, request.workspace)
     rules = audit.rules_with_suites_expanded()
     plan = make_plan(host, rules, selection, store.Estimates.load(estimates), _users_jobs(request))
     accounts.announce(plan, host.found, _bazels_jobs(request))

@@ -11,7 +11,7 @@ from accelshard import __version__
 from accelshard.cli.output import guard_streams
 from accelshard.errors import Error
 
-_COMMANDS = "exec devices status doctor tags exclusions bazelrc bazel report merge-durations"
+_COMMANDS = "exec pytest devices status doctor tags exclusions bazelrc bazel report merge-durations"
 _OWN_OPTIONS = ("-h", "--help", "--version")
 
 

@@ -27,7 +27,9 @@ class _DamagedError(Error):
     pass
 
 
-def default_path(project: Path) -> Path:
+def path_for(named: str, project: Path) -> Path:
+    if named:
+        return Path(os.path.expanduser(named))
     import platformdirs  # here, since pytest's own Python may lack it
 
     digest = hashlib.sha256(os.fsencode(project)).hexdigest()[:12]

@@ -248,7 +248,7 @@ class Waiter:
         """Join the queue or stay in it, without sleeping."""
         if self.is_queued:
             self._applicant.beat()
-        else:
+        elif not self._applicant.is_guest:  # which takes no capacity, so has none kept for it
             self.join()
 
     def leases(self) -> list[Lease]:

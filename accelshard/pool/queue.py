@@ -37,7 +37,7 @@ class Applicant:
         self._ledger = ledger
         self.label = label
         self._sized = sized
-        self._is_guest = bool(scope.within) and not sized
+        self.is_guest = bool(scope.within) and not sized
         self._queued: OwnEntry | None = None
         self._lookout = Lookout(ledger)
         self._is_first_of_its_kind = False
@@ -83,7 +83,7 @@ class Applicant:
         return ticket.replace(arrival=view.listing.next_stamp())
 
     def _choose(self, view: View, ticket: Ticket, only_if_free: bool) -> list[Device]:
-        if self._is_guest:
+        if self.is_guest:
             view.read_holders()
             loads = loads_of(view.leases() + view.guests())
             if only_if_free:
@@ -154,7 +154,7 @@ class Applicant:
         own = self._ledger.publish(self.scope.lease_kind, entry, stamp)
         view.catch_up()
         loads = loads_of(view.leases())
-        fits = self._is_guest or all(loads.get(device.id, 0) <= WHOLE for device in chosen)
+        fits = self.is_guest or all(loads.get(device.id, 0) <= WHOLE for device in chosen)
         if fits and view.holders_of_slot(slot) == [own.name]:
             return own
         own.close()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Generator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import pytest
 
@@ -12,8 +13,12 @@ from accelshard.pytest_plugin.reporting import reported
 
 if TYPE_CHECKING:
     from accelshard.devices.device import Device
+    from accelshard.pytest_plugin.suite.survey import Surveyor
 
 _LEASE_VARIABLE = "ACCELSHARD_LEASE"
+# Under `accelshard pytest`: a worker's input, and the name of the plugin that answers it.
+QUESTIONS = "accelshard_questions"
+_IN_SUITE = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -50,15 +55,21 @@ def _is_outermost() -> bool:
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     # Around the other plugins: before a conftest can start CUDA, and before output is captured.
-    if (
+    if "ACCELSHARD_SUITE" in os.environ:
+        from accelshard.pytest_plugin.suite.takeover import take_over
+
+        early_config.stash[_IN_SUITE] = True
+        take_over(early_config)
+    elif (
         early_config.known_args_namespace.accelshard
         and _LEASE_VARIABLE not in os.environ
         and _is_outermost()
     ):
         from accelshard.pytest_plugin.leases import lease_for_session
+        from accelshard.run.settings import read_settings
 
         with reported():
-            lease_for_session(early_config)
+            lease_for_session(early_config, read_settings({}, dict(os.environ)))
     if _LEASE_VARIABLE in os.environ and _is_outermost():
         from accelshard.pytest_plugin.session import begin
 
@@ -85,8 +96,8 @@ def pytest_xdist_auto_num_workers() -> int | None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "accelerator(gpus=1, vendor=None, min_capability=None): under accelshard, skip unless "
-        "the lease has such devices",
+        "accelerator(gpus=1, memory=None, exclusive=False, vendor=None, min_capability=None): "
+        "the devices that `accelshard pytest` gives this case",
     )
     if hasattr(config, "workerinput"):
         active = config.workerinput.get("accelshard", False)
@@ -97,8 +108,22 @@ def pytest_configure(config: pytest.Config) -> None:
     if active:
         from accelshard.pytest_plugin.session import activate
 
+        questions = getattr(config, "workerinput", {}).get(QUESTIONS)
         with reported():
-            activate(config)
+            activate(config, in_suite=bool(questions) or _IN_SUITE in config.stash)
+        if questions:
+            from accelshard.pytest_plugin.bonds import AwaitedCases
+            from accelshard.pytest_plugin.suite.survey import Questions, Surveyor
+
+            config.pluginmanager.register(Surveyor(config, Questions(*questions)), QUESTIONS)
+            if "pytest_dependency" in sys.modules:
+                config.pluginmanager.register(AwaitedCases())
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    # Here, since this plugin's hooks come after every conftest's and before pytest's own.
+    if surveyor := config.pluginmanager.get_plugin(QUESTIONS):
+        cast("Surveyor", surveyor).put_back(items)
 
 
 @pytest.fixture(scope="session")

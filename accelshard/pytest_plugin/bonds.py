@@ -11,6 +11,7 @@ import pytest
 
 from accelshard.pytest_plugin.parameters import function_of, unordered_functions
 
+AWAITED = "accelshard_awaited"
 _SCOPES: dict[str, Any] = {
     "session": pytest.Session,
     "package": pytest.Package,
@@ -106,6 +107,20 @@ def _listed(labels: Any) -> list[Any]:
     return list(labels) if isinstance(labels, (list, tuple)) else [labels] if labels else []
 
 
+def _dependency_missed(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> str:
+    """The name for want of which a case was skipped. pytest-dependency tells it in no other way."""
+    message = str(call.excinfo.value) if report.skipped and call.excinfo else ""
+    return message.partition(f"{item.name} depends on ")[2]
+
+
+def _answers(other: pytest.Item, name: str, item: pytest.Item) -> bool:
+    return any(
+        known == name and _scope_id(other, scope) == _scope_id(item, scope)
+        for scope, known in _dependency_names(other).items()
+        if scope != "class" or _scope_id(item, scope)
+    )
+
+
 class PartedDependencies:
     """Fails a case that was skipped for want of one in another shard, which no marker foretold."""
 
@@ -117,22 +132,32 @@ class PartedDependencies:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, None]:
         report = (yield).get_result()
-        # pytest-dependency tells of it in no other way.
-        message = str(call.excinfo.value) if report.skipped and call.excinfo else ""
-        _, depends, name = message.partition(f"{item.name} depends on ")
-        if depends and self._is_elsewhere(item, name):
+        if (name := _dependency_missed(item, call, report)) and self._is_elsewhere(item, name):
             report.outcome = "failed"
             report.longrepr = (
-                f"accelshard: {message}, which is in another shard; declare that in a "
-                "`dependency` marker, or give both one `xdist_group`"
+                f"accelshard: {item.name} depends on {name}, which is in another shard; declare "
+                "that in a `dependency` marker, or give both one `xdist_group`"
             )
 
     def _is_elsewhere(self, item: pytest.Item, name: str) -> bool:
-        def answers(other: pytest.Item) -> bool:
-            return any(
-                known == name and _scope_id(other, scope) == _scope_id(item, scope)
-                for scope, known in _dependency_names(other).items()
-                if scope != "class" or _scope_id(item, scope)
-            )
+        is_here = any(_answers(other, name, item) for other in item.session.items)
+        return not is_here and any(_answers(other, name, item) for other in self._elsewhere)
 
-        return not any(map(answers, item.session.items)) and any(map(answers, self._elsewhere))
+
+class AwaitedCases:
+    """Adds to a skip's report the earlier case, not run in this worker, that it was for want of."""
+
+    def __init__(self) -> None:
+        self._ran: set[pytest.Item] = set()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        self._ran.add(item)
+        if name := _dependency_missed(item, call, report):
+            earlier = item.session.items[: item.session.items.index(item)]
+            bearers = [other for other in earlier if _answers(other, name, item)]
+            if bearers and self._ran.isdisjoint(bearers):
+                setattr(report, AWAITED, bearers[0].nodeid)

@@ -5,7 +5,6 @@ Nothing here may depend on the order of collection, or shards that differ in it 
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 import unittest
 
@@ -66,5 +65,7 @@ def _shared_fixtures(item: pytest.Item) -> list[tuple[str, str]]:
     return sorted((pair for pair in used if pair[0] in _SHARED_SCOPES), reverse=True)
 
 
-def digest(lines: list[str]) -> str:
-    return hashlib.sha256(ascii(sorted(lines)).encode()).hexdigest()
+def xdist_mode(config: pytest.Config) -> str:
+    """As it was declared, even if this run has no workers."""
+    mode: str = config.getoption("dist", "no")
+    return getattr(config.known_args_namespace, "dist", "no") if mode == "no" else mode

@@ -25,7 +25,7 @@ from accelshard.rules.search import project_rules
 from accelshard.run import wrapper
 from accelshard.run.environment import lease_variables
 from accelshard.run.inherited import InheritedLease
-from accelshard.run.settings import Settings, read_settings, read_surroundings
+from accelshard.run.settings import Settings, read_surroundings
 from accelshard.statedir import StateDir
 
 
@@ -78,9 +78,8 @@ class _SessionLease:
             self._keeper.blame(self._lease)
 
 
-def lease_for_session(config: pytest.Config) -> None:
+def lease_for_session(config: pytest.Config, settings: Settings) -> None:
     environ = dict(os.environ)
-    settings = read_settings({}, environ)
     need = settings.need()
     try:
         lease = wrapper.take_lease(need, wrapper.label_for(["pytest"], settings), settings)

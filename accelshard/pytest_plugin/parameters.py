@@ -14,6 +14,8 @@ from typing import Any
 
 import pytest
 
+from accelshard.pytest_plugin.digest import digest
+
 _DEPTH, _WIDTH, _LONGEST_TEXT = 3, 16, 64
 
 
@@ -39,19 +41,32 @@ def _hashes_alike(value: Any) -> bool:
     return type(value) in (str, bytes, int, float, bool)
 
 
-def of_parted_functions(
-    items: list[pytest.Item], shards: dict[str, int]
-) -> dict[str, dict[str, str]]:
-    """Each case's parameters in words, by function."""
-    functions: dict[str, list[Any]] = defaultdict(list)
+def parted(items: list[pytest.Item], shards: dict[str, int]) -> list[pytest.Item]:
+    """The cases of the functions that are in several shards."""
+    return [
+        item
+        for its_items in _by_function(items).values()
+        if len({shards[item.nodeid] for item in its_items}) > 1
+        for item in its_items
+    ]
+
+
+def digests(items: list[pytest.Item]) -> dict[str, list[str]]:
+    """By function: one of its parameters, and one of which case has which."""
+    found = {}
+    for function, its_items in _by_function(items).items():
+        described = {it.nodeid: _described(it.callspec.params, _DEPTH + 1) for it in its_items}
+        pairs = [case + text for case, text in described.items()]
+        found[function] = [digest(list(described.values())), digest(pairs)]
+    return found
+
+
+def _by_function(items: list[pytest.Item]) -> dict[str, list[Any]]:
+    functions = defaultdict(list)
     for item in items:
         if hasattr(item, "callspec"):
             functions[function_of(item)].append(item)
-    return {
-        function: {item.nodeid: _described(item.callspec.params, _DEPTH + 1) for item in its_items}
-        for function, its_items in functions.items()
-        if len({shards[item.nodeid] for item in its_items}) > 1
-    }
+    return functions
 
 
 def _described(value: Any, depth: int) -> str:

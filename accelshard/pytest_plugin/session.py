@@ -15,7 +15,7 @@ from accelshard.pytest_plugin.last_failed import LastFailed
 from accelshard.pytest_plugin.recording import Recording, Stopwatch
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.sharding import Sharding
-from accelshard.pytest_plugin.skipping import Skipping
+from accelshard.pytest_plugin.skipping import Excluding, Shortfalls
 from accelshard.run.environment import PYTEST_VARIABLE
 from accelshard.run.inherited import LEASE_VARIABLE, InheritedLease
 from accelshard.run.reports.journal import Journal
@@ -54,7 +54,8 @@ def _another_is_sharding(config: pytest.Config, runner: Runner) -> bool:
     return runner.is_taken or bool(by_option)
 
 
-def activate(config: pytest.Config) -> None:
+def activate(config: pytest.Config, in_suite: bool) -> None:
+    """`in_suite`: under `accelshard pytest`, which serves needs and splits cases itself."""
     given = getattr(config, "workerinput", {}).get("accelshard")
     is_worker = bool(given)
     runner, journal = (Runner(**given), None) if given else begin(config)
@@ -70,13 +71,15 @@ def activate(config: pytest.Config) -> None:
     if inherited:
         leases.borrow_python(inherited)
         settings = read_surroundings(environ)
-        parts.append(Skipping(inherited.leased_devices(), settings))
-        if inherited.root and is_worker:
+        parts.append(Excluding(inherited.leased_devices(), settings))
+        if not in_suite:
+            parts.append(Shortfalls(inherited))
+        if inherited.root and is_worker and not in_suite:
             leases.hold(config, settings.pool.state_dir, inherited)
     if inherited and not _another_is_sharding(config, runner):
         users_xml = protocol.users_xml(config, runner)
         parts += protocol.follow(config, runner, journal)
-        parts.append(Sharding(config, runner, journal, recording))
+        parts.append(Sharding(config, runner, journal, recording, in_suite))
         if runner.total_shards > 1:
             outputs.keep_apart(config, runner, journal, users_xml)
         if runner.journal_folder and config.pluginmanager.has_plugin("cacheprovider"):
@@ -86,7 +89,7 @@ def activate(config: pytest.Config) -> None:
     if not is_worker:
         leases.set_environment(config, {PYTEST_VARIABLE: "1"})
         parts.append(_Workers(runner))
-        if inherited and inherited.root:
+        if inherited and inherited.root and not in_suite:
             parts.append(leases.WorkerLeases(config, inherited, runner))
     for part in filter(None, parts):
         config.pluginmanager.register(part)

@@ -13,6 +13,7 @@ import pytest
 from accelshard.errors import say
 from accelshard.pytest_plugin import cases, parameters
 from accelshard.pytest_plugin.bonds import PartedDependencies
+from accelshard.pytest_plugin.digest import digest
 from accelshard.pytest_plugin.protocol import deselect
 from accelshard.pytest_plugin.recording import Recording, durations_files
 from accelshard.pytest_plugin.runner import Runner
@@ -32,19 +33,21 @@ class Sharding:
         runner: Runner,
         journal: Journal | None,
         recording: Recording | None,
+        in_suite: bool,
     ) -> None:
         self._config, self._runner = config, runner
         self._journal, self._recording = journal, recording
         self._is_worker = hasattr(config, "workerinput")
         self._is_splitting = runner.total_shards > 1
+        self._deals = self._is_splitting and not in_suite  # which is split by its main process
         source = durations_files(config)[1]
-        self._known = durations.read(source) if source and self._is_splitting else {}
+        self._known = durations.read(source) if source and self._deals else {}
         self._digests: dict[str, Any] = {}
         self._has_cases = False
         # Otherwise each has a record of its own, from a run that may have been split differently.
         shares_failures = runner.has_siblings and bool(journal and journal.is_first)
         self._xdist_mode, self._shares_failures = getattr(config, "workerinput", {}).get(
-            _WORKER_KEY, (_xdist_mode(config), shares_failures)
+            _WORKER_KEY, (cases.xdist_mode(config), shares_failures)
         )
         self._write_receipt()
         if self._is_splitting:
@@ -84,20 +87,13 @@ class Sharding:
     @pytest.hookimpl(tryfirst=True)  # every filter has run, so what is left can be balanced
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         items = session.items
-        if self._is_splitting and not self._is_own_retry(items):
+        # Failures that no other shard knows of are all run here.
+        if self._deals and (self._shares_failures or not is_retry(self._config, items)):
             self._keep_own(items)
         if self._journal:
             self._journal.note(dealt=[item.nodeid for item in items], **self._digests)
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput[_WORKER_KEY] = self._has_cases, self._digests
-
-    def _is_own_retry(self, items: list[pytest.Item]) -> bool:
-        """Whether --lf has chosen the cases by failures that no other shard knows of."""
-        plugin: Any = self._config.pluginmanager.get_plugin("lfplugin")
-        if self._shares_failures or not (plugin and self._config.option.lf):
-            return False
-        failures = set(map(str, plugin.lastfailed))
-        return any(item.nodeid in failures for item in items)
 
     def _keep_own(self, items: list[pytest.Item]) -> None:
         runner, unit = self._runner, self._config.option.accelshard_shard_by
@@ -108,9 +104,9 @@ class Sharding:
             share_split(Path(runner.journal_folder), shards)
         # A script's retry may run in some shards only, and is not compared.
         if self._shares_failures or not self._config.getoption("lf", False):
-            self._digests["split"] = cases.digest([f"{n} {case}" for case, n in shards.items()])
+            self._digests["split"] = digest([f"{n} {case}" for case, n in shards.items()])
             if runner.has_siblings:
-                self._digests["parameters"] = _parameter_digests(items, shards)
+                self._digests["parameters"] = parameters.digests(parameters.parted(items, shards))
         keep = [shards[item.nodeid] == runner.shard_index for item in items]
         if "pytest_dependency" in sys.modules:
             elsewhere = [item for item, is_kept in zip(items, keep, strict=True) if not is_kept]
@@ -141,17 +137,8 @@ class Sharding:
             Path(self._runner.status_file).write_text(receipt.encode())
 
 
-def _parameter_digests(items: list[pytest.Item], shards: dict[str, int]) -> dict[str, list[str]]:
-    return {
-        function: [
-            cases.digest(list(described.values())),
-            cases.digest([case + text for case, text in described.items()]),
-        ]
-        for function, described in parameters.of_parted_functions(items, shards).items()
-    }
-
-
-def _xdist_mode(config: pytest.Config) -> str:
-    """As it was declared, even if this run has no workers."""
-    mode: str = config.getoption("dist", "no")
-    return getattr(config.known_args_namespace, "dist", "no") if mode == "no" else mode
+def is_retry(config: pytest.Config, items: list[pytest.Item]) -> bool:
+    """Whether --lf has chosen the cases. Where it finds no failure, it leaves them all."""
+    plugin: Any = config.pluginmanager.get_plugin("lfplugin")
+    failures = set(map(str, plugin.lastfailed)) if plugin and config.option.lf else set()
+    return any(item.nodeid in failures for item in items)

@@ -8,32 +8,24 @@ import pytest
 
 from accelshard.devices.device import Device
 from accelshard.errors import Error, counted
-from accelshard.needs.need import ALL, Need
-from accelshard.needs.resolver import resolve
-from accelshard.needs.spelling import parse_need
+from accelshard.needs.need import ALL, WHOLE, Need
+from accelshard.pytest_plugin import markers
 from accelshard.pytest_plugin.names import Names
+from accelshard.run.inherited import InheritedLease
 from accelshard.run.settings import Settings
 
-_SHORT_OF_DEVICES = "accelshard_short_of_devices"  # a keyword, since those reach xdist's controller
+# Keywords, since those reach xdist's controller.
+_SKIPPED, _CRAMPED = "accelshard_short_of_devices", "accelshard_only_one_device"
+_EXCLUDED = pytest.StashKey[str]()
 
 
-def _need(mark: pytest.Mark) -> Need:
-    if mark.args or mark.kwargs.keys() - {"gpus", "vendor", "min_capability"}:
-        raise Error(
-            "the accelerator marker takes only gpus=, vendor= and min_capability=",
-            "remove the rest",
-        )
-    settings = {k.replace("_", "-"): v for k, v in mark.kwargs.items() if v is not None}
-    stated = parse_need(settings, lambda key: f"the accelerator marker's {key.replace('-', '_')}")
-    return resolve(marker=stated)
+def _skip(item: pytest.Item, reason: str) -> None:
+    item.add_marker(pytest.mark.skip(reason=f"accelshard: {reason}"))
 
 
-class Skipping:
+class Excluding:
     def __init__(self, devices: list[Device], settings: Settings) -> None:
-        self._devices = devices
         self._exclusions = list(settings.rules.exclusions_for(settings.target, devices))
-        self._excluded: dict[str, str] = {}
-        self._short_of_devices: set[str] = set()
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -41,22 +33,37 @@ class Skipping:
         for exclusion in self._exclusions:
             for glob in exclusion.cases:
                 for item in names.matching(glob):
-                    self._excluded.setdefault(item.nodeid, f"excluded: {exclusion.reason}")
+                    item.stash.setdefault(_EXCLUDED, exclusion.reason)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if _EXCLUDED in item.stash:
+            _skip(item, f"excluded: {item.stash[_EXCLUDED]}")
+
+
+class Shortfalls:
+    """For a pytest that has one lease for all its cases."""
+
+    def __init__(self, inherited: InheritedLease) -> None:
+        self._devices = inherited.leased_devices()
+        self._leased = inherited.need()
+        self._cases: dict[str, set[str]] = {_SKIPPED: set(), _CRAMPED: set()}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         try:
-            needs = [_need(mark) for mark in item.iter_markers("accelerator")]
+            needs = list(map(markers.need_of, item.iter_markers(markers.OURS)))
         except Error as error:
             raise pytest.fail.Exception(f"accelshard: {error}", pytrace=False) from None
-        wants_several = any(need.count > 1 or need.gpus == ALL for need in needs)
-        if len(self._devices) == 1 and (
-            wants_several or item.get_closest_marker("multiaccelerator")
+        if _EXCLUDED in item.stash:
+            return
+        if reason := next(filter(None, map(self._shortfall, needs)), None):
+            item.keywords[_SKIPPED] = True
+            _skip(item, reason)
+        elif len(self._devices) == 1 and (
+            item.get_closest_marker(markers.JAX) or any(need.gpus == ALL for need in needs)
         ):
-            item.keywords[_SHORT_OF_DEVICES] = True
-        reasons = [self._excluded.get(item.nodeid), *map(self._shortfall, needs)]
-        if reason := next(filter(None, reasons), None):
-            item.add_marker(pytest.mark.skip(reason=f"accelshard: {reason}"))
+            item.keywords[_CRAMPED] = True
 
     def _shortfall(self, need: Need) -> str:
         needed = 1 if need.gpus == ALL else need.count
@@ -65,17 +72,27 @@ class Skipping:
         for device in self._devices:
             if objection := need.objection(device):
                 return f"{device.name} is {objection}"
+            if need.states_size and need.share(device) > self._leased.share(device):
+                wanted, held = (
+                    f"{100 * n.share(device) / WHOLE:.3g}%" for n in (need, self._leased)
+                )
+                return f"needs {wanted} of a device, and the lease has {held}"
         return ""
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if _SHORT_OF_DEVICES in report.keywords:
-            self._short_of_devices.add(report.nodeid)
+        for keyword, cases in self._cases.items():
+            if keyword in report.keywords:
+                cases.add(report.nodeid)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._short_of_devices:
-            cases = counted(len(self._short_of_devices), "multi-device case")
+        parts = []
+        if skipped := self._cases[_SKIPPED]:
+            parts.append(f"{counted(len(skipped), 'case')} skipped for lack of devices")
+        if cramped := self._cases[_CRAMPED]:
+            parts.append(f"{counted(len(cramped), 'multi-device case')} had only one device")
+        if parts:
             terminalreporter.write_line(
-                f"accelshard: warning: {cases} ran or skipped with one device; "
-                "run them under `accelshard exec --gpus 2` or `--gpus all`",
+                f"accelshard: warning: {', and '.join(parts)}; "
+                "`accelshard pytest` gives each case the devices that it asks for",
                 yellow=True,
             )

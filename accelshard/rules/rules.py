@@ -44,6 +44,9 @@ class Exclusion(Record):
     archs: tuple[str, ...] = ()
     reason: str = ""
 
+    def covers(self, target: str) -> bool:
+        return _covers(self.targets, target)
+
     def holds_on(self, devices: list[Device]) -> bool:
         return not (self.vendors or self.archs) or any(
             device.vendor in (self.vendors or [device.vendor])
@@ -79,7 +82,7 @@ class Rules(Record):
 
     def exclusions_for(self, target: str, devices: list[Device]) -> Iterator[Exclusion]:
         for exclusion in self.exclusions:
-            if _covers(exclusion.targets, target) and exclusion.holds_on(devices):
+            if exclusion.covers(target) and exclusion.holds_on(devices):
                 yield exclusion
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import accelshard
 from accelshard.devices.device import MIB, Device
 from accelshard.devices.masks import write_masks
@@ -14,7 +12,6 @@ from accelshard.run.settings import Settings
 
 PYTEST_VARIABLE = "ACCELSHARD_PYTEST"  # set inside a pytest whose plugin is active
 SHARD_VARIABLE = "ACCELSHARD_SHARD"  # the folder in which a shard's pytests keep their journals
-_PLUGIN_PATH = os.path.join(os.path.dirname(os.path.dirname(__file__)), "pytest_plugin", "site")
 
 
 def lease_variables(
@@ -74,21 +71,3 @@ def for_shard(argument: str, index: int | str) -> str:
     """With the shard's number for each {shard}. ${shard} is a shell's."""
     pieces = argument.split("${shard}")
     return "${shard}".join(piece.replace("{shard}", str(index)) for piece in pieces)
-
-
-def plugin_variables(
-    command: list[str], environ: dict[str, str], excluding: bool
-) -> dict[str, str]:
-    """Offer the pytest plugin to a Python that lacks it, wherever pytest may need it."""
-    words = {os.path.basename(word) for argument in command for word in argument.split()}
-    wanted = (
-        excluding
-        or words & {"pytest", "py.test", "-mpytest"}
-        or environ.keys() & {"TEST_TOTAL_SHARDS", "TESTBRIDGE_TEST_ONLY"}
-        # Under Bazel the command is a stub, which does not show whether it will call pytest.
-        or environ.keys() & {"BAZEL_TEST", "TEST_SRCDIR"}
-    )
-    paths = environ["PYTHONPATH"].split(":") if environ.get("PYTHONPATH") else []
-    if not wanted or _PLUGIN_PATH in paths:
-        return {}
-    return {"PYTHONPATH": ":".join([*paths, _PLUGIN_PATH])}

@@ -11,7 +11,8 @@ from accelshard.needs.need import WHOLE, Need
 from accelshard.pool.pool import NO_HINT, HeldLease, Pool
 from accelshard.rules.rules import RULES_VARIABLE, encode_rules
 from accelshard.run import launch
-from accelshard.run.environment import for_shard, lease_variables, plugin_variables
+from accelshard.run.environment import for_shard, lease_variables
+from accelshard.run.plugin_offer import plugin_variables
 from accelshard.run.settings import MAX_LABEL, Settings
 from accelshard.run.supervise import Supervisor
 
@@ -81,6 +82,11 @@ def runs_on_cpu(need: Need, devices: list[Device]) -> bool:
     return need.count == 0 or not (need.is_mandatory or has_accelerator)
 
 
+def announce_cpu(devices: list[Device]) -> None:
+    why = f"{devices[0].title} is left out: {devices[0].reason}" if devices else "none found"
+    say(f"no accelerator ({why}); running on the CPU")
+
+
 def take_lease(
     need: Need, label: str, settings: Settings, planned: PlannedTest | None = None
 ) -> HeldLease | None:
@@ -98,8 +104,7 @@ def take_lease(
         )
     devices = pool.devices_for_test()
     if runs_on_cpu(need, devices):
-        why = f"{devices[0].title} is left out: {devices[0].reason}" if devices else "none found"
-        say(f"no accelerator ({why}); running on the CPU")
+        announce_cpu(devices)
         return None
     lease = pool.lease(need, label, devices, planned.line_up() if planned else NO_HINT)
     say(_announcement(need, lease))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from accelshard.run.split.blocks import Block, Case, atoms_of, grouped, linked
 from accelshard.run.split.packing import File, Load, cut_to_fit, deal, slowest
 
-__all__ = ["Case", "split"]
+__all__ = ["Case", "blocks_of", "split"]
 
 # The share of the slowest shard that a cut must save, for it has costs that no file records.
 _BY_CLASS, _IN_RUNS, _SCATTERED = 0.02, 0.03, 0.06
@@ -44,6 +44,13 @@ def split(
         for piece in load.pieces
         for case in piece.cases
     }
+
+
+def blocks_of(cases: list[Case], unit: str) -> list[list[Case]]:
+    """The groups that no split by this unit parts."""
+    within = _LINKS.get(unit, _LINKS["case"])
+    alone = [Block([case], 0, {}) for case in cases]
+    return [block.cases for block in linked(alone, lambda case: case.bonds + within(case))]
 
 
 def _best(atoms: list[Block], total: int, doubt: float) -> list[Load]:

@@ -1,0 +1,53 @@
+"""`accelshard pytest`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from accelshard.cli import options
+from accelshard.run import launch
+from accelshard.run.suite import run_suite
+from accelshard.values import parse
+
+
+class _PassThrough(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # What follows `--` is for pytest, even if one of our options has that name.
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta["tail"] = args[end + 1 :]
+        return super().parse_args(ctx, args[:end])
+
+
+@click.command(
+    "pytest",
+    cls=_PassThrough,
+    context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
+)
+@options.settings(*options.RUN_SETTINGS, "require-all")
+@click.option("--shard", metavar="I/N", help="Run only shard I of N, counting from 0.")
+@click.argument("words", metavar="[PYTEST ARG]...", nargs=-1, type=click.UNPROCESSED)
+@click.pass_context
+def command(
+    context: click.Context, /, words: tuple[str, ...], shard: str | None, **values: Any
+) -> None:
+    """Run a whole pytest suite, each case on the devices that it needs.
+
+    pytest is the one on PATH, and needs pytest-xdist. It gets every argument not listed here,
+    and all that follow `--`. --gpus, --memory and --exclusive are for cases that state no need.
+
+    \b
+    Examples:
+      accelshard pytest
+      accelshard pytest --require-all -n 16 --junitxml=report.xml tests
+      accelshard pytest --shard 0/4 -k "not slow"
+    """
+    position = None
+    if shard is not None:
+        from accelshard.run.sharded import read_position
+
+        position = parse(read_position, shard, "--shard")
+    arguments = [*words, *context.meta["tail"]]
+    environ = launch.original_environment()
+    launch.exit_like(run_suite(arguments, options.given(values), position, environ))

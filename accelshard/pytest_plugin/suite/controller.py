@@ -1,0 +1,329 @@
+"""pytest's main loop under `accelshard pytest`: it hears workers out, and keeps them staffed."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from queue import Empty
+from typing import Any
+
+import pytest
+
+from accelshard.errors import Error, counted, outcome
+from accelshard.estimates.store import Estimates
+from accelshard.pool.jobs import cores
+from accelshard.pool.pool import HeldLease
+from accelshard.pytest_plugin import QUESTIONS
+from accelshard.pytest_plugin.suite import survey
+from accelshard.pytest_plugin.suite.brief import Brief
+from accelshard.pytest_plugin.suite.crews import Cause, Crew, Refusal, Worker
+from accelshard.pytest_plugin.suite.nodes import Event, Node, Nodes
+from accelshard.pytest_plugin.suite.outcomes import Outcomes
+from accelshard.pytest_plugin.suite.reports import Reports
+from accelshard.pytest_plugin.suite.roll import Roll
+from accelshard.pytest_plugin.suite.staffing import Staffing
+from accelshard.run.order import Tally
+from accelshard.run.split import Case
+
+_REVIEW_SECONDS, _SCOUTING_REVIEW_SECONDS = 0.25, 0.05
+_MOST_FALSE_STARTS = 3
+
+
+class Controller:
+    def __init__(self, config: pytest.Config, brief: Brief) -> None:
+        self._config, self._brief, self._crews = config, brief, brief.crews
+        self._nodes = Nodes(config, Path(brief.order.folder))
+        config.pluginmanager.register(self._nodes)
+        self._reports = Reports(config)
+        self._staffing = Staffing(brief.pool, brief.crews, brief.cap.number, self)
+        self._workers: dict[Node, Worker] = {}
+        self._errors: dict[Worker, str] = {}  # why xdist lost it
+        self._in_a_case: set[Worker] = set()
+        self._needs_in_use: set[int] = set()
+        self._cores = cores(brief.settings.pool.sysroot)
+        self._startup_seconds = 0.0
+        self._crashes = 0
+        self._review_due = 0.0
+        self._stop: BaseException | None = None  # raised once the workers have gone
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        self._session = session
+        brief = self._brief
+        try:
+            self._roll = Roll(self._config, brief.settings, brief.runner, self._crews, self._refuse)
+        except Error as error:
+            raise pytest.UsageError(f"accelshard: {error}") from None
+        self._outcomes = Outcomes(self._config, self._roll, self._reports)
+        try:
+            self._review()
+            self._roll.estimates = Estimates.load(Path(brief.order.estimates))
+            while self._workers or (not self._stop and any(map(self._wanted, self._crews.all))):
+                self._step()
+        finally:
+            self._staffing.leave_queues()
+            self._see_workers_out()
+        self._close()
+        return True
+
+    def _step(self) -> None:
+        if event := self._next_event():
+            try:
+                self._handle(event)
+            except Error as error:
+                self._give_up(error)
+        if self._session.shouldfail:
+            self._stop_with(self._session.Failed(self._session.shouldfail))
+        elif self._session.shouldstop:
+            self._stop_with(self._session.Interrupted(self._session.shouldstop))
+        if time.monotonic() >= self._review_due:
+            self._review()
+
+    def _next_event(self) -> Event | None:
+        try:
+            return self._nodes.events.get(timeout=max(0, self._review_due - time.monotonic()))
+        except Empty:
+            return None
+
+    def _review(self) -> None:
+        self._tend_workers()
+        if not self._stop:
+            try:
+                self._staffing.review(self._wanted)
+            except Error as error:
+                self._give_up(error)
+        if self._workers and not self._roll.first:
+            self._review_due = time.monotonic() + _SCOUTING_REVIEW_SECONDS
+
+    def _tend_workers(self) -> None:
+        self._review_due = time.monotonic() + _REVIEW_SECONDS
+        for node, worker in self._workers.items():
+            node.kill_if_overdue()
+            if worker.lease:
+                worker.lease.renew()
+
+    def _wanted(self, crew: Crew) -> int:
+        if crew.false_starts >= _MOST_FALSE_STARTS:
+            return 0
+        if self._roll.first:
+            return crew.vacancies or int(crew.could_use_help(self._startup_seconds))
+        # The suite may need other workers than these, so they must not slow the first one down.
+        busy = sum(worker.node.wants_a_core for worker in crew.workers)
+        most = 1 if crew.false_starts else crew.seats
+        return max(0, min(most - len(crew.workers), self._cores - busy))
+
+    def _stop_with(self, reason: BaseException) -> None:
+        self._stop = self._stop or reason
+        self._staffing.leave_queues()
+        for worker in self._workers.values():
+            worker.retire()
+
+    def _give_up(self, error: Error) -> None:
+        status = pytest.ExitCode.TESTS_FAILED if self._session.testsfailed else error.status
+        self._stop_with(pytest.exit.Exception(f"accelshard: {error}", status))
+
+    # What staffing and the roll ask for.
+
+    def next_label(self) -> str:
+        return f"{self._brief.label} {self._nodes.next_name}"
+
+    def hire(self, crew: Crew, lease: HeldLease | None) -> None:
+        if lease and len(lease.devices) == len(crew.candidates):
+            lease.rotate(crew.hired)
+        first = self._roll.first
+        questions = self._brief.questions._replace(
+            file=str(self._survey_file(self._nodes.next_name)),
+            ignores_last_failed=bool(first and not first.is_retry),
+        )
+        charge = self._brief.charge(crew.need, lease)
+        node = self._nodes.start(charge, {QUESTIONS: tuple(questions)})
+        self._workers[node] = Worker(crew, lease, node)
+        crew.workers.append(self._workers[node])
+        crew.hired += 1
+
+    def abandon(self, crew: Crew, reason: str) -> None:
+        if not crew.piles.unclaimed:
+            self._reports.trouble(crew.describe(), f"cases may be missing, since {reason}")
+        crew.false_starts = _MOST_FALSE_STARTS
+        self._roll.abandon(crew, reason)
+
+    def say(self, text: str) -> None:
+        self._reports.say(text)
+
+    def _refuse(self, case: Case, refusal: Refusal) -> None:
+        if refusal.cause is Cause.ERROR:
+            self._reports.error(case, refusal.reason)
+        elif refusal.cause is Cause.HARDWARE and self._brief.settings.require_all:
+            self._reports.error(case, f"{refusal.reason}, and --require-all is set")
+        else:
+            self._reports.skip(case, refusal.reason)
+
+    def _survey_file(self, name: str) -> Path:
+        return self._nodes.folder / f"{name}.survey"
+
+    # What workers say.
+
+    def _handle(self, event: Event) -> None:
+        if not (worker := self._workers.get(event.node)):
+            return
+        hook, details, node = self._config.hook, event.details, event.node
+        match event.name:
+            case "testreport":
+                self._outcomes.report(worker, details["rep"])
+            case "logstart":
+                self._in_a_case.add(worker)
+                hook.pytest_runtest_logstart(**details)
+            case "logfinish":
+                hook.pytest_runtest_logfinish(**details)
+            case "runtest_protocol_complete":
+                self._in_a_case.discard(worker)
+                self._outcomes.completion(worker, details["duration"])
+                if not (self._session.shouldfail or self._session.shouldstop):
+                    worker.feed()
+            case "warning_recorded":
+                hook.pytest_warning_recorded.call_historic(kwargs=details)
+            case "started":
+                node.set_up()
+            case "workerready":
+                gateway = node.xdists.gateway
+                node.xdists.workerinfo = details["workerinfo"] | {
+                    "id": gateway.id,
+                    "spec": gateway.spec,
+                }
+                hook.pytest_testnodeready(node=node.xdists)
+            case "collectreport":
+                self._outcomes.collector(worker, details["rep"])
+            case "collectionfinish":
+                self._collected(worker, details["ids"])
+            case "internal_error":
+                self._reports.trouble(node.name, details["formatted_error"])
+            case "workerfinished":
+                self._finished(worker, node.xdists.workeroutput)
+            case "errordown":
+                self._errors.setdefault(worker, str(details["error"]))
+                worker.retire()
+                node.close()
+            case "gone":
+                self._gone(worker, details["status"])
+
+    def _collected(self, worker: Worker, node_ids: list[str]) -> None:
+        found = survey.read(self._survey_file(worker.node.name), node_ids)
+        self._startup_seconds = time.monotonic() - worker.hired_at
+        self._needs_in_use.update(found.needs_in_use)
+        is_first = not self._roll.first
+        refusals = self._roll.enter(found, worker)
+        self._session.testscollected = len(self._roll.listed)
+        if is_first:
+            self._announce()
+        for case, refusal in refusals:
+            self._roll.refuse(case, refusal)
+        self._outcomes.collection(worker, found)
+        self._config.hook.pytest_xdist_node_collection_finished(
+            node=worker.node.xdists, ids=list(map(survey.node_id_of, self._roll.listed))
+        )
+        if not (self._session.shouldfail or self._session.shouldstop):
+            self._review()  # first, since it may be in the way of a crew that it has just revealed
+            worker.seat(found.places)
+            worker.feed()
+
+    def _announce(self) -> None:
+        crews = [crew for crew in self._crews.all if crew.size]
+        cap, seats = self._brief.cap, sum(crew.seats for crew in crews)
+        most = max((crew.seats for crew in crews), default=0)
+        number, source = cap if seats >= cap.number and most == cap.number else (most, "")
+        if crews:
+            self.say(
+                f"{counted(len(self._roll.listed), 'case')}; up to {counted(number, 'worker')} "
+                f"{'for a need' if len(crews) > 1 and not source else 'at once'}, "
+                f"set by {source or 'the room on the devices'}"
+            )
+        if len(crews) > 1:
+            for crew in sorted(crews, key=lambda crew: crew.precedence):
+                self.say(f"  {counted(crew.size, 'case')} on {crew.describe()}")
+
+    def _finished(self, worker: Worker, output: dict[str, Any]) -> None:
+        self._config.hook.pytest_testnodedown(node=worker.node.xdists, error=None)
+        worker.retire()
+        worker.node.close()
+        name, status = worker.node.name, output["exitstatus"]
+        if status == pytest.ExitCode.USAGE_ERROR:
+            unsaid = [f"{name} refused the arguments; add --collect-only to see why"]
+            self._stop_with(pytest.UsageError(*output.get("usage_error", unsaid)))
+        elif status == pytest.ExitCode.INTERNAL_ERROR:
+            self._stop_with(pytest.exit.Exception(f"{name} had an internal error", status))
+        elif reason := output.get("shouldfail"):
+            self._session.shouldfail = self._session.shouldfail or reason
+        elif (reason := output.get("shouldstop")) or status == pytest.ExitCode.INTERRUPTED:
+            self._session.shouldstop = reason or f"{name} was interrupted"
+
+    def _gone(self, worker: Worker, status: int | None) -> None:
+        node, crew, hand = worker.node, worker.crew, worker.hand
+        has_finished = hasattr(node.xdists, "workeroutput")
+        how = "it ended pytest" if has_finished else _death(status, self._errors.pop(worker, ""))
+        if node.xdists and not has_finished:
+            self._config.hook.pytest_testnodedown(node=node.xdists, error=how)
+        self._outcomes.collection(worker, None)
+        has_crashed = worker in self._in_a_case or not has_finished
+        is_false_start = not (hand and (hand.has_run or not hand.sent))
+        if has_crashed and hand and hand.sent:
+            self._outcomes.crash(worker, how)
+            is_false_start = False
+        elif has_crashed or (is_false_start and not self._stop):
+            when = "before its first case" if is_false_start else "after its last case"
+            self._reports.trouble(node.name, f"the worker on {crew.describe()} ended {when}: {how}")
+        if hand:
+            crew.piles.unseat(hand)
+        self._release(worker, has_failed=worker.has_failed or has_crashed)
+        crew.false_starts = crew.false_starts + 1 if is_false_start else 0
+        if crew.false_starts >= _MOST_FALSE_STARTS and not crew.workers:
+            self._roll.abandon(crew, f"no worker could start on {crew.describe()}")
+        self._crashes += has_crashed
+        limit = self._config.option.maxworkerrestart
+        if limit is not None and self._crashes > int(limit):
+            self._session.shouldfail = f"{counted(self._crashes, 'worker')} crashed"
+        self._review_due = 0
+
+    def _release(self, worker: Worker, has_failed: bool) -> None:
+        del self._workers[worker.node]
+        worker.crew.workers.remove(worker)
+        worker.node.close()
+        if worker.lease:
+            worker.lease.release(int(has_failed), worker.node.leaks)
+
+    def _see_workers_out(self) -> None:
+        """After an interrupt or an error. A lease is freed only when its worker has gone."""
+        for node in self._workers:
+            node.shut_down()
+            node.close()
+        while self._workers:
+            self._tend_workers()
+            if (event := self._next_event()) and event.node in self._workers:
+                if event.name == "gone":
+                    self._release(self._workers[event.node], has_failed=True)
+                else:
+                    event.node.close()
+
+    def _close(self) -> None:
+        self._outcomes.close(was_stopped=bool(self._stop))
+        if not self._stop:
+            self._brief.warn_of_unused_needs(self._needs_in_use, self.say)
+        left_out = [each for each in self._roll.refused.values() if each.cause is Cause.HARDWARE]
+        skipped = 0 if self._brief.settings.require_all else len(left_out)
+        self._brief.order.write_tally(
+            Tally(len(self._roll.listed), skipped, self._outcomes.learned)
+        )
+        if self._stop:
+            raise self._stop
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        has_cases = hasattr(self, "_roll") and self._roll.collectors
+        is_shard = self._brief.runner.total_shards > 1
+        if has_cases and is_shard and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = pytest.ExitCode.OK  # they are all in other shards
+
+
+def _death(status: int | None, error: str) -> str:
+    """xdist's error is the traceback, if Python lived to send one."""
+    if status is None or "\n" in error:
+        return error
+    return outcome(status) if status else "exit 0"

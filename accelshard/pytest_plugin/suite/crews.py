@@ -1,0 +1,188 @@
+"""Crews: the workers that serve one need, and whether this host can have such a crew."""
+
+from __future__ import annotations
+
+import time
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+from accelshard.devices.device import Device
+from accelshard.errors import Error, counted
+from accelshard.needs.need import ALL, WHOLE, Need
+from accelshard.pool.placement import Ticket, left_out, seats, ticket_for
+from accelshard.pool.pool import HeldLease, Pool
+from accelshard.pool.schedule import precedence
+from accelshard.pytest_plugin.suite.nodes import Node
+from accelshard.pytest_plugin.suite.piles import Card, Hand, Piles
+from accelshard.run.wrapper import runs_on_cpu
+
+
+class Cause(Enum):
+    EXCLUDED = auto()
+    HARDWARE = auto()
+    ERROR = auto()
+
+
+class Refusal(NamedTuple):
+    """Why a case does not run."""
+
+    cause: Cause
+    reason: str
+
+
+class Crew:
+    def __init__(
+        self, need: Need, ticket: Ticket | None, devices: list[Device], cap: int, unit: str
+    ) -> None:
+        self.need, self.ticket = need, ticket
+        self.candidates = ticket.candidates(devices) if ticket else []
+        self.seats = min(cap, seats(ticket, devices)) if ticket else cap
+        self.piles = Piles(self.seats, unit)
+        self.workers: list[Worker] = []
+        self.common: set[str] | None = None  # the cases that all of its workers have collected
+        self.must_look = False  # it may collect cases that no other crew does
+        self.size = 0  # in cases
+        self.hired = 0
+        self.false_starts = 0  # in a row
+        self.precedence = precedence(ticket, 0)
+
+    def add(self, cards: list[Card]) -> None:
+        if not self.size:  # once, or crews would take turns at retiring each other
+            longest = max(card.estimate or 0 for card in cards)
+            self.precedence = precedence(self.ticket, longest)
+        self.size += len(cards)
+        self.piles.add(cards)
+
+    @property
+    def coming(self) -> int:
+        return sum(not (worker.hand or worker.is_leaving) for worker in self.workers)
+
+    @property
+    def vacancies(self) -> int:
+        wanted = len(self.piles.unclaimed) or int(self.must_look and self.common is None)
+        staying = sum(not worker.is_leaving for worker in self.workers)
+        return max(0, min(wanted - self.coming, self.seats - staying))
+
+    def could_use_help(self, startup_seconds: float) -> bool:
+        if self.coming or len(self.workers) >= self.seats:
+            return False
+        return self.piles.has_work_for_another(startup_seconds, time.monotonic())
+
+    def describe(self) -> str:
+        if not self.ticket:
+            return "no device"
+        share = max(self.ticket.acceptable.values())
+        portion = "all" if share == WHOLE else f"{100 * share / WHOLE:.3g}%"
+        return f"{portion} of {counted(self.ticket.count, self._kind())}"
+
+    def _kind(self) -> str:
+        is_choosy = self.need.vendor or self.need.min_capability
+        archs = dict.fromkeys(device.arch or device.vendor for device in self.candidates)
+        return f"{' or '.join(archs)} device" if is_choosy else "device"
+
+
+class Worker:
+    def __init__(self, crew: Crew, lease: HeldLease | None, node: Node) -> None:
+        self.crew, self.lease, self.node = crew, lease, node
+        self.hand: Hand | None = None  # once it has collected
+        self.is_leaving = False
+        self.has_failed = False
+        self.hired_at = time.monotonic()
+        self._places: dict[str, int] = {}
+
+    @property
+    def devices(self) -> list[Device]:
+        return self.lease.devices if self.lease else []
+
+    @property
+    def shares(self) -> dict[str, int]:
+        return self.lease.own.entry.shares if self.lease else {}
+
+    def seat(self, places: dict[str, int]) -> None:
+        self.hand, self._places = self.crew.piles.seat(), places
+
+    def feed(self) -> None:
+        if self.hand and not self.is_leaving:
+            self._send(self.crew.piles.deal(self.hand, self.crew.coming, time.monotonic()))
+            if self.crew.piles.is_spent(self.hand):
+                self.retire()
+
+    def retire(self) -> None:
+        if not self.is_leaving:
+            self.is_leaving = True
+            if self.hand:
+                self._send(self.crew.piles.retire(self.hand))
+            self.node.shut_down()
+
+    def _send(self, cards: list[Card]) -> None:
+        if cards:
+            self.node.run([self._places[card.case.name] for card in cards])
+
+
+class Crews:
+    def __init__(self, pool: Pool, cap: int, unit: str) -> None:
+        self._pool, self._cap, self._unit = pool, cap, unit
+        self._by_kind: dict[object, Crew] = {}
+        self._verdicts: dict[tuple[Need, int], Crew | Refusal] = {}
+
+    @cached_property
+    def devices(self) -> list[Device]:
+        """Not looked for until a need asks, so that a run on the CPU gets past a bad driver."""
+        return self._pool.devices()
+
+    @property
+    def all(self) -> list[Crew]:
+        return list(self._by_kind.values())
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [worker for crew in self._by_kind.values() for worker in crew.workers]
+
+    def serving(self, need: Need, least: int = 1) -> Crew | Refusal:
+        if (need, least) not in self._verdicts:
+            self._verdicts[need, least] = self._judge(need, least)
+        return self._verdicts[need, least]
+
+    def _judge(self, need: Need, least: int) -> Crew | Refusal:
+        if need.count == 0 or runs_on_cpu(need, self.devices):
+            return self._crew(need, None)
+        try:
+            ticket = self._pool.ticket(need, self.devices)
+        except Error as error:
+            counted_need = need.replace(gpus=least) if need.gpus == ALL else need
+            return self._fault(counted_need) or Refusal(Cause.HARDWARE, error.cause)
+        if ticket.count < least:
+            return self._judge(need.replace(gpus=least), 1)
+        # As a number, so that a device which is lost later does not narrow `all`.
+        return self._crew(need.replace(gpus=ticket.count), ticket)
+
+    def _fault(self, need: Need) -> Refusal | None:
+        """If the need could be served but for a faulty device."""
+        mended = [d.mended(need.min_capability) if d.faulty else d for d in self.devices]
+        if _fits(need, self.devices) or not _fits(need, mended):
+            return None
+        faulty = [device for device in self.devices if device.faulty]
+        return Refusal(Cause.ERROR, f"it needs a device that is faulty{left_out(need, faulty)}")
+
+    def _crew(self, need: Need, ticket: Ticket | None) -> Crew:
+        """Needs that come to the same lease and the same environment share their workers."""
+        kind = ticket and (
+            ticket.count,
+            tuple(ticket.acceptable.items()),
+            need.memory_bytes,
+            need.memory_share,
+            bool(need.exclusive),
+        )
+        if kind not in self._by_kind:
+            devices = self.devices if ticket else []
+            self._by_kind[kind] = Crew(need, ticket, devices, self._cap, self._unit)
+        return self._by_kind[kind]
+
+
+def _fits(need: Need, devices: list[Device]) -> bool:
+    try:
+        ticket_for(need, devices)
+    except Error:
+        return False
+    return True

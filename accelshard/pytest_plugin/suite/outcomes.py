@@ -1,0 +1,121 @@
+"""What workers report: passed on to pytest, checked, and entered against the roll."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from typing import Any
+
+import pytest
+
+from accelshard.errors import counted
+from accelshard.pytest_plugin.bonds import AWAITED
+from accelshard.pytest_plugin.suite.crews import Cause, Refusal, Worker
+from accelshard.pytest_plugin.suite.reports import Reports
+from accelshard.pytest_plugin.suite.roll import Roll, arch_of
+from accelshard.pytest_plugin.suite.survey import Survey, node_id_of
+
+_MOST_NAMED = 5
+_MOST_SECONDS = 10**6  # a case that freezes the clock may seem to take years
+
+
+class Outcomes:
+    def __init__(self, config: pytest.Config, roll: Roll, reports: Reports) -> None:
+        self.config = config  # pytest-rerunfailures reads it, as of one of xdist's schedulers
+        self.learned: list[tuple[str, str, float, int]] = []
+        self._roll, self._reports = roll, reports
+        self._statuses: dict[Worker, int] = {}  # of its running case, once that has a report
+        self._collecting: dict[Worker, list[pytest.CollectReport]] = defaultdict(list)
+        self._skipped_collectors: dict[str, pytest.CollectReport] = {}
+        self._parameters: dict[Worker, dict[str, list[str]]] = {}
+        self._parameters_run: dict[str, list[str]] = {}  # by function
+        self._must_run_again = False
+
+    def collector(self, worker: Worker, report: pytest.CollectReport) -> None:
+        self._collecting[worker].append(report)
+
+    def collection(self, worker: Worker, survey: Survey | None) -> None:
+        self._parameters[worker] = dict(survey.parameters) if survey else {}
+        for report in self._collecting.pop(worker, ()):
+            if report.skipped:  # a worker with other devices may yet collect it
+                self._skipped_collectors.setdefault(report.nodeid, report)
+            elif not self._is_excused(worker, report.nodeid):
+                self._reports.collected(report)
+
+    def _is_excused(self, worker: Worker, collector: str) -> bool:
+        """A worker on the CPU need not be able to import the files that others run."""
+        return (
+            not worker.lease
+            and collector in self._roll.collectors
+            and not self._roll.has_cases_for(worker.crew, collector)
+        )
+
+    def report(self, worker: Worker, report: Any) -> None:
+        report.node = worker.node.xdists
+        awaited = getattr(report, AWAITED, None)
+        if awaited and awaited not in self._roll.refused:
+            report.outcome = "failed"
+            report.longrepr = (
+                f"accelshard: it depends on {awaited}, which did not run in this worker; give both "
+                "one need, and declare the dependency in a `dependency` marker"
+            )
+        sent = worker.hand.sent if worker.hand else ()
+        if sent and report.nodeid == node_id_of(sent[0].case.name):
+            self._statuses[worker] = int(report.failed or self._statuses.get(worker, 0))
+        self.config.hook.pytest_runtest_logreport(report=report)
+
+    def completion(self, worker: Worker, seconds: float) -> None:
+        assert worker.hand
+        seconds = seconds if 0 <= seconds < _MOST_SECONDS else 0
+        case = worker.crew.piles.finish(worker.hand, seconds, time.monotonic()).case
+        status = self._statuses.pop(worker, None)
+        if status is None:
+            reason = "its worker gave no report of it; look for a hook that drops or swaps cases"
+            self._roll.refuse(case, Refusal(Cause.ERROR, reason))
+            return
+        self._roll.open.remove(case.name)
+        self.learned.append((node_id_of(case.name), arch_of(worker.devices), seconds, status))
+        if status:
+            worker.has_failed = True
+            self._roll.note_failure(case.name)
+        self._compare_parameters(worker, case.name.partition("[")[0])
+
+    def _compare_parameters(self, worker: Worker, function: str) -> None:
+        if ours := self._parameters[worker].pop(function, None):
+            values, by_case = self._parameters_run.setdefault(function, ours)
+            if ours[0] == values and ours[1] != by_case:
+                self._reports.trouble(
+                    function,
+                    "workers have its parameters in different orders, so some ran twice and others "
+                    "never; sort them, or give them ids",
+                )
+
+    def crash(self, worker: Worker, how: str) -> None:
+        assert worker.hand
+        case = worker.hand.sent[0].case
+        text = f"worker {worker.node.name!r} crashed while running {node_id_of(case.name)!r}: {how}"
+        self._must_run_again = False
+        self._reports.crash(case, worker.node.xdists, text, self)
+        if not self._must_run_again:
+            worker.hand.sent.popleft()
+            self._roll.open.remove(case.name)
+            self._roll.note_failure(case.name)
+
+    def mark_test_pending(self, _node_id: str) -> None:
+        """What a plugin calls on a scheduler to have a crashed case run again."""
+        self._must_run_again = True
+
+    def close(self, was_stopped: bool) -> None:
+        for collector, report in self._skipped_collectors.items():
+            if collector not in self._roll.collectors:
+                self._reports.collected(report)
+        unrun = [each.case for name, each in self._roll.listed.items() if name in self._roll.open]
+        if unrun and was_stopped:
+            names = [node_id_of(case.name) for case in unrun[:_MOST_NAMED]]
+            more = ", ..." * (len(unrun) > _MOST_NAMED)
+            self._reports.say(
+                f"{counted(len(unrun), 'case')} did not run: {', '.join(names)}{more}"
+            )
+        elif unrun:
+            for case in unrun:
+                self._roll.refuse(case, Refusal(Cause.ERROR, "no worker ran it"))

@@ -1,0 +1,109 @@
+"""Putting the controller in charge of pytest's main process."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import os
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from accelshard.errors import Error, say
+from accelshard.pool.pool import Pool
+from accelshard.pytest_plugin import leases, session
+from accelshard.pytest_plugin.reporting import reported
+from accelshard.pytest_plugin.suite.preview import Preview
+from accelshard.run import wrapper
+from accelshard.run.inherited import InheritedLease
+from accelshard.run.order import ORDER_VARIABLE, Order, Tally
+from accelshard.run.settings import Settings
+
+_ONLY_COLLECTS = ("collectonly", "showfixtures", "show_fixtures_per_test")
+_ONLY_INFORMS = ("help", "markers", "cacheshow", "version")
+_EXEC = "use `accelshard exec -- pytest` for that"
+
+
+def take_over(config: pytest.Config) -> None:
+    """Before any conftest is imported. Errors here have accelshard's exit statuses."""
+    order = Order.decode(os.environ.pop(ORDER_VARIABLE))
+    own = InheritedLease.of(dict(os.environ)) or InheritedLease()
+    leases.borrow_python(own)
+    environ = own.undo(dict(os.environ))
+    options = vars(config.known_args_namespace)
+    try:
+        settings = order.settings(environ)
+        if any(map(options.get, _ONLY_COLLECTS)):  # in this process, so it needs a worker's devices
+            for name in own.added:
+                os.environ.pop(name, None)
+            os.environ.update(own.replaced)
+            leases.lease_for_session(config, settings)
+            config.pluginmanager.register(Preview(settings, session.begin(config)[0]))
+        if any(map(options.get, _ONLY_COLLECTS + _ONLY_INFORMS)):
+            order.write_tally(Tally(0, 0, []))
+            return
+        _load_xdist(config)
+        config.pluginmanager.register(_Takeover(order, settings, _pool_for(settings)))
+    except Error as error:
+        say(str(error))
+        raise SystemExit(error.status) from None
+    options["numprocesses"] = 1  # pytest-cov looks now whether there will be workers
+
+
+def _load_xdist(config: pytest.Config) -> None:
+    if hasattr(config.known_args_namespace, "numprocesses"):
+        return
+    if not importlib.util.find_spec("xdist"):
+        raise Error("`accelshard pytest` needs pytest-xdist", "`pip install pytest-xdist`")
+    if config.pluginmanager.is_blocked("xdist"):
+        raise Error("`accelshard pytest` needs pytest-xdist", "remove `-p no:xdist`")
+    # Autoloading is off. Workers are given this process's arguments.
+    config.pluginmanager.consider_pluginarg("xdist")
+    arguments = ("-p", "xdist", *config.invocation_params.args)
+    config.invocation_params = dataclasses.replace(config.invocation_params, args=arguments)
+
+
+def _pool_for(settings: Settings) -> Pool:
+    """Raises Error if it can never serve the run's own need."""
+    pool, need = Pool(settings.pool), settings.need()
+    devices = pool.devices_for_test() if need.count or settings.pool.min_devices else []
+    if not wrapper.runs_on_cpu(need, devices):
+        pool.ticket(need, devices)
+    elif need.count:
+        wrapper.announce_cpu(devices)
+    return pool
+
+
+class _Takeover:
+    def __init__(self, order: Order, settings: Settings, pool: Pool) -> None:
+        self._order, self._settings, self._pool = order, settings, pool
+
+    @pytest.hookimpl(hookwrapper=True)  # before xdist reads its options
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, None]:
+        from accelshard.pytest_plugin.suite.brief import Brief
+        from accelshard.pytest_plugin.suite.controller import Controller
+
+        with reported():
+            _check_options(config.option)
+            runner, _ = session.begin(config)
+            brief = Brief(config, self._order, self._settings, self._pool, runner)
+            brief.crews.serving(self._settings.need())
+            config.option.numprocesses = max(crew.seats for crew in brief.crews.all)
+            config.pluginmanager.register(Controller(config, brief))
+        yield
+
+
+def _check_options(option: Any) -> None:
+    is_serial = isinstance(option.numprocesses, int) and option.numprocesses < 1
+    refused = {
+        f"-n {option.numprocesses}": is_serial,
+        "--pdb": getattr(option, "usepdb", False),
+        "--trace": getattr(option, "trace", False),
+        "--tx": option.tx,
+        "--dist each": option.dist == "each",
+        "--looponfail": getattr(option, "looponfail", False),
+    }
+    for name, is_given in refused.items():
+        if is_given:
+            raise Error(f"`accelshard pytest` starts its own workers, so it takes no {name}", _EXEC)

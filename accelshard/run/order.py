@@ -1,0 +1,43 @@
+"""What passes between `accelshard pytest` and the plugin in the pytest that it starts."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from accelshard.record import Record
+from accelshard.rules.search import project_rules
+from accelshard.run.settings import Settings, read_settings
+
+ORDER_VARIABLE = "ACCELSHARD_SUITE"
+
+
+class Tally(NamedTuple):
+    """The plugin's word that it accounted for every case. Without it, no run passes."""
+
+    selected: int
+    left_out: int  # for lack of hardware
+    outcomes: list[tuple[str, str, float, int]]  # case, architecture, seconds and status
+
+
+class Order(Record):
+    options: dict[str, str] = {}  # as typed
+    folder: str = ""  # for this run alone
+    estimates: str = ""
+
+    def settings(self, environ: dict[str, str]) -> Settings:
+        settings = read_settings(self.options, environ)
+        if settings.under_bazel or settings.rules.path:
+            return settings
+        # The rules that an outer accelshard passes by value have no needs of cases.
+        return settings.replace(rules=project_rules())
+
+    def write_tally(self, tally: Tally) -> None:
+        Path(self.folder, "tally").write_text(json.dumps(tally))
+
+    def read_tally(self) -> Tally | None:
+        try:
+            return Tally(*json.loads(Path(self.folder, "tally").read_text()))
+        except (OSError, ValueError):
+            return None
