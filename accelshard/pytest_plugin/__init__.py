@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Generator
+from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
 import pytest
@@ -55,6 +56,10 @@ def _is_outermost() -> bool:
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     # Around the other plugins: before a conftest can start CUDA, and before output is captured.
+    # Under python -I, xdist's workers find the plugin although their main process does not.
+    if "ACCELSHARD_RECEIPT" in os.environ and "PYTEST_XDIST_WORKER" not in os.environ:
+        with suppress(OSError):
+            os.unlink(os.environ["ACCELSHARD_RECEIPT"])
     if "ACCELSHARD_SUITE" in os.environ:
         from accelshard.pytest_plugin.suite.takeover import take_over
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from contextlib import suppress
 from functools import partial
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -13,7 +16,7 @@ import pytest
 import accelshard
 from accelshard import own_python
 from accelshard.errors import counted, say
-from accelshard.needs.need import Need
+from accelshard.needs.need import ALL, Need
 from accelshard.pool.jobs import job_count
 from accelshard.pool.placement import seats, ticket_for
 from accelshard.pool.pool import HeldLease, Pool, TooFewDevicesError
@@ -22,10 +25,11 @@ from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.rules.rules import Rules
 from accelshard.rules.search import project_rules
-from accelshard.run import wrapper
+from accelshard.run import launch, wrapper
 from accelshard.run.environment import lease_variables
 from accelshard.run.inherited import InheritedLease
 from accelshard.run.settings import Settings, read_surroundings
+from accelshard.run.supervise import Supervisor
 from accelshard.statedir import StateDir
 
 
@@ -86,9 +90,28 @@ def lease_for_session(config: pytest.Config, settings: Settings) -> None:
     except TooFewDevicesError as error:  # a CI job is promised 125, where pytest would give 4
         say(str(error))
         raise SystemExit(error.status) from None
-    if lease:
+    if _may_fork():
+        _fork_under_supervisor(lease)
+    elif lease:
         config.pluginmanager.register(_SessionLease(config, lease))
     set_environment(config, lease_variables(need, lease, settings, environ))
+
+
+def _may_fork() -> bool:
+    """Not in a program that calls pytest.main, which would go on in another process."""
+    program = Path(sys.argv[0])
+    name = program.parent.name if program.name == "__main__.py" else program.name
+    return name in ("pytest", "py.test") and threading.active_count() == 1
+
+
+def _fork_under_supervisor(lease: HeldLease | None) -> None:
+    """Returns in the child. The parent ends what it leaks, even if it crashes."""
+    supervisor = Supervisor()
+    if supervisor.fork():
+        status, leaks = supervisor.wait(lease)
+        if lease:
+            lease.release(status, leaks)
+        launch.exit_like(status)
 
 
 def hold(config: pytest.Config, state_dir: str, inherited: InheritedLease) -> None:
@@ -147,22 +170,29 @@ class WorkerLeases:
                 index, total = str(self._runner.shard_index), str(self._runner.total_shards)
                 settings = settings.replace(shard_index=index, total_shards=total)
             label = wrapper.label_for(["pytest"], settings)
-            for spec in specs[1:]:
+            for number, spec in enumerate(specs[1:], 1):
                 # One worker that waited would stall the whole run.
                 if not (lease := pool.lease_if_free(need, f"{label} {spec.id}", devices)):
                     break
+                if need.gpus == ALL:
+                    lease.rotate(number)
                 self._leases[id(spec)] = lease
                 spec.env.update(lease_variables(need, lease, settings, environ))
         self._keeper = _Keeper(self._config, list(self._leases.values()))
         if (granted := len(self._leases) + 1) < len(specs):
-            if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
-                free = counted(granted, "lease")
-                terminal.write_line(
-                    f"accelshard: -n {len(specs)} lowered to {granted}: {free} free"
-                )
+            self._say(f"-n {len(specs)} lowered to {granted}: {counted(granted, 'lease')} free")
             del specs[granted:]
             self._config.option.tx = [str(spec) for spec in specs]
             self._config.option.numprocesses = granted
+        if self._leases:  # the wrapper has named only the first worker's
+            leased = [lease.devices for lease in self._leases.values()]
+            titles = {d.title: d.index for d in chain(self._inherited.leased_devices(), *leased)}
+            in_order = sorted(titles, key=lambda title: (titles[title], title))
+            self._say(f"{granted} workers on {', '.join(in_order)}")
+
+    def _say(self, text: str) -> None:
+        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.write_line(f"accelshard: {text}")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         node = getattr(report, "node", None)

@@ -35,9 +35,12 @@ def describe_offer(exclusions: list[Exclusion], command: list[str]) -> list[str]
     if unshown := len(cases) - sum(len(rule.cases[:_MOST_SHOWN]) for rule in shown):
         lines.append(f"{counted(unshown, 'more exclusion')} offered; see `accelshard exclusions`")
     if any(map(is_node_id, cases)):
-        lines.append("only pytest honours exclusions that are node ids")
+        lines.append("only pytest, with accelshard's plugin, can apply those that are node ids")
     if not all(map(is_node_id, cases)):
-        lines.append("googletest, JAX's loader and pytest honour exclusions; plain absltest cannot")
+        lines.append(
+            "googletest, JAX's loader and pytest with accelshard's plugin can apply them; "
+            "plain absltest cannot"
+        )
     flags = {argument.partition("=")[0] for argument in command[1:]}
     return lines + [
         f"warning: the test's {flag} argument overrides these exclusions; use --test_filter"

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 
 from accelshard.errors import say
+from accelshard.run.environment import PYTEST_VARIABLE
 
-LOAD_PLUGIN = ("-p", "accelshard")
-RECEIPT_VARIABLE = "ACCELSHARD_RECEIPT"  # a file that the plugin makes as it loads
+RECEIPT_VARIABLE = "ACCELSHARD_RECEIPT"  # a file that the plugin removes as it loads
 _PLUGIN_PATH = os.path.join(os.path.dirname(os.path.dirname(__file__)), "pytest_plugin", "site")
 _PYTESTS = {"pytest", "py.test", "-mpytest"}
+_NO_TESTS_RUN = {"install", "--version", "-V"}
+_MODULES = {"accelshard.pytest_plugin", "accelshard_site"}
+_AUTOLOAD_OFF = "PYTEST_DISABLE_PLUGIN_AUTOLOAD"
 
 
 def _words(command: list[str]) -> set[str]:
@@ -33,42 +36,55 @@ def plugin_variables(
     return {"PYTHONPATH": ":".join([*paths, _PLUGIN_PATH])}
 
 
+def naming_plugin(command: list[str], environ: dict[str, str]) -> list[str]:
+    """The arguments that make pytest load it. pytest refuses one plugin under two names."""
+    named = _words([*command, environ.get("PYTEST_ADDOPTS", "")])
+    named |= set(environ.get("PYTEST_PLUGINS", "").split(","))
+    is_named = any(word.strip().removeprefix("-p") in _MODULES for word in named)
+    return [] if is_named else ["-p", "accelshard"]
+
+
 def with_plugin(command: list[str], environ: dict[str, str]) -> list[str]:
     """Name the plugin to a pytest that will not look for it.
 
     Only where the command is pytest itself: one that cannot see PYTHONPATH would refuse to start.
     """
-    words = _words([*command, environ.get("PYTEST_ADDOPTS", "")])
-    is_off = environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD") or "--disable-plugin-autoload" in words
-    if not is_off or words & {"no:accelshard", "-pno:accelshard"}:
+    options = [*command, *environ.get("PYTEST_ADDOPTS", "").split()]
+    if not (environ.get(_AUTOLOAD_OFF) or "--disable-plugin-autoload" in options):
         return command
     program = os.path.basename(command[0])
     if program in _PYTESTS:
-        return [command[0], *LOAD_PLUGIN, *command[1:]]
+        return [command[0], *naming_plugin(command, environ), *command[1:]]
     if program.startswith("python") and command[1:3] == ["-m", "pytest"]:
-        return [*command[:3], *LOAD_PLUGIN, *command[3:]]
+        return [*command[:3], *naming_plugin(command, environ), *command[3:]]
     return command
 
 
-def expects_plugin(command: list[str]) -> bool:
+def ask_for_receipt(command: list[str], environ: dict[str, str], excluding: bool) -> str:
+    """Where the plugin should load, make a file for it to remove. Gives its path, or ""."""
     words = _words(command)
-    return bool(words & _PYTESTS) and words.isdisjoint({"install", "--version", "-V"})
+    runs_pytest = words & _PYTESTS and words.isdisjoint(_NO_TESTS_RUN)
+    is_expected = runs_pytest or (excluding and environ.get(_AUTOLOAD_OFF))
+    is_unwanted = not excluding and words & {"no:accelshard", "-pno:accelshard"}
+    is_inner = environ.keys() & {RECEIPT_VARIABLE, PYTEST_VARIABLE, "PYTEST_XDIST_WORKER"}
+    if not is_expected or is_unwanted or is_inner:
+        return ""
+    folder = environ.get("TEST_TMPDIR") or environ.get("TMPDIR") or "/tmp"
+    path = os.path.abspath(f"{folder}/accelshard-{os.urandom(8).hex()}")
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+    except OSError:
+        return ""
+    return path
 
 
-class Receipt:
-    def __init__(self, environ: dict[str, str]) -> None:
-        folder = environ.get("TEST_TMPDIR") or environ.get("TMPDIR") or "/tmp"
-        self._path = os.path.abspath(f"{folder}/accelshard-{os.urandom(8).hex()}")
-        self._can_tell = os.access(folder, os.W_OK)
-        self.variables = {RECEIPT_VARIABLE: self._path}
-
-    def check(self, status: int) -> None:
-        try:
-            os.unlink(self._path)
-        except OSError:
-            if self._can_tell and status >= 0:
-                say(
-                    "warning: pytest did not load accelshard's plugin, so no case was excluded, "
-                    "and any workers shared one lease; keep PYTHONPATH and drop python's -I and "
-                    "-E, or install accelshard beside pytest; with autoload off, add -p accelshard"
-                )
+def check_receipt(path: str) -> None:
+    try:
+        os.unlink(path)
+    except OSError:
+        return
+    say(
+        "warning: no pytest loaded accelshard's plugin, so none excluded a case or gave its "
+        "workers their own leases; with autoload off, add `-p accelshard`; under python -I or -E, "
+        "or where PYTHONPATH is replaced, install accelshard beside pytest"
+    )

@@ -10,9 +10,8 @@ from accelshard.errors import say
 from accelshard.needs.need import WHOLE, Need
 from accelshard.pool.pool import NO_HINT, HeldLease, Pool
 from accelshard.rules.rules import RULES_VARIABLE, encode_rules
-from accelshard.run import launch
+from accelshard.run import launch, plugin_offer
 from accelshard.run.environment import for_shard, lease_variables
-from accelshard.run.plugin_offer import plugin_variables
 from accelshard.run.settings import MAX_LABEL, Settings
 from accelshard.run.supervise import Supervisor
 
@@ -51,7 +50,11 @@ def run_test(
     environ = rules.masks | environ
     environ |= lease_variables(need, lease, settings, environ)
     offered = _offer_exclusions(settings, lease, command, environ)
-    environ |= by_value | (offered or {}) | plugin_variables(command, environ, offered is not None)
+    environ |= by_value | (offered or {})
+    environ |= plugin_offer.plugin_variables(command, environ, excluding=offered is not None)
+    if receipt := plugin_offer.ask_for_receipt(command, environ, excluding=offered is not None):
+        environ[plugin_offer.RECEIPT_VARIABLE] = receipt
+    command = plugin_offer.with_plugin(command, environ)
     shard = None
     if settings.owns_shard:
         from accelshard.run.bazel_shard import BazelShard
@@ -66,6 +69,8 @@ def run_test(
     if not supervisor.fork():
         launch.become(program, command, environ, lease.own.fd if lease else None)
     status, leaks = supervisor.wait(lease, limit)
+    if receipt:
+        plugin_offer.check_receipt(receipt)
     has_lost_cases = shard and shard.finish(status)
     if status == 0 and (has_lost_cases or (is_watched and os.path.exists(flag))):
         say("the test exited with 0 before its cases had run; look for a call to exit in the last")

@@ -36,10 +36,29 @@ def test_cases_that_the_lease_cannot_serve_are_skipped_with_the_reason(machine, 
         "below capability 10.0",
     ):
         assert words in output
-    assert "2 multi-device cases ran or skipped with one device" in output
+    assert "3 cases skipped for lack of devices, and 1 multi-device case had only one" in output
     output = machine.ok("exec", "--gpus", "2", "--", "pytest", "-n", workers)
     assert "3 passed, 2 skipped" in output
-    assert "multi-device" not in output
+    assert "warning: 2 cases skipped for lack of devices; `accelshard pytest` gives" in output
+
+
+def test_a_case_that_asks_for_more_of_a_device_than_the_lease_has_is_skipped(machine):
+    machine.simulate("1xh100", slots=4).write(
+        "test_sized.py",
+        """
+        import pytest
+        @pytest.mark.accelerator(memory="10GiB")
+        def test_small(): pass
+        @pytest.mark.accelerator(memory="50%")
+        def test_half(): pass
+        @pytest.mark.accelerator(exclusive=True)
+        def test_whole(): pass
+        """,
+    )
+    output = machine.ok("exec", "--", "pytest", "-rs")
+    assert "1 passed, 2 skipped" in output
+    assert "needs 50% of a device, and the lease has 25%" in output
+    assert "3 passed" in machine.ok("exec", "--exclusive", "--", "pytest")
 
 
 def test_on_the_cpu_every_marked_case_is_skipped(machine):

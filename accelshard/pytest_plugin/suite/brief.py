@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import pytest
 
 from accelshard import own_python, values
+from accelshard.errors import counted
 from accelshard.needs.need import Need
 from accelshard.pool.jobs import host_limit
 from accelshard.pool.pool import HeldLease, Pool
@@ -70,7 +71,16 @@ class Brief:
             lease=lease.own.name if lease else "",
         )
 
-    def warn_of_unused_needs(self, in_use: set[int], say: Callable[[str], None]) -> None:
+    def plan(self, cases: int) -> Iterator[str]:
+        crews = sorted((c for c in self.crews.all if c.size), key=lambda crew: crew.precedence)
+        if crews:
+            most = max(crew.seats for crew in crews)
+            source = self.cap.source if most == self.cap.number else "the room on the devices"
+            yield f"{counted(cases, 'case')}; up to {counted(most, 'worker')}, set by {source}"
+        if len(crews) > 1:
+            yield from (f"  {counted(crew.size, 'case')} on {crew.describe()}" for crew in crews)
+
+    def unused_needs(self, in_use: set[int]) -> Iterator[str]:
         """A misspelt name would leave its cases on too little. A part of the suite proves none."""
         config, rules = self._config, self.settings.rules
         if config.option.file_or_dir or config.getoption("lf", False):
@@ -78,4 +88,4 @@ class Brief:
         for number, rule in enumerate(rules.case_needs):
             if number not in in_use:
                 names = ", ".join([*rule.cases, *rule.markers])
-                say(f"warning: {rules.path}: the [[need]] for {names} matches no case")
+                yield f"warning: {rules.path}: the [[need]] for {names} matches no case"

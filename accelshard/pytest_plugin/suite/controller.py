@@ -5,11 +5,10 @@ from __future__ import annotations
 import time
 from pathlib import Path
 from queue import Empty
-from typing import Any
 
 import pytest
 
-from accelshard.errors import Error, counted, outcome
+from accelshard.errors import Error
 from accelshard.estimates.store import Estimates
 from accelshard.pool.jobs import cores
 from accelshard.pool.pool import HeldLease
@@ -17,6 +16,7 @@ from accelshard.pytest_plugin import QUESTIONS
 from accelshard.pytest_plugin.suite import survey
 from accelshard.pytest_plugin.suite.brief import Brief
 from accelshard.pytest_plugin.suite.crews import Cause, Crew, Refusal, Worker
+from accelshard.pytest_plugin.suite.departures import Departures
 from accelshard.pytest_plugin.suite.nodes import Event, Node, Nodes
 from accelshard.pytest_plugin.suite.outcomes import Outcomes
 from accelshard.pytest_plugin.suite.reports import Reports
@@ -26,7 +26,6 @@ from accelshard.run.order import Tally
 from accelshard.run.split import Case
 
 _REVIEW_SECONDS, _SCOUTING_REVIEW_SECONDS = 0.25, 0.05
-_MOST_FALSE_STARTS = 3
 
 
 class Controller:
@@ -37,12 +36,9 @@ class Controller:
         self._reports = Reports(config)
         self._staffing = Staffing(brief.pool, brief.crews, brief.cap.number, self)
         self._workers: dict[Node, Worker] = {}
-        self._errors: dict[Worker, str] = {}  # why xdist lost it
-        self._in_a_case: set[Worker] = set()
         self._needs_in_use: set[int] = set()
         self._cores = cores(brief.settings.pool.sysroot)
         self._startup_seconds = 0.0
-        self._crashes = 0
         self._review_due = 0.0
         self._stop: BaseException | None = None  # raised once the workers have gone
 
@@ -55,6 +51,7 @@ class Controller:
         except Error as error:
             raise pytest.UsageError(f"accelshard: {error}") from None
         self._outcomes = Outcomes(self._config, self._roll, self._reports)
+        self._departures = Departures(session, self._roll, self._outcomes, self._reports)
         try:
             self._review()
             self._roll.estimates = Estimates.load(Path(brief.order.estimates))
@@ -103,14 +100,13 @@ class Controller:
                 worker.lease.renew()
 
     def _wanted(self, crew: Crew) -> int:
-        if crew.false_starts >= _MOST_FALSE_STARTS:
+        if crew.is_abandoned or (crew.false_starts and crew.coming):
             return 0
         if self._roll.first:
             return crew.vacancies or int(crew.could_use_help(self._startup_seconds))
         # The suite may need other workers than these, so they must not slow the first one down.
         busy = sum(worker.node.wants_a_core for worker in crew.workers)
-        most = 1 if crew.false_starts else crew.seats
-        return max(0, min(most - len(crew.workers), self._cores - busy))
+        return max(0, min(crew.seats - len(crew.workers), self._cores - busy))
 
     def _stop_with(self, reason: BaseException) -> None:
         self._stop = self._stop or reason
@@ -144,7 +140,6 @@ class Controller:
     def abandon(self, crew: Crew, reason: str) -> None:
         if not crew.piles.unclaimed:
             self._reports.trouble(crew.describe(), f"cases may be missing, since {reason}")
-        crew.false_starts = _MOST_FALSE_STARTS
         self._roll.abandon(crew, reason)
 
     def say(self, text: str) -> None:
@@ -171,12 +166,12 @@ class Controller:
             case "testreport":
                 self._outcomes.report(worker, details["rep"])
             case "logstart":
-                self._in_a_case.add(worker)
+                worker.is_in_case = True
                 hook.pytest_runtest_logstart(**details)
             case "logfinish":
                 hook.pytest_runtest_logfinish(**details)
             case "runtest_protocol_complete":
-                self._in_a_case.discard(worker)
+                worker.is_in_case = False
                 self._outcomes.completion(worker, details["duration"])
                 if not (self._session.shouldfail or self._session.shouldstop):
                     worker.feed()
@@ -185,12 +180,7 @@ class Controller:
             case "started":
                 node.set_up()
             case "workerready":
-                gateway = node.xdists.gateway
-                node.xdists.workerinfo = details["workerinfo"] | {
-                    "id": gateway.id,
-                    "spec": gateway.spec,
-                }
-                hook.pytest_testnodeready(node=node.xdists)
+                node.introduce(details["workerinfo"])
             case "collectreport":
                 self._outcomes.collector(worker, details["rep"])
             case "collectionfinish":
@@ -198,13 +188,18 @@ class Controller:
             case "internal_error":
                 self._reports.trouble(node.name, details["formatted_error"])
             case "workerfinished":
-                self._finished(worker, node.xdists.workeroutput)
+                worker.retire()
+                node.close()
+                if error := self._departures.finished(worker):
+                    self._stop_with(error)
             case "errordown":
-                self._errors.setdefault(worker, str(details["error"]))
+                worker.error = worker.error or str(details["error"])
                 worker.retire()
                 node.close()
             case "gone":
-                self._gone(worker, details["status"])
+                del self._workers[node]
+                self._departures.gone(worker, details["status"], is_stopping=bool(self._stop))
+                self._review_due = 0
 
     def _collected(self, worker: Worker, node_ids: list[str]) -> None:
         found = survey.read(self._survey_file(worker.node.name), node_ids)
@@ -214,7 +209,8 @@ class Controller:
         refusals = self._roll.enter(found, worker)
         self._session.testscollected = len(self._roll.listed)
         if is_first:
-            self._announce()
+            for line in self._brief.plan(len(self._roll.listed)):
+                self.say(line)
         for case, refusal in refusals:
             self._roll.refuse(case, refusal)
         self._outcomes.collection(worker, found)
@@ -226,70 +222,6 @@ class Controller:
             worker.seat(found.places)
             worker.feed()
 
-    def _announce(self) -> None:
-        crews = [crew for crew in self._crews.all if crew.size]
-        cap, seats = self._brief.cap, sum(crew.seats for crew in crews)
-        most = max((crew.seats for crew in crews), default=0)
-        number, source = cap if seats >= cap.number and most == cap.number else (most, "")
-        if crews:
-            self.say(
-                f"{counted(len(self._roll.listed), 'case')}; up to {counted(number, 'worker')} "
-                f"{'for a need' if len(crews) > 1 and not source else 'at once'}, "
-                f"set by {source or 'the room on the devices'}"
-            )
-        if len(crews) > 1:
-            for crew in sorted(crews, key=lambda crew: crew.precedence):
-                self.say(f"  {counted(crew.size, 'case')} on {crew.describe()}")
-
-    def _finished(self, worker: Worker, output: dict[str, Any]) -> None:
-        self._config.hook.pytest_testnodedown(node=worker.node.xdists, error=None)
-        worker.retire()
-        worker.node.close()
-        name, status = worker.node.name, output["exitstatus"]
-        if status == pytest.ExitCode.USAGE_ERROR:
-            unsaid = [f"{name} refused the arguments; add --collect-only to see why"]
-            self._stop_with(pytest.UsageError(*output.get("usage_error", unsaid)))
-        elif status == pytest.ExitCode.INTERNAL_ERROR:
-            self._stop_with(pytest.exit.Exception(f"{name} had an internal error", status))
-        elif reason := output.get("shouldfail"):
-            self._session.shouldfail = self._session.shouldfail or reason
-        elif (reason := output.get("shouldstop")) or status == pytest.ExitCode.INTERRUPTED:
-            self._session.shouldstop = reason or f"{name} was interrupted"
-
-    def _gone(self, worker: Worker, status: int | None) -> None:
-        node, crew, hand = worker.node, worker.crew, worker.hand
-        has_finished = hasattr(node.xdists, "workeroutput")
-        how = "it ended pytest" if has_finished else _death(status, self._errors.pop(worker, ""))
-        if node.xdists and not has_finished:
-            self._config.hook.pytest_testnodedown(node=node.xdists, error=how)
-        self._outcomes.collection(worker, None)
-        has_crashed = worker in self._in_a_case or not has_finished
-        is_false_start = not (hand and (hand.has_run or not hand.sent))
-        if has_crashed and hand and hand.sent:
-            self._outcomes.crash(worker, how)
-            is_false_start = False
-        elif has_crashed or (is_false_start and not self._stop):
-            when = "before its first case" if is_false_start else "after its last case"
-            self._reports.trouble(node.name, f"the worker on {crew.describe()} ended {when}: {how}")
-        if hand:
-            crew.piles.unseat(hand)
-        self._release(worker, has_failed=worker.has_failed or has_crashed)
-        crew.false_starts = crew.false_starts + 1 if is_false_start else 0
-        if crew.false_starts >= _MOST_FALSE_STARTS and not crew.workers:
-            self._roll.abandon(crew, f"no worker could start on {crew.describe()}")
-        self._crashes += has_crashed
-        limit = self._config.option.maxworkerrestart
-        if limit is not None and self._crashes > int(limit):
-            self._session.shouldfail = f"{counted(self._crashes, 'worker')} crashed"
-        self._review_due = 0
-
-    def _release(self, worker: Worker, has_failed: bool) -> None:
-        del self._workers[worker.node]
-        worker.crew.workers.remove(worker)
-        worker.node.close()
-        if worker.lease:
-            worker.lease.release(int(has_failed), worker.node.leaks)
-
     def _see_workers_out(self) -> None:
         """After an interrupt or an error. A lease is freed only when its worker has gone."""
         for node in self._workers:
@@ -299,14 +231,15 @@ class Controller:
             self._tend_workers()
             if (event := self._next_event()) and event.node in self._workers:
                 if event.name == "gone":
-                    self._release(self._workers[event.node], has_failed=True)
+                    self._workers.pop(event.node).leave(has_failed=True)
                 else:
                     event.node.close()
 
     def _close(self) -> None:
         self._outcomes.close(was_stopped=bool(self._stop))
         if not self._stop:
-            self._brief.warn_of_unused_needs(self._needs_in_use, self.say)
+            for line in self._brief.unused_needs(self._needs_in_use):
+                self.say(line)
         left_out = [each for each in self._roll.refused.values() if each.cause is Cause.HARDWARE]
         skipped = 0 if self._brief.settings.require_all else len(left_out)
         self._brief.order.write_tally(
@@ -320,10 +253,3 @@ class Controller:
         is_shard = self._brief.runner.total_shards > 1
         if has_cases and is_shard and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = pytest.ExitCode.OK  # they are all in other shards
-
-
-def _death(status: int | None, error: str) -> str:
-    """xdist's error is the traceback, if Python lived to send one."""
-    if status is None or "\n" in error:
-        return error
-    return outcome(status) if status else "exit 0"

@@ -45,6 +45,7 @@ class Crew:
         self.size = 0  # in cases
         self.hired = 0
         self.false_starts = 0  # in a row
+        self.is_abandoned = False
         self.precedence = precedence(ticket, 0)
 
     def add(self, cards: list[Card]) -> None:
@@ -87,7 +88,9 @@ class Worker:
         self.crew, self.lease, self.node = crew, lease, node
         self.hand: Hand | None = None  # once it has collected
         self.is_leaving = False
+        self.is_in_case = False
         self.has_failed = False
+        self.error = ""  # why xdist lost it
         self.hired_at = time.monotonic()
         self._places: dict[str, int] = {}
 
@@ -114,6 +117,12 @@ class Worker:
             if self.hand:
                 self._send(self.crew.piles.retire(self.hand))
             self.node.shut_down()
+
+    def leave(self, has_failed: bool) -> None:
+        self.crew.workers.remove(self)
+        self.node.close()
+        if self.lease:
+            self.lease.release(int(has_failed), self.node.leaks)
 
     def _send(self, cards: list[Card]) -> None:
         if cards:

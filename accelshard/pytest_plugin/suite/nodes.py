@@ -114,6 +114,10 @@ class Node:
             if self._must_shut_down:
                 self.xdists.shutdown()
 
+    def introduce(self, worker_info: dict[str, Any]) -> None:
+        self.xdists.workerinfo = worker_info | {"id": self.name, "spec": self._gateway.spec}
+        self._nodes.config.hook.pytest_testnodeready(node=self.xdists)
+
     def run(self, places: list[int]) -> None:
         with suppress(OSError):
             self.xdists.send_runtest_some(places)

@@ -86,7 +86,7 @@ class Roll:
         return self._assign(fresh + [self.listed[card.case.name] for card in missing])
 
     def abandon(self, crew: Crew, reason: str) -> None:
-        crew.must_look = False
+        crew.is_abandoned = True
         for card in crew.piles.take_out(lambda _: True):
             self.refuse(card.case, Refusal(Cause.ERROR, reason))
 

@@ -71,7 +71,7 @@ class Shard:
             raise Error(
                 f"only some of the devices collect {node_id_of(min(unlike))}, so the shards may "
                 "disagree on the split",
-                "choose one kind of device with --vendor, --min-capability or a mask",
+                "choose one kind of device, with a mask or ACCELSHARD_VENDOR",
             )
 
     def owns(self, case: Case, finder: Crew) -> bool:

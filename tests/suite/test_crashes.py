@@ -1,0 +1,135 @@
+"""Workers that die, leak or are interrupted."""
+
+import os
+import signal
+
+import pytest
+
+from support.machine import PATIENCE, eventually, is_running
+
+OTHERS = "@pytest.mark.parametrize('n', range(5))\ndef test_other(n): pass\n"
+
+
+@pytest.mark.parametrize(
+    ("death", "said"),
+    [
+        ("os.kill(os.getpid(), 9)", "signal 9"),
+        ("os._exit(0)", "exit 0"),
+        ("pytest.exit('done', returncode=0)", "pytest.exit"),
+    ],
+)
+def test_a_crashed_workers_case_is_named_and_the_rest_run(suite, machine, death, said):
+    suite.write(f"def test_dies(): {death}\n{OTHERS}")
+    output = suite.run("-n", "1", status=1)
+    assert f"crashed while running 'test_it.py::test_dies': {said}" in output
+    assert "1 failed, 5 passed" in output
+    assert sorted(run["status"] for run in machine.runs()) == [0, 1]
+
+
+def test_crashes_have_no_limit_but_the_users(suite):
+    suite.write("@pytest.mark.parametrize('n', range(6))\ndef test_dies(n): os._exit(1)")
+    assert "6 failed" in suite.run("-n", "1", status=1)
+    output = suite.run("-n", "1", "--max-worker-restart=1", status=1)
+    assert "2 failed" in output
+    assert "4 cases did not run: test_it.py::test_dies[2]" in output
+
+
+@pytest.mark.parametrize("death", ["os._exit(0)", "1 / 0"])
+def test_a_need_whose_workers_cannot_start_fails_its_cases(suite, death):
+    suite.write("def test_plain(): pass\n@needs(gpus=2)\ndef test_pair(): pass")
+    suite.conftest(f"if len(DEVICES) == 2: {death}")
+    output = suite.run(status=1)
+    assert suite.outcomes().items() >= {"test_plain": "passed", "test_pair": "error"}.items()
+    assert ("ZeroDivisionError" in output) == (death == "1 / 0")
+
+
+def test_a_run_in_which_no_worker_starts_fails(suite):
+    suite.write("os._exit(0)")
+    assert "ended before any case: exit 0" in suite.run(status=1)
+
+
+def test_a_crash_after_the_last_case_fails_the_run(suite):
+    suite.write("def test_it(): pass")
+    suite.conftest("def pytest_sessionfinish(): WORKER and os._exit(0)")
+    assert "ended after its last case" in suite.run("-n", "1", status=1)
+
+
+@pytest.mark.parametrize(
+    "conftest",
+    [
+        "os._exit(0)",
+        "def pytest_sessionstart(): pytest.exit('no GPU', returncode=0)",
+        "def pytest_runtest_logfinish(): WORKER or pytest.exit('enough', returncode=0)",
+    ],
+)
+def test_a_main_process_that_exits_early_with_0_is_no_pass(suite, conftest):
+    suite.write(OTHERS)
+    suite.conftest(conftest)
+    assert "before its cases were accounted for" in suite.run(status=125)
+
+
+LEAK = """
+def leak():
+    child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    open("leaked", "w").write(str(child.pid))
+"""
+
+
+@pytest.mark.parametrize("ending", ["pass", "os._exit(1)"])
+def test_what_a_worker_leaks_is_ended_before_its_lease_is_freed(suite, machine, ending):
+    suite.write(f"""{LEAK}
+@needs(gpus=4, exclusive=True)
+def test_first():
+    signal = __import__("signal")
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which the child inherits
+    leak()
+    {ending}
+def test_next(): assert not os.path.exists("/proc/" + open("leaked").read())
+""")
+    output = suite.run(status=int(ending != "pass"))
+    assert suite.outcomes()["test_next"] == "passed"
+    assert "ended 1 process that the test leaked: sleep" in output
+    assert sum(run["leaks"] for run in machine.runs()) == 1
+
+
+def start_stuck(suite, machine):
+    suite.write(f"""{LEAK}
+def test_stuck():
+    leak()
+    open("pids", "w").write(f"{{os.getpid()}} {{open('leaked').read()}}\\n")
+    time.sleep(600)
+{OTHERS}""")
+    run = machine.start("pytest", "-n", "1")
+    pids = machine.cwd / "pids"
+    eventually(lambda: pids.exists() and pids.read_text().endswith("\n"))
+    return run, list(map(int, pids.read_text().split()))
+
+
+@pytest.mark.parametrize(
+    ("send", "number", "status"),
+    [
+        (os.killpg, signal.SIGINT, 2),
+        (os.kill, signal.SIGINT, 2),
+        (os.kill, signal.SIGTERM, -signal.SIGTERM),
+    ],
+)
+def test_a_signal_ends_every_process_and_lease(suite, machine, send, number, status):
+    run, pids = start_stuck(suite, machine)
+    send(run.pid, number)
+    assert run.wait(PATIENCE) == status
+    assert not any(map(is_running, pids))
+    assert machine.status()["leases"] == []
+    assert b"Traceback" not in run.stderr.read()
+
+
+def test_a_lease_lasts_as_long_as_its_worker_if_the_rest_are_killed(suite, machine):
+    run, (worker, leaked) = start_stuck(suite, machine)
+    [lease] = machine.status()["leases"]
+    os.kill(worker, signal.SIGSTOP)
+    for pid in (run.pid, lease["pid"]):
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: not is_running(lease["pid"]))
+    assert len(machine.status()["leases"]) == 1
+    os.kill(worker, signal.SIGKILL)
+    eventually(lambda: not machine.status()["leases"])
+    assert not is_running(leaked)

@@ -1,0 +1,185 @@
+"""It is one pytest run: its reports, its options and its plugins."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from support import pythons
+from support.machine import ACCELSHARD, assert_refused
+
+MIXED = """
+import kernels
+def test_plain(): kernels.one()
+@needs(gpus=2)
+def test_pair(): kernels.two()
+@needs(gpus=0)
+def test_host(): kernels.none()
+@needs(gpus=8)
+def test_wide(): pass
+@needs(gpus=3)
+def test_broken(): assert os.path.exists("mended")
+"""
+
+
+@pytest.fixture(autouse=True)
+def _mixed(suite, machine):
+    suite.write(MIXED)
+    machine.write("kernels.py", "".join(f"def {n}():\n    pass\n" for n in ("one", "two", "none")))
+
+
+def test_one_junit_json_html_and_coverage_report(suite, machine):
+    suite.load("pytest_cov", "pytest_jsonreport", "metadata", "html", "html_fixtures")
+    reports = ["--json-report", "--html=r.html", "--cov=kernels", "--cov-report=json"]
+    output = suite.run(*reports, "-W", "error", status=1)
+    assert output.count("1 failed, 3 passed, 1 skipped") == output.count("session starts") == 1
+    assert sorted(suite.outcomes().values()) == ["failure", *["passed"] * 3, "skipped"]
+    summary = json.loads((machine.cwd / ".report.json").read_text())["summary"]
+    assert summary == {"passed": 3, "failed": 1, "skipped": 1, "total": 5, "collected": 5}
+    page = (machine.cwd / "r.html").read_text()
+    assert all(f"test_it.py::{name}" in page for name in suite.outcomes())
+    assert json.loads((machine.cwd / "coverage.json").read_text())["totals"]["missing_lines"] == 0
+
+
+def test_k_selects_and_starts_no_worker_for_the_rest(suite, machine):
+    suite.run("-k", "plain or pair")
+    assert suite.outcomes().keys() == {"test_plain", "test_pair"}
+    assert max(len(run["devices"]) for run in machine.runs()) == 2
+
+
+def test_x_stops_the_whole_run(suite):
+    output = suite.run("-x", "-n", "1", status=1)
+    assert list(suite.ran()) == ["test_broken"]
+    assert "3 cases did not run" in output
+
+
+def test_lf_runs_the_failure_on_its_devices(suite, machine):
+    suite.run(status=1)
+    machine.write("mended", "")
+    assert "1 passed" in suite.run("--lf")
+    assert suite.counts() == {"test_broken": 3}
+    assert "4 passed" in suite.run("--lf")
+
+
+@pytest.mark.parametrize("also", ["", "def test_fails_too(): assert os.path.exists('mended')"])
+def test_lf_finds_a_failure_that_only_a_wider_worker_collects(suite, machine, also):
+    suite.write(f"""
+        @needs(gpus=2)
+        def test_pair(): pass
+        @pytest.mark.parametrize("d", range(len(DEVICES)))
+        def test_each(d): assert d == 0
+        {also}
+    """)
+    suite.run(status=1)
+    machine.write("mended", "")
+    suite.run("--lf", status=1)
+    assert suite.outcomes()["test_each[1]"] == "failure"
+    assert ("test_pair" in suite.ran()) == (not also)
+
+
+@pytest.mark.parametrize("failure", ["assert False", "os._exit(1)"])
+def test_reruns(suite, failure):
+    suite.load("rerunfailures")
+    suite.write(f"""
+        @needs(gpus=2)
+        def test_flaky():
+            if not os.path.exists("tried"):
+                open("tried", "w").close()
+                {failure}
+        def test_hopeless(): {failure}
+    """)
+    assert "1 failed, 1 passed, 2 rerun" in suite.run("--reruns=1", status=1)
+    assert [len(call.devices) for call in suite.calls() if call.name == "test_flaky"] == [2, 2]
+
+
+@pytest.mark.parametrize("method", ["signal", "thread"])
+def test_pytest_timeout(suite, method):
+    suite.load("timeout")
+    suite.write("@pytest.mark.timeout(0.2)\ndef test_hangs(): time.sleep(600)\ndef test_next(): 0")
+    assert "1 failed, 1 passed" in suite.run(f"--timeout-method={method}", "-n", "1", status=1)
+
+
+def test_with_every_installed_plugin(suite, machine):
+    del machine.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
+    assert "1 failed, 3 passed, 1 skipped" in suite.run("-v", status=1)
+
+
+def test_with_the_plugin_named_by_its_module(suite):
+    plugins = "accelshard.pytest_plugin,xdist.plugin"
+    assert "3 passed" in suite.run(status=1, PYTEST_PLUGINS=plugins)
+
+
+def test_durations_are_recorded_for_later_shards(suite, machine):
+    suite.run("--accelshard-store-durations", status=1)
+    recorded = json.loads((machine.cwd / ".accelshard-durations.json").read_text())
+    assert len(recorded) == 5
+    assert recorded["test_it.py::test_pair"] > 0
+
+
+@pytest.mark.parametrize("option", ["--collect-only", "--fixtures", "--markers", "-h", "--version"])
+def test_options_that_run_no_case(suite, option):
+    output = suite.run(option)
+    assert suite.calls() == []
+    assert ("<Function test_wide>" in output) == (option == "--collect-only")
+
+
+def test_what_follows_two_dashes_is_pytests(suite):
+    suite.conftest("def pytest_addoption(parser): parser.addoption('--gpus')")
+    suite.run("-k", "plain", "--gpus", "2", "--", "--gpus=3")
+    assert suite.counts() == {"test_plain": 2}
+
+
+@pytest.mark.parametrize("arguments", ["-n 0", "--pdb", "--dist each", "--tx popen"])
+def test_options_that_need_other_workers_are_refused(suite, arguments):
+    assert "accelshard exec -- pytest" in suite.run(*arguments.split(), status=4)
+
+
+def test_a_path_that_does_not_exist_is_a_usage_error(suite):
+    assert "test_gone.py" in suite.run("test_it.py", "test_gone.py", status=4)
+
+
+def test_without_pytest_it_says_what_to_install(machine):
+    result = machine.call(ACCELSHARD, "pytest", PATH=str(machine.cwd))
+    assert_refused(result, "pip install pytest pytest-xdist", status=127)
+
+
+@pytest.fixture
+def other_python(machine):
+    """Its pytest is the one on PATH."""
+    python = pythons.without_accelshard(machine, machine.folder / "other")
+    script = f"#!{python}\nimport sys, pytest\nsys.exit(pytest.console_main())\n"
+    machine.write(python.with_name("pytest"), script, 0o755)
+    machine.env["PATH"] = f"{python.parent}:/usr/bin:/bin"
+    del machine.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
+    return python
+
+
+def test_in_a_python_that_lacks_accelshard(suite, machine, other_python):
+    del machine.env["ACCELSHARD_SIMULATE"]
+    machine.nvidia({}, {}, {})
+    machine.write("accelshard.toml", "[[need]]\ncases = 'test_plain'\ngpus = 2")
+    assert "1 failed, 3 passed, 1 skipped" in suite.run(status=1)
+    assert suite.counts()["test_plain"] == 2
+
+
+def remove_xdist(python):
+    for path in python.parents[1].glob("lib/*/site-packages/*xdist*"):
+        path.unlink()
+
+
+def test_without_xdist_it_says_what_to_install(machine, other_python):
+    remove_xdist(other_python)
+    assert_refused(machine.run("pytest", "-n", "2"), "pip install pytest-xdist")
+
+
+def test_with_the_oldest_xdist_that_the_manual_allows(suite, machine, other_python):
+    remove_xdist(other_python)
+    [site] = other_python.parents[1].glob("lib/*/site-packages")
+    machine.use_package_index()
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site]
+    assert machine.call(*pip, "pytest-xdist==3.0.2").returncode == 0
+    suite.write(MIXED + "def test_dies(): os._exit(0)")
+    output = suite.run(status=1, ACCELSHARD_ESTIMATES="estimates.json")
+    assert re.search(r"xdist-3\.0\.2.*2 failed, 3 passed, 1 skipped", output, re.DOTALL)
+    assert "did not run" in suite.run("-x", "-n", "1", status=1, ACCELSHARD_ESTIMATES="none.json")

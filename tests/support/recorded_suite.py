@@ -1,0 +1,81 @@
+"""A pytest suite whose cases record where they ran, for `accelshard pytest`."""
+
+import json
+import textwrap
+import xml.etree.ElementTree as ET
+from types import SimpleNamespace
+
+PRELUDE = """
+import json, os, subprocess, sys, time, pytest
+MASK = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+DEVICES = MASK.split(",") if MASK else []
+WORKER = os.environ.get("PYTEST_XDIST_WORKER")
+needs = pytest.mark.accelerator
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+
+def meet(name, count):
+    "Returns once `count` workers are here together."
+    os.makedirs(name, exist_ok=True)
+    open(f"{name}/{WORKER}", "w").close()
+    until(lambda: len(os.listdir(name)) >= count)
+"""
+CONFTEST = """
+def pytest_configure(config):
+    for name in ("multiaccelerator", "gpu_2", "slow"):
+        config.addinivalue_line("markers", name)
+
+def pytest_runtest_call(item):
+    with open("ran", "a") as log:
+        print(json.dumps([item.name, WORKER, DEVICES, dict(os.environ)]), file=log)
+"""
+
+
+class Suite:
+    def __init__(self, machine):
+        self.machine = machine
+        self.load()
+        self.conftest("")
+
+    def load(self, *plugins):
+        """Only these, which halves the time that a worker takes to start."""
+        self.machine.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+        self.machine.env["PYTEST_ADDOPTS"] = " ".join(f"-p {name}" for name in plugins)
+
+    def write(self, text, name="test_it.py"):
+        self.machine.write(name, PRELUDE + textwrap.dedent(text))
+
+    def conftest(self, text):
+        self.write(CONFTEST + textwrap.dedent(text), "conftest.py")
+
+    def run(self, *arguments, status=0, **variables):
+        """Gives all that it printed."""
+        (self.machine.cwd / "ran").unlink(missing_ok=True)
+        result = self.machine.run("pytest", "-ra", "--junitxml=r.xml", *arguments, **variables)
+        assert result.returncode == status, result.stdout + result.stderr
+        return result.stdout + result.stderr
+
+    def calls(self):
+        log = self.machine.cwd / "ran"
+        lines = log.read_text().splitlines() if log.exists() else []
+        fields = ("name", "worker", "devices", "env")
+        return [SimpleNamespace(**dict(zip(fields, json.loads(x), strict=True))) for x in lines]
+
+    def ran(self):
+        """By name. No case may have run twice."""
+        calls = self.calls()
+        by_name = {call.name: call for call in calls}
+        assert len(by_name) == len(calls)
+        return by_name
+
+    def counts(self):
+        return {name: len(call.devices) for name, call in self.ran().items()}
+
+    def outcomes(self):
+        """From the JUnit file."""
+        cases = ET.parse(self.machine.cwd / "r.xml").iter("testcase")
+        return {case.get("name"): case[0].tag if len(case) else "passed" for case in cases}
