@@ -59,7 +59,9 @@ def test_such_a_case_is_counted_when_the_host_cannot_serve_it(suite):
         def pytest_collection_modifyitems(items):
             items[:] = [item for item in items if not item.get_closest_marker("accelerator")]
     """)
-    assert "1 passed" in suite.run()
+    assert "1 skipped for lack of hardware" in suite.run()
+    assert suite.outcomes() == {"test_plain": "passed", "test_wide": "skipped"}
+    suite.run("--require-all", status=1)
 
 
 def test_a_module_that_skips_itself_on_one_device_is_run(suite):

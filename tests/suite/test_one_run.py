@@ -30,7 +30,7 @@ def _mixed(suite, machine):
 
 
 def test_one_junit_json_html_and_coverage_report(suite, machine):
-    suite.load("pytest_cov", "pytest_jsonreport", "metadata", "html", "html_fixtures")
+    suite.load("xdist", "pytest_cov", "pytest_jsonreport", "metadata", "pytest_html.plugin")
     reports = ["--json-report", "--html=r.html", "--cov=kernels", "--cov-report=json"]
     output = suite.run(*reports, "-W", "error", status=1)
     assert output.count("1 failed, 3 passed, 1 skipped") == output.count("session starts") == 1
@@ -80,7 +80,7 @@ def test_lf_finds_a_failure_that_only_a_wider_worker_collects(suite, machine, al
 
 @pytest.mark.parametrize("failure", ["assert False", "os._exit(1)"])
 def test_reruns(suite, failure):
-    suite.load("rerunfailures")
+    suite.load("xdist", "rerunfailures")
     suite.write(f"""
         @needs(gpus=2)
         def test_flaky():
@@ -148,7 +148,7 @@ def test_without_pytest_it_says_what_to_install(machine):
 def other_python(machine):
     """Its pytest is the one on PATH."""
     python = pythons.without_accelshard(machine, machine.folder / "other")
-    script = f"#!{python}\nimport sys, pytest\nsys.exit(pytest.console_main())\n"
+    script = f"#!{python}\nimport sys, pytest\nsys.exit(pytest.main())\n"
     machine.write(python.with_name("pytest"), script, 0o755)
     machine.env["PATH"] = f"{python.parent}:/usr/bin:/bin"
     del machine.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from enum import Enum, auto
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from accelshard.devices.device import Device
 from accelshard.errors import Error, counted
@@ -13,9 +13,11 @@ from accelshard.needs.need import ALL, WHOLE, Need
 from accelshard.pool.placement import Ticket, left_out, seats, ticket_for
 from accelshard.pool.pool import HeldLease, Pool
 from accelshard.pool.schedule import precedence
-from accelshard.pytest_plugin.suite.nodes import Node
 from accelshard.pytest_plugin.suite.piles import Card, Hand, Piles
 from accelshard.run.wrapper import runs_on_cpu
+
+if TYPE_CHECKING:  # it imports xdist, which --collect-only does without
+    from accelshard.pytest_plugin.suite.nodes import Node
 
 
 class Cause(Enum):

@@ -10,14 +10,10 @@ from accelshard.run.settings import Settings
 _MULTIACCELERATOR = Need(gpus=ALL, exclusive=True)
 
 
-def states_need(traits: Traits) -> bool:
-    return traits.marker is not None or traits.is_multi or bool(traits.needs)
-
-
 def need_of(traits: Traits, settings: Settings) -> tuple[Need, int]:
     """With the fewest devices that `all` may come to."""
     runs_need = settings.need()
-    if not states_need(traits):
+    if not traits.states_need:
         return runs_need, 1
     marker = Need.decode(traits.marker or "")
     file = UNSTATED

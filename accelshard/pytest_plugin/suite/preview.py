@@ -20,6 +20,7 @@ class Preview:
         self._surveyor = Surveyor(config, questions_for(config, self._settings))
         config.pluginmanager.register(self._surveyor)
 
+    @pytest.hookimpl(tryfirst=True)  # after the surveyor's, which is registered later
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         survey, runner = self._surveyor.survey, self._runner
         if survey and runner.total_shards > 1 and not survey.is_retry:

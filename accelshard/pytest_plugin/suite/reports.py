@@ -19,6 +19,7 @@ class Reports:
     def say(self, text: str) -> None:
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
             terminal.write_line(f"accelshard: {printable(text)}")
+            terminal.flush()
         else:
             say(text)
 

@@ -111,6 +111,10 @@ class Roll:
             for place, (case, traits) in enumerate(zip(survey.cases, survey.traits, strict=True))
             if case.name not in self.listed
         }
+        for case, traits in survey.hidden:  # no worker here will ever collect these
+            verdict = self._verdict(traits)
+            if isinstance(verdict, Refusal) and case.name not in self.listed:
+                found[case.name] = Listing(case, 0, traits, verdict, finder)
         # What is only kept `within` a file or a class may be parted by need.
         tied = [
             listing.case._replace(bonds=bonds)
@@ -147,7 +151,7 @@ class Roll:
 
     def _plan_looks(self, survey: Survey) -> None:
         """Cases that this worker did not collect may be there for one with other devices."""
-        verdicts = list(map(self._verdict, survey.hidden))
+        verdicts = [self._verdict(traits) for _, traits in survey.hidden]
         if survey.may_hide_more:
             verdicts.append(self._crews.serving(self._settings.need().replace(gpus=ALL), 2))
         if self.first is None:
@@ -171,8 +175,8 @@ class Roll:
             if self.first.is_retry and not self.last_failed.has_failed(case):
                 return False
             # Such as test_it[cpu], which stands in for test_it[cuda] where there is no device.
-            asks_for_a_device = needs.states_need(listing.traits) and listing.verdict is not finder
-            if asks_for_a_device and not finder.ticket:
+            asks_for_a_device = listing.traits.states_need and listing.verdict is not finder
+            if asks_for_a_device and not finder.ticket and finder is not self._scouts:
                 return False
         return not self._shard or self._shard.owns(case, finder)
 
@@ -211,7 +215,7 @@ class Roll:
     def _homes(self, listing: Listing, own: Crew) -> Iterator[Crew | Refusal]:
         """Its own crew; the part of that with devices like its finder's; then its finder's crew."""
         like = listing.finder.devices[:1]
-        for crew in [own] if needs.states_need(listing.traits) else [own, listing.finder.crew]:
+        for crew in [own] if listing.traits.states_need else [own, listing.finder.crew]:
             yield crew
             if like and crew.ticket:
                 pinned = crew.need.replace(vendor=like[0].vendor, archs=(arch_of(like),))

@@ -57,6 +57,7 @@ class Shard:
         self._index, self._total = runner.shard_index, runner.total_shards
         self._shards: dict[str, int] = {}
         self._shards_with: dict[Crew, set[int]] = defaultdict(set)
+        self._left_to_others: set[str] = set()
 
     def deal(self, survey: Survey, crew_of: dict[str, Crew], in_every_shard: list[Crew]) -> None:
         self._shards = split_by_device_time(self._config, survey, self._settings, self._total)
@@ -77,10 +78,12 @@ class Shard:
     def owns(self, case: Case, finder: Crew) -> bool:
         if case.name in self._shards:
             return self._shards[case.name] == self._index
-        finders = self._shards_with[finder]
-        if self._index not in finders:
-            return True
-        return self._index == max(finders, key=lambda index: digest([f"{case.file} {index}"]))
+        if not (finders := self._shards_with[finder]):  # no other shard is sure to find it
+            return case.name not in self._left_to_others
+        owner = max(finders, key=lambda index: digest([f"{case.file} {index}"]))
+        if owner != self._index:
+            self._left_to_others.add(case.name)
+        return owner == self._index
 
 
 class LastFailed:

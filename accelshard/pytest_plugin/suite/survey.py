@@ -55,11 +55,15 @@ class Traits(NamedTuple):
     exclusions: tuple[int, ...] = ()
     is_placeholder: bool = False  # pytest's, for a function that has no parameters here
 
+    @property
+    def states_need(self) -> bool:
+        return self.marker is not None or self.is_multi or bool(self.needs)
+
 
 class Survey(NamedTuple):
     cases: list[Case]
     traits: list[Traits]  # of each case
-    hidden: list[Traits]  # of the cases that a conftest took away here
+    hidden: list[tuple[Case, Traits]]  # those with a need that a conftest took away here
     may_hide_more: bool  # a module that speaks of devices skipped itself here
     needs_in_use: list[int]
     is_retry: bool
@@ -91,7 +95,7 @@ def _parse(text: str) -> Survey:
     kinds = [Traits(*_tuples(kind)) for kind in kinds]
     fields["cases"] = [Case(*_tuples(case)) for case in fields["cases"]]
     fields["traits"] = [kinds[number] for number in fields["traits"]]
-    fields["hidden"] = [Traits(*_tuples(kind)) for kind in fields["hidden"]]
+    fields["hidden"] = [(Case(*_tuples(c)), Traits(*_tuples(t))) for c, t in fields["hidden"]]
     return Survey(**fields, places={case.name: at for at, case in enumerate(fields["cases"])})
 
 
@@ -157,7 +161,7 @@ class Surveyor:
         case then passes pytest's filters, the user wants it.
         """
         kept = set(items)
-        dropped = [i for i, traits in self._traits.items() if i not in kept and traits != Traits()]
+        dropped = [i for i, traits in self._traits.items() if i not in kept and traits.states_need]
         self._put_back = set(dropped)
         items += dropped
 
@@ -167,7 +171,7 @@ class Surveyor:
         if self._questions.file:
             session.testsfailed = 0
         items = session.items
-        hidden = {self._traits[item] for item in items if item in self._put_back}
+        hidden = [item for item in items if item in self._put_back]
         items[:] = [item for item in items if item not in self._put_back]
         traits = self._traits_of(items)  # again, since a conftest may add markers
         cases = cases_of(items, self._questions.xdist_mode)
@@ -178,7 +182,9 @@ class Surveyor:
                 for case, name in zip(cases, names, strict=True)
             ],
             traits=[traits[item] for item in items],
-            hidden=list(hidden),
+            hidden=[
+                (c, self._traits[i]) for c, i in zip(cases_of(hidden, "no"), hidden, strict=True)
+            ],
             may_hide_more=self._may_hide_more,
             needs_in_use=[
                 number
