@@ -14,7 +14,7 @@ from accelshard.pytest_plugin.reporting import reported
 
 if TYPE_CHECKING:
     from accelshard.devices.device import Device
-    from accelshard.pytest_plugin.suite.survey import Surveyor
+    from accelshard.pytest_plugin.suite.surveyor import Surveyor
 
 _LEASE_VARIABLE = "ACCELSHARD_LEASE"
 # Under `accelshard pytest`: a worker's input, and the name of the plugin that answers it.
@@ -118,7 +118,8 @@ def pytest_configure(config: pytest.Config) -> None:
             activate(config, in_suite=bool(questions) or _IN_SUITE in config.stash)
         if questions:
             from accelshard.pytest_plugin.bonds import AwaitedCases
-            from accelshard.pytest_plugin.suite.survey import Questions, Surveyor
+            from accelshard.pytest_plugin.suite.survey import Questions
+            from accelshard.pytest_plugin.suite.surveyor import Surveyor
 
             config.pluginmanager.register(Surveyor(config, Questions(*questions)), QUESTIONS)
             if "pytest_dependency" in sys.modules:

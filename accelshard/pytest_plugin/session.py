@@ -71,7 +71,9 @@ def activate(config: pytest.Config, in_suite: bool) -> None:
     if inherited:
         leases.borrow_python(inherited)
         settings = read_surroundings(environ)
-        parts.append(Excluding(inherited.leased_devices(), settings))
+        devices = inherited.leased_devices()
+        if exclusions := list(settings.rules.exclusions_for(settings.target, devices)):
+            parts.append(Excluding(exclusions))
         if not in_suite:
             parts.append(Shortfalls(inherited))
         if inherited.root and is_worker and not in_suite:

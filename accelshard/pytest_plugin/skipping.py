@@ -6,13 +6,12 @@ from typing import Any
 
 import pytest
 
-from accelshard.devices.device import Device
 from accelshard.errors import Error, counted
 from accelshard.needs.need import ALL, WHOLE, Need
 from accelshard.pytest_plugin import markers
 from accelshard.pytest_plugin.names import Names
+from accelshard.rules.rules import Exclusion
 from accelshard.run.inherited import InheritedLease
-from accelshard.run.settings import Settings
 
 # Keywords, since those reach xdist's controller.
 _SKIPPED, _CRAMPED = "accelshard_short_of_devices", "accelshard_only_one_device"
@@ -24,8 +23,8 @@ def _skip(item: pytest.Item, reason: str) -> None:
 
 
 class Excluding:
-    def __init__(self, devices: list[Device], settings: Settings) -> None:
-        self._exclusions = list(settings.rules.exclusions_for(settings.target, devices))
+    def __init__(self, exclusions: list[Exclusion]) -> None:
+        self._exclusions = exclusions
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:

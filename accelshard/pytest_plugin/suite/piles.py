@@ -16,7 +16,7 @@ from accelshard.run.split import Case, blocks_of, split
 _GUESSED_SECONDS = 1.0
 _WORTH_CUTTING_A_FILE = 1.0  # seconds saved, beyond what its fixtures take to build again
 # A worker starts a case only once it has the next. Quick ones go in batches, to save messages.
-_LEAST_SENT, _MOST_SENT, _BATCH_SECONDS = 2, 8, 0.1
+_LEAST_SENT, _MOST_SENT, _BATCH_SECONDS = 2, 16, 0.1
 
 
 @dataclass(eq=False, slots=True)

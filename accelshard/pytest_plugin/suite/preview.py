@@ -8,7 +8,8 @@ from accelshard.pytest_plugin.protocol import deselect
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.suite.selection import split_by_device_time
-from accelshard.pytest_plugin.suite.survey import Surveyor, questions_for
+from accelshard.pytest_plugin.suite.survey import questions_for
+from accelshard.pytest_plugin.suite.surveyor import Surveyor
 from accelshard.run.settings import Settings
 
 
@@ -20,10 +21,11 @@ class Preview:
         self._surveyor = Surveyor(config, questions_for(config, self._settings))
         config.pluginmanager.register(self._surveyor)
 
-    @pytest.hookimpl(tryfirst=True)  # after the surveyor's, which is registered later
+    @pytest.hookimpl(tryfirst=True)  # before pytest prints them
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        survey, runner = self._surveyor.survey, self._runner
-        if survey and runner.total_shards > 1 and not survey.is_retry:
+        survey, runner = self._surveyor.survey(session.items), self._runner
+        if runner.total_shards > 1 and not survey.is_retry:
+            survey = survey._replace(cases=self._surveyor.describe(session.items))
             with reported():
                 shards = split_by_device_time(
                     session.config, survey, self._settings, runner.total_shards

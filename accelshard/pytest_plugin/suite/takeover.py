@@ -58,10 +58,14 @@ def _load_xdist(config: pytest.Config) -> None:
         raise Error("`accelshard pytest` needs pytest-xdist", "`pip install pytest-xdist`")
     if config.pluginmanager.is_blocked("xdist"):
         raise Error("`accelshard pytest` needs pytest-xdist", "remove `-p no:xdist`")
-    # Autoloading is off. Workers are given this process's arguments.
-    config.pluginmanager.consider_pluginarg("xdist")
-    arguments = ("-p", "xdist", *config.invocation_params.args)
-    config.invocation_params = dataclasses.replace(config.invocation_params, args=arguments)
+    config.pluginmanager.consider_pluginarg("xdist")  # autoloading is off
+    _give_workers(config, "-p", "xdist")
+
+
+def _give_workers(config: pytest.Config, *arguments: str) -> None:
+    """They are started with this process's arguments."""
+    given = config.invocation_params
+    config.invocation_params = dataclasses.replace(given, args=(*arguments, *given.args))
 
 
 def _pool_for(settings: Settings) -> Pool:
@@ -90,6 +94,10 @@ class _Takeover:
             brief = Brief(config, self._order, self._settings, self._pool, runner)
             brief.crews.serving(self._settings.need())
             config.option.numprocesses = max(crew.seats for crew in brief.crews.all)
+            _give_workers(config, "-n", str(config.option.numprocesses))
+            if config.getoption("cov_source", None):
+                # Or pytest-cov in a new worker would erase what earlier ones have measured.
+                _give_workers(config, "--cov-append")
             config.pluginmanager.register(Controller(config, brief))
         yield
 

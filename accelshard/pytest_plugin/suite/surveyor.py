@@ -1,0 +1,144 @@
+"""In a worker: finding out what the main process must know of the cases that were collected."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Generator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from accelshard.errors import Error
+from accelshard.pytest_plugin import markers, parameters
+from accelshard.pytest_plugin.cases import cases_of
+from accelshard.pytest_plugin.names import Names
+from accelshard.pytest_plugin.sharding import is_retry
+from accelshard.pytest_plugin.suite.survey import Questions, Survey, Traits, unique_names, write
+from accelshard.rules.globs import glob_matches
+from accelshard.run.split import Case
+
+
+class Surveyor:
+    def __init__(self, config: pytest.Config, questions: Questions) -> None:
+        self._config, self._questions = config, questions
+        self._unfiltered: list[pytest.Item] = []
+        self._put_back: dict[pytest.Item, Traits] = {}
+        self._may_hide_more = False
+        self._marker_needs: dict[str, tuple[str, str]] = {}
+        self._maxfail = 0
+        if questions.ignores_last_failed:
+            config.option.lf = False
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self) -> None:
+        # Whether an error in collecting stops the run is for the main process to say.
+        self._maxfail, self._config.option.maxfail = self._config.option.maxfail, 0
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped and not self._may_hide_more:
+            self._may_hide_more = self._speaks_of_devices(report.nodeid.partition("::")[0])
+
+    def _speaks_of_devices(self, file: str) -> bool:
+        needs = self._questions.needs
+        if any(glob_matches(glob.partition("::")[0], file) for cases, _ in needs for glob in cases):
+            return True
+        path = self._config.rootpath / file
+        source = path.read_text(errors="replace") if path.is_file() else ""
+        words = [markers.OURS, *(name for _, names in needs for name in names)]
+        return any(word in source for word in words)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, None]:
+        self._unfiltered = list(items)
+        yield
+
+    def put_back(self, items: list[pytest.Item]) -> None:
+        """Called between the conftests' filters and pytest's own, such as -k.
+
+        A conftest may drop a case for lack of devices, which another worker would have. If the
+        case then passes pytest's filters, the user wants it.
+        """
+        dropped = self._traits_of(self._all_but(items))
+        self._put_back = {item: traits for item, traits in dropped.items() if traits.states_need}
+        items += self._put_back
+
+    def _all_but(self, items: list[pytest.Item]) -> list[pytest.Item]:
+        kept = set(map(id, items))
+        return [item for item in self._unfiltered if id(item) not in kept]
+
+    @pytest.hookimpl(tryfirst=True)  # before xdist names the cases to the main process
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._config.option.maxfail = self._maxfail
+        if self._questions.file:
+            session.testsfailed = 0
+            found = self.survey(session.items)
+            describe = partial(self.describe, session.items)
+            write(found, Path(self._questions.file), describe)
+
+    def survey(self, items: list[pytest.Item]) -> Survey:
+        """Without its cases, which take long to describe. `items` loses what was put back."""
+        hidden = [item for item in items if item in self._put_back] if self._put_back else []
+        if hidden:
+            items[:] = [item for item in items if item not in self._put_back]
+        traits = self._traits_of(items)
+        deselected = self._traits_of(self._all_but(items)) if self._questions.needs else {}
+        kinds = {*traits.values(), *deselected.values()}
+        names = unique_names([item.nodeid for item in items])
+        return Survey(
+            cases=[],
+            traits=[traits[item] for item in items],
+            hidden=list(
+                zip(self.describe(hidden), map(self._put_back.__getitem__, hidden), strict=True)
+            ),
+            may_hide_more=self._may_hide_more,
+            needs_in_use=sorted({number for kind in kinds for number in kind.needs}),
+            is_retry=is_retry(self._config, items),
+            parameters=parameters.digests(items),
+            places={name: place for place, name in enumerate(names)},
+        )
+
+    def describe(self, items: list[pytest.Item]) -> list[Case]:
+        cases = cases_of(items, self._questions.xdist_mode)
+        names = unique_names([case.name for case in cases])
+        return [
+            case if case.name == name else case._replace(name=name)
+            for case, name in zip(cases, names, strict=True)
+        ]
+
+    def _traits_of(self, items: list[pytest.Item]) -> dict[pytest.Item, Traits]:
+        names, needs = Names(items), self._questions.needs
+        named = [{item for glob in cases for item in names.matching(glob)} for cases, _ in needs]
+        exclusions: dict[pytest.Item, list[int]] = defaultdict(list)
+        for number, cases in enumerate(self._questions.exclusions):
+            for item in {item for glob in cases for item in names.matching(glob)}:
+                exclusions[item].append(number)
+        found = {}
+        for item in items:
+            marks = list(item.iter_markers())
+            marked = {mark.name for mark in marks}
+            marker, mistake = self._marker_need(item) if markers.OURS in marked else (None, "")
+            numbers = tuple(
+                number
+                for number, (cases, wanted) in enumerate(needs)
+                if (not cases or item in named[number]) and (not wanted or marked & set(wanted))
+            )
+            excluded_by = tuple(exclusions.get(item, ()))
+            is_multi, is_placeholder = markers.JAX in marked, any(map(_says_no_parameters, marks))
+            found[item] = Traits(marker, mistake, is_multi, numbers, excluded_by, is_placeholder)
+        return found
+
+    def _marker_need(self, item: pytest.Item) -> tuple[str, str]:
+        """The need or the mistake."""
+        marks = markers.ours_nearest_first(item)
+        if (key := repr(marks)) not in self._marker_needs:
+            try:
+                self._marker_needs[key] = markers.joint_need(marks).encode(), ""
+            except Error as error:
+                self._marker_needs[key] = "", str(error)
+        return self._marker_needs[key]
+
+
+def _says_no_parameters(mark: pytest.Mark) -> bool:
+    return str(mark.kwargs.get("reason")).startswith("got empty parameter set")
