@@ -138,3 +138,23 @@ def test_xdist_workers_each_compute_on_the_gpu(host):
     output = host.ok("exec", *options, CUDA_VISIBLE_DEVICES="0")
     assert "lowered to 4" in output
     assert "16 passed" in output
+
+
+def test_a_suite_gives_each_case_what_it_asks_for(host):
+    host.write(
+        "test_gpu.py",
+        """
+        import pytest, torch
+
+        @pytest.mark.parametrize("count", [
+            1,
+            pytest.param(0, marks=pytest.mark.accelerator(gpus=0)),
+            pytest.param(1, marks=pytest.mark.accelerator(exclusive=True)),
+            pytest.param(2, marks=pytest.mark.accelerator(gpus=2)),
+        ])
+        def test_count(count):
+            assert torch.cuda.device_count() == count
+            assert torch.ones(3, device="cuda" if count else "cpu").sum() == 3
+        """,
+    )
+    assert "3 passed, 1 skipped" in host.ok("pytest", CUDA_VISIBLE_DEVICES="0")

@@ -37,7 +37,13 @@ def test_two_workers_on_each_device_as_a_conftest_sees_at_import(machine, comman
     result = machine.simulate("4xh100", slots=2).call(*command, "-n", "8")
     assert "7 passed" in result.stdout
     assert workers(machine) == dict.fromkeys("0123", 2)
+    assert "8 workers on nvidia:0, nvidia:1, nvidia:2, nvidia:3\n" in result.stdout
     assert (machine.status()["leases"], len(machine.runs())) == ([], 8)
+
+
+def test_workers_that_have_all_devices_start_on_different_ones(machine):
+    machine.simulate("3xh100").ok("exec", "--gpus", "all", "--", "pytest", "-n", "3")
+    assert workers(machine) == dict.fromkeys(["0,1,2", "1,2,0", "2,0,1"], 1)
 
 
 def test_each_worker_has_a_slot_of_its_own(machine):

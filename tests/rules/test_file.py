@@ -68,6 +68,8 @@ def test_no_file_is_read_inside_a_bazel_test(machine):
         ("[[need]]\ngpus = 2", "give targets"),
         ("[[need]]\ntargets = ['tests:a']\ngpus = 2", "number 1: targets: 'tests:a'"),
         ("[[need]]\ntargets = ['//a']\nmemory = 10", "memory: '10'"),
+        ("[[need]]\ntargets = '//a'\ncases = 'A.b'\ngpus = 2", "in separate needs"),
+        ("[[need]]\nmarkers = 'gpu_2 or gpu_4'\ngpus = 2", "one marker's name"),
         ("[[exclude]]\ncases = ['A.b']", "reason is missing"),
         ("[[exclude]]\nreason = 'r'", "give targets, cases or both"),
         ("[[exclude]]\ntargets = ['//a']\ncases = []\nreason = 'r'", "cases: give one or more"),

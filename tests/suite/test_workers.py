@@ -101,6 +101,11 @@ def test_workers_that_share_all_devices_start_on_different_ones(suite, machine):
     assert sorted(call.devices for call in suite.calls()) == [["0", "1"], ["1", "0"]]
 
 
+def test_a_suite_that_rewrites_the_mask_is_warned_once(suite):
+    suite.write("os.environ['CUDA_VISIBLE_DEVICES'] = '3'\n" + meeting(2))
+    assert suite.run("-n", "2").count("warning: the suite changes CUDA_VISIBLE_DEVICES") == 1
+
+
 def test_workers_join_when_a_neighbour_leaves(suite, machine):
     neighbour = machine.simulate("4xh100", slots=1).hold("--gpus", "3")
     suite.write("@pytest.mark.parametrize('n', range(16))\ndef test_meet(n): meet('room', 4)")

@@ -88,4 +88,4 @@ class Brief:
         for number, rule in enumerate(rules.case_needs):
             if number not in in_use:
                 names = ", ".join([*rule.cases, *rule.markers])
-                yield f"warning: {rules.path}: the [[need]] for {names} matches no case"
+                yield f"{rules.path}: the [[need]] for {names} matches no case"

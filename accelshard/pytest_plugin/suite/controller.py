@@ -211,6 +211,8 @@ class Controller:
         if is_first:
             for line in self._brief.plan(len(self._roll.listed)):
                 self.say(line)
+        for name in found.rewritten_masks:
+            self._reports.warn(f"the suite changes {name}, so cases may not see their own devices")
         for case, refusal in refusals:
             self._roll.refuse(case, refusal)
         self._outcomes.collection(worker, found)
@@ -239,7 +241,7 @@ class Controller:
         self._outcomes.close(was_stopped=bool(self._stop))
         if not self._stop:
             for line in self._brief.unused_needs(self._needs_in_use):
-                self.say(line)
+                self._reports.warn(line)
         left_out = [each for each in self._roll.refused.values() if each.cause is Cause.HARDWARE]
         skipped = 0 if self._brief.settings.require_all else len(left_out)
         self._brief.order.write_tally(

@@ -15,6 +15,7 @@ class Reports:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._hook = config, config.hook
         self._collectors_reported: set[str] = set()
+        self._warnings: set[str] = set()
 
     def say(self, text: str) -> None:
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
@@ -22,6 +23,11 @@ class Reports:
             terminal.flush()
         else:
             say(text)
+
+    def warn(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            self.say(f"warning: {text}")
 
     def skip(self, case: Case, reason: str) -> None:
         place = str(self._config.rootpath / case.file), _line(case)

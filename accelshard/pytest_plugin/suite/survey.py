@@ -65,6 +65,7 @@ class Survey(NamedTuple):
     may_hide_more: bool  # a module that speaks of devices skipped itself here
     needs_in_use: list[int]
     is_retry: bool
+    rewritten_masks: list[str]  # the lease's variables that the suite has changed
     parameters: dict[str, list[str]]
     places: dict[str, int]  # by name, in the worker's list
 

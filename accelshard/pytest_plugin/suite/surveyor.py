@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Generator
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from accelshard.devices.masks import masks_in
 from accelshard.errors import Error
 from accelshard.pytest_plugin import markers, parameters
 from accelshard.pytest_plugin.cases import cases_of
@@ -17,6 +19,7 @@ from accelshard.pytest_plugin.names import Names
 from accelshard.pytest_plugin.sharding import is_retry
 from accelshard.pytest_plugin.suite.survey import Questions, Survey, Traits, unique_names, write
 from accelshard.rules.globs import glob_matches
+from accelshard.run.launch import original_environment
 from accelshard.run.split import Case
 
 
@@ -95,6 +98,7 @@ class Surveyor:
             may_hide_more=self._may_hide_more,
             needs_in_use=sorted({number for kind in kinds for number in kind.needs}),
             is_retry=is_retry(self._config, items),
+            rewritten_masks=_rewritten_masks(),
             parameters=parameters.digests(items),
             places={name: place for place, name in enumerate(names)},
         )
@@ -138,6 +142,11 @@ class Surveyor:
             except Error as error:
                 self._marker_needs[key] = "", str(error)
         return self._marker_needs[key]
+
+
+def _rewritten_masks() -> list[str]:
+    leased = masks_in(original_environment())
+    return [name for name, mask in leased.items() if mask and os.environ.get(name) != mask]
 
 
 def _says_no_parameters(mark: pytest.Mark) -> bool:
