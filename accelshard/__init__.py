@@ -1,4 +1,7 @@
-"""Lease each test a share of a host's accelerators."""
+"""Lease each test a share of a host's accelerators.
+
+PYTEST_DONT_REWRITE: or `-p accelshard` warns where the plugin is also named by its module.
+"""
 
 __version__ = "0.1.0"
 

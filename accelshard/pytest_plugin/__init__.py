@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Generator
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -14,11 +14,9 @@ from accelshard.pytest_plugin.reporting import reported
 
 if TYPE_CHECKING:
     from accelshard.devices.device import Device
-    from accelshard.pytest_plugin.suite.surveyor import Surveyor
 
 _LEASE_VARIABLE = "ACCELSHARD_LEASE"
-# Under `accelshard pytest`: a worker's input, and the name of the plugin that answers it.
-QUESTIONS = "accelshard_questions"
+QUESTIONS = "accelshard_questions"  # in a worker's input, under `accelshard pytest`
 _IN_SUITE = pytest.StashKey[bool]()
 
 
@@ -121,15 +119,9 @@ def pytest_configure(config: pytest.Config) -> None:
             from accelshard.pytest_plugin.suite.survey import Questions
             from accelshard.pytest_plugin.suite.surveyor import Surveyor
 
-            config.pluginmanager.register(Surveyor(config, Questions(*questions)), QUESTIONS)
+            config.pluginmanager.register(Surveyor(config, Questions(*questions)))
             if "pytest_dependency" in sys.modules:
                 config.pluginmanager.register(AwaitedCases())
-
-
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    # Here, since this plugin's hooks come after every conftest's and before pytest's own.
-    if surveyor := config.pluginmanager.get_plugin(QUESTIONS):
-        cast("Surveyor", surveyor).put_back(items)
 
 
 @pytest.fixture(scope="session")

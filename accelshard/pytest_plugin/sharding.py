@@ -50,16 +50,17 @@ class Sharding:
             _WORKER_KEY, (cases.xdist_mode(config), shares_failures)
         )
         self._write_receipt()
+        if self._is_splitting or in_suite:
+            self._turn_stepwise_off("a shard" if self._is_splitting else "`accelshard pytest`")
         if self._is_splitting:
-            self._turn_stepwise_off()
             self._check_hash_seed()
             self._share_random_seed()
 
-    def _turn_stepwise_off(self) -> None:
-        """It would drop different cases in each shard."""
+    def _turn_stepwise_off(self, subject: str) -> None:
+        """It drops the cases before a failure, which here may never have run."""
         if any(self._config.getoption(name, False) for name in _STEPWISE_OPTIONS):
             vars(self._config.option).update(dict.fromkeys(_STEPWISE_OPTIONS, False), maxfail=1)
-            self._warn("a shard cannot resume from --stepwise, so it acts as -x; use --lf -x")
+            self._warn(f"{subject} cannot resume from --stepwise, so it acts as -x; use --lf -x")
 
     def _check_hash_seed(self) -> None:
         if sys.flags.ignore_environment or not os.environ.get("PYTHONHASHSEED", "").isdecimal():

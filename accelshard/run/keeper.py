@@ -27,10 +27,11 @@ class Charge(Record):
     leaks_file: str = ""  # for their number, if there were any
 
 
-def keep(encoded: str) -> None:
+def keep(charge_file: str) -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing to tidy, so no traceback
-    charge = Charge.decode(encoded)
+    with open(charge_file) as file:
+        charge = Charge.decode(file.read())
     command = [charge.python, *sys.argv[sys.argv.index(PYTHONS_ARGUMENTS) + 1 :]]
     inherited = launch.original_environment()
     environ = {k: v for k, v in inherited.items() if k not in charge.unset} | charge.variables

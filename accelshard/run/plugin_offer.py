@@ -7,11 +7,12 @@ import os
 from accelshard.errors import say
 from accelshard.run.environment import PYTEST_VARIABLE
 
+LOAD_PLUGIN = ("-p", "accelshard")
 RECEIPT_VARIABLE = "ACCELSHARD_RECEIPT"  # a file that the plugin removes as it loads
 _PLUGIN_PATH = os.path.join(os.path.dirname(os.path.dirname(__file__)), "pytest_plugin", "site")
 _PYTESTS = {"pytest", "py.test", "-mpytest"}
 _NO_TESTS_RUN = {"install", "--version", "-V"}
-_MODULES = {"accelshard.pytest_plugin", "accelshard_site"}
+_TURNED_OFF = {"no:accelshard", "-pno:accelshard"}
 _AUTOLOAD_OFF = "PYTEST_DISABLE_PLUGIN_AUTOLOAD"
 
 
@@ -36,27 +37,20 @@ def plugin_variables(
     return {"PYTHONPATH": ":".join([*paths, _PLUGIN_PATH])}
 
 
-def naming_plugin(command: list[str], environ: dict[str, str]) -> list[str]:
-    """The arguments that make pytest load it. pytest refuses one plugin under two names."""
-    named = _words([*command, environ.get("PYTEST_ADDOPTS", "")])
-    named |= set(environ.get("PYTEST_PLUGINS", "").split(","))
-    is_named = any(word.strip().removeprefix("-p") in _MODULES for word in named)
-    return [] if is_named else ["-p", "accelshard"]
-
-
 def with_plugin(command: list[str], environ: dict[str, str]) -> list[str]:
     """Name the plugin to a pytest that will not look for it.
 
     Only where the command is pytest itself: one that cannot see PYTHONPATH would refuse to start.
     """
     options = [*command, *environ.get("PYTEST_ADDOPTS", "").split()]
-    if not (environ.get(_AUTOLOAD_OFF) or "--disable-plugin-autoload" in options):
+    is_autoload_off = environ.get(_AUTOLOAD_OFF) or "--disable-plugin-autoload" in options
+    if not is_autoload_off or _TURNED_OFF.intersection(options):
         return command
     program = os.path.basename(command[0])
     if program in _PYTESTS:
-        return [command[0], *naming_plugin(command, environ), *command[1:]]
+        return [command[0], *LOAD_PLUGIN, *command[1:]]
     if program.startswith("python") and command[1:3] == ["-m", "pytest"]:
-        return [*command[:3], *naming_plugin(command, environ), *command[3:]]
+        return [*command[:3], *LOAD_PLUGIN, *command[3:]]
     return command
 
 
@@ -65,7 +59,7 @@ def ask_for_receipt(command: list[str], environ: dict[str, str], excluding: bool
     words = _words(command)
     runs_pytest = words & _PYTESTS and words.isdisjoint(_NO_TESTS_RUN)
     is_expected = runs_pytest or (excluding and environ.get(_AUTOLOAD_OFF))
-    is_unwanted = not excluding and words & {"no:accelshard", "-pno:accelshard"}
+    is_unwanted = not excluding and words & _TURNED_OFF
     is_inner = environ.keys() & {RECEIPT_VARIABLE, PYTEST_VARIABLE, "PYTEST_XDIST_WORKER"}
     if not is_expected or is_unwanted or is_inner:
         return ""

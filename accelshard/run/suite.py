@@ -12,7 +12,7 @@ from accelshard.needs.need import Need
 from accelshard.run import launch, scratch
 from accelshard.run.environment import PYTEST_VARIABLE, for_shard, lease_variables
 from accelshard.run.order import ORDER_VARIABLE, Order
-from accelshard.run.plugin_offer import naming_plugin, plugin_variables
+from accelshard.run.plugin_offer import LOAD_PLUGIN, plugin_variables
 from accelshard.run.settings import Settings
 from accelshard.run.supervise import Supervisor
 
@@ -33,7 +33,7 @@ def run_suite(
         index, total = position
         environ |= {"TEST_SHARD_INDEX": str(index), "TEST_TOTAL_SHARDS": str(total)}
         arguments = [for_shard(word, index) for word in arguments]
-    command = ["pytest", *naming_plugin(arguments, environ), *arguments]
+    command = ["pytest", *LOAD_PLUGIN, *arguments]
     project = Path(settings.rules.path).parent if settings.rules.path else Path.cwd()
     estimates = store.path_for(settings.estimates, project).absolute()
 

@@ -18,7 +18,7 @@ def _excluding(machine):
         "test_it.py",
         """
         import os
-        open("masks", "a").write(os.environ["CUDA_VISIBLE_DEVICES"])
+        with open("masks", "a") as log: log.write(os.environ["CUDA_VISIBLE_DEVICES"])
         def test_fine(): pass
         def test_bad(): pass
         """,
@@ -32,8 +32,9 @@ def _excluding(machine):
         (["pytest"], AUTOLOAD_OFF),
         (["python", "-m", "pytest"], AUTOLOAD_OFF),
         (["pytest", "--disable-plugin-autoload"], {}),
+        (["pytest", "-Werror"], AUTOLOAD_OFF | {"PYTEST_ADDOPTS": "-p accelshard.pytest_plugin"}),
         (["pytest", "-p", "accelshard"], AUTOLOAD_OFF),
-        (["pytest", "-p", "accelshard.pytest_plugin"], AUTOLOAD_OFF),
+        (["pytest", "-p", "accelshard.pytest_plugin", "-Werror"], AUTOLOAD_OFF),
     ],
 )
 def test_it_loads_with_autoload_off(machine, command, variables):

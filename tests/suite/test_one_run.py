@@ -100,6 +100,21 @@ def test_pytest_timeout(suite, method):
     assert "1 failed, 1 passed" in suite.run(f"--timeout-method={method}", "-n", "1", status=1)
 
 
+def test_a_session_timeout_spans_all_workers(suite):
+    suite.load("timeout")
+    suite.write("""
+        @pytest.mark.parametrize("n", [pytest.param(n, marks=needs(gpus=n)) for n in range(1, 5)])
+        def test_it(n): time.sleep(1)
+    """)
+    assert "session-timeout" in suite.run("-n", "1", "--session-timeout=3", status=1)
+
+
+def test_stepwise_skips_nothing_since_cases_run_out_of_order(suite, machine):
+    assert "acts as -x" in suite.run("--sw", "-n", "1", status=1)
+    machine.write("mended", "")
+    assert "4 passed" in suite.run("--sw", "-n", "1")
+
+
 def test_with_every_installed_plugin(suite, machine):
     del machine.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
     assert "1 failed, 3 passed, 1 skipped" in suite.run("-v", status=1)

@@ -106,6 +106,21 @@ def test_a_suite_that_rewrites_the_mask_is_warned_once(suite):
     assert suite.run("-n", "2").count("warning: the suite changes CUDA_VISIBLE_DEVICES") == 1
 
 
+def test_what_a_conftest_sets_for_want_of_a_device_does_not_reach_workers(suite):
+    suite.write("def test_it(): pass")
+    suite.conftest("""
+        if not DEVICES:
+            os.environ["JAX_PLATFORMS"] = "cpu"
+            del os.environ["USE_CUDA"]
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_sessionstart():
+            os.environ.setdefault("SERVER", f"of {WORKER}")
+    """)
+    assert "warning: workers inherit SERVER from" in suite.run(USE_CUDA="1")
+    [seen] = [call.env for call in suite.calls()]
+    assert (seen.get("JAX_PLATFORMS"), seen["USE_CUDA"], seen["SERVER"]) == (None, "1", "of None")
+
+
 def test_workers_join_when_a_neighbour_leaves(suite, machine):
     neighbour = machine.simulate("4xh100", slots=1).hold("--gpus", "3")
     suite.write("@pytest.mark.parametrize('n', range(16))\ndef test_meet(n): meet('room', 4)")
@@ -202,13 +217,14 @@ def test_a_files_cases_stay_in_one_worker(suite, machine):
 def test_a_group_has_one_worker_with_enough_for_all_of_it(suite):
     suite.write("""
         @pytest.mark.xdist_group("server")
-        @pytest.mark.parametrize("n", [0, 1, pytest.param(2, marks=needs(gpus=2))])
+        @pytest.mark.parametrize("n", [0, 1, pytest.param(2, marks=needs(gpus=2, memory="1GiB"))])
         def test_grouped(n): pass
         def test_free(): pass
     """)
     suite.run("-n", "4")
     assert len(files_by_worker(suite)["test_grouped"]) == 1
     assert sorted(suite.counts().values()) == [1, 2, 2, 2]
+    assert "CUPY_GPU_MEMORY_LIMIT" not in suite.ran()["test_grouped[0]"].env
 
 
 def test_a_case_runs_after_the_one_that_it_depends_on(suite):

@@ -13,8 +13,9 @@ from accelshard.errors import counted
 from accelshard.needs.need import Need
 from accelshard.pool.jobs import host_limit
 from accelshard.pool.pool import HeldLease, Pool
-from accelshard.pytest_plugin.runner import Runner
+from accelshard.pytest_plugin import session
 from accelshard.pytest_plugin.suite.crews import Crews
+from accelshard.pytest_plugin.suite.selection import is_whole_suite
 from accelshard.pytest_plugin.suite.survey import questions_for
 from accelshard.run import wrapper
 from accelshard.run.environment import lease_variables
@@ -24,6 +25,7 @@ from accelshard.run.order import Order
 from accelshard.run.settings import Settings
 
 _XDISTS_VARIABLE = "PYTEST_XDIST_AUTO_NUM_WORKERS"
+_TOOLS_PREFIXES = ("PYTEST_", "ACCELSHARD_", "COV_", "COVERAGE_")
 
 
 class Cap(NamedTuple):
@@ -49,27 +51,50 @@ def _cap(config: pytest.Config, settings: Settings) -> Cap:
     return cap
 
 
+def _changed(before: dict[str, str], after: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in after.items() if before.get(name) != value}
+
+
 class Brief:
     def __init__(
-        self, config: pytest.Config, order: Order, settings: Settings, pool: Pool, runner: Runner
+        self,
+        config: pytest.Config,
+        order: Order,
+        settings: Settings,
+        pool: Pool,
+        before_conftests: dict[str, str],
     ) -> None:
-        self.order, self.settings, self.pool, self.runner = order, settings, pool, runner
+        """Made when the first conftests have been imported, and before their hooks are called."""
+        self.order, self.settings, self.pool = order, settings, pool
+        self.runner, _ = session.begin(config)
         self.cap = _cap(config, settings)
         self.crews = Crews(pool, self.cap.number, config.option.accelshard_shard_by)
         self.questions = questions_for(config, settings)
         self.label = wrapper.label_for(["pytest"], settings)
         self._config = config
-        self._own = InheritedLease.of(dict(os.environ)) or InheritedLease()
+        self._own = InheritedLease.of(before_conftests) or InheritedLease()
+        self._before_conftests, self._before_hooks = before_conftests, dict(os.environ)
 
     def charge(self, need: Need, lease: HeldLease | None) -> Charge:
-        """A worker inherits this process's environment, whose masks hide every device."""
-        environ = self._own.undo(dict(os.environ))
+        """A worker gets nothing that a conftest set on import, such as a fallback to the CPU.
+
+        It imports the conftests again, with its own devices.
+        """
+        removed = self._before_hooks.keys() - os.environ.keys()
+        kept = {k: v for k, v in self._before_conftests.items() if k not in removed}
+        environ = self._own.undo(kept | _changed(self._before_hooks, dict(os.environ)))
+        environ |= lease_variables(need, lease, self.settings, environ)
         return Charge(
-            variables=self._own.replaced | lease_variables(need, lease, self.settings, environ),
-            unset=self._own.added,
+            variables=_changed(dict(os.environ), environ),
+            unset=tuple(os.environ.keys() - environ.keys()),
             state_dir=self.settings.pool.state_dir,
             lease=lease.own.name if lease else "",
         )
+
+    def variables_set_here(self) -> list[str]:
+        """By hooks, which may mean them for the workers."""
+        names = _changed(self._before_hooks, dict(os.environ))
+        return sorted(name for name in names if not name.startswith(_TOOLS_PREFIXES))
 
     def plan(self, cases: int) -> Iterator[str]:
         crews = sorted((c for c in self.crews.all if c.size), key=lambda crew: crew.precedence)
@@ -82,8 +107,8 @@ class Brief:
 
     def unused_needs(self, in_use: set[int]) -> Iterator[str]:
         """A misspelt name would leave its cases on too little. A part of the suite proves none."""
-        config, rules = self._config, self.settings.rules
-        if config.option.file_or_dir or config.getoption("lf", False):
+        rules = self.settings.rules
+        if not is_whole_suite(self._config):
             return
         for number, rule in enumerate(rules.case_needs):
             if number not in in_use:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from pathlib import Path
 from queue import Empty
@@ -53,6 +54,11 @@ class Controller:
         self._outcomes = Outcomes(self._config, self._roll, self._reports)
         self._departures = Departures(session, self._roll, self._outcomes, self._reports)
         try:
+            if names := brief.variables_set_here():
+                self._reports.warn(
+                    f"workers inherit {', '.join(names)} from pytest's main process, which sees no "
+                    "device; set what depends on the devices only in workers"
+                )
             self._review()
             self._roll.estimates = Estimates.load(Path(brief.order.estimates))
             while self._workers or (not self._stop and any(map(self._wanted, self._crews.all))):
@@ -173,6 +179,7 @@ class Controller:
             case "runtest_protocol_complete":
                 worker.is_in_case = False
                 self._outcomes.completion(worker, details["duration"])
+                _mind_session_timeout(self._session)
                 if not (self._session.shouldfail or self._session.shouldstop):
                     worker.feed()
             case "warning_recorded":
@@ -238,15 +245,15 @@ class Controller:
                     event.node.close()
 
     def _close(self) -> None:
-        self._outcomes.close(was_stopped=bool(self._stop))
+        brief, roll = self._brief, self._roll
+        modules = self._outcomes.close_collectors(brief.settings.require_all)
+        self._outcomes.close_cases(was_stopped=bool(self._stop))
         if not self._stop:
-            for line in self._brief.unused_needs(self._needs_in_use):
+            for line in brief.unused_needs(self._needs_in_use):
                 self._reports.warn(line)
-        left_out = [each for each in self._roll.refused.values() if each.cause is Cause.HARDWARE]
-        skipped = 0 if self._brief.settings.require_all else len(left_out)
-        self._brief.order.write_tally(
-            Tally(len(self._roll.listed), skipped, self._outcomes.learned)
-        )
+        cases = sum(refusal.cause is Cause.HARDWARE for refusal in roll.refused.values())
+        left_out = 0 if brief.settings.require_all else cases + modules
+        brief.order.write_tally(Tally(len(roll.listed) + modules, left_out, self._outcomes.learned))
         if self._stop:
             raise self._stop
 
@@ -255,3 +262,10 @@ class Controller:
         is_shard = self._brief.runner.total_shards > 1
         if has_cases and is_shard and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = pytest.ExitCode.OK  # they are all in other shards
+
+
+def _mind_session_timeout(session: pytest.Session) -> None:
+    """pytest-timeout checks it in workers, each of which starts the clock anew."""
+    key = getattr(sys.modules.get("pytest_timeout"), "SESSION_EXPIRE_KEY", None)
+    if key and 0 < session.config.stash.get(key, 0) < time.time():
+        session.shouldfail = session.shouldfail or "session-timeout exceeded"

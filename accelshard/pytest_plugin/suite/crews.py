@@ -39,6 +39,8 @@ class Crew:
     ) -> None:
         self.need, self.ticket = need, ticket
         self.candidates = ticket.candidates(devices) if ticket else []
+        self.count = ticket.count if ticket else 0
+        self.share = max(ticket.acceptable.values()) if ticket else 0
         self.seats = min(cap, seats(ticket, devices)) if ticket else cap
         self.piles = Piles(self.seats, unit)
         self.workers: list[Worker] = []
@@ -75,9 +77,8 @@ class Crew:
     def describe(self) -> str:
         if not self.ticket:
             return "no device"
-        share = max(self.ticket.acceptable.values())
-        portion = "all" if share == WHOLE else f"{100 * share / WHOLE:.3g}%"
-        return f"{portion} of {counted(self.ticket.count, self._kind())}"
+        portion = "all" if self.share == WHOLE else f"{100 * self.share / WHOLE:.3g}%"
+        return f"{portion} of {counted(self.count, self._kind())}"
 
     def _kind(self) -> str:
         is_choosy = self.need.vendor or self.need.min_capability
@@ -103,6 +104,11 @@ class Worker:
     @property
     def shares(self) -> dict[str, int]:
         return self.lease.own.entry.shares if self.lease else {}
+
+    def has_enough_for(self, other: Crew) -> bool:
+        wanted = other.ticket.acceptable if other.ticket else self.shares
+        has_each = all(wanted.get(device, WHOLE + 1) <= its for device, its in self.shares.items())
+        return has_each and self.crew.count >= other.count
 
     def seat(self, places: dict[str, int]) -> None:
         self.hand, self._places = self.crew.piles.seat(), places

@@ -31,9 +31,10 @@ class Departures:
         status = output["exitstatus"]
         if status == pytest.ExitCode.USAGE_ERROR:
             unsaid = [f"{name} refused the arguments; add --collect-only to see why"]
-            return pytest.UsageError(*output.get("usage_error", unsaid))
+            devices = f"accelshard: {name} collected with {worker.crew.describe()}; see --gpus"
+            return pytest.UsageError(*output.get("usage_error", unsaid), devices)
         if status == pytest.ExitCode.INTERNAL_ERROR:
-            return pytest.exit.Exception(f"{name} had an internal error", status)
+            return pytest.exit.Exception(f"{name} ended with status {status}", status)
         if reason := output.get("shouldfail"):
             session.shouldfail = session.shouldfail or reason
         elif (reason := output.get("shouldstop")) or status == pytest.ExitCode.INTERRUPTED:
@@ -60,6 +61,8 @@ class Departures:
             self._reports.trouble(node.name, f"a worker on {crew.describe()} ended {when}: {how}")
         if hand:
             crew.piles.unseat(hand)
+            for case, refusal in self._roll.move_out_of(crew):  # of what it was sent
+                self._roll.refuse(case, refusal)
         worker.leave(has_failed=worker.has_failed or has_crashed)
 
         crew.false_starts = crew.false_starts + 1 if is_false_start else 0

@@ -27,21 +27,3 @@ def need_of(traits: Traits, settings: Settings) -> tuple[Need, int]:
         default=runs_need.replace(gpus=runs_need.count or 1),
     )
     return need, 2 if traits.is_multi and need.gpus == ALL else 1
-
-
-def covering(needs: list[Need]) -> Need | None:
-    """One that is as much as each of these, whose counts are numbers."""
-    if len(vendors := {need.vendor for need in needs if need.vendor}) > 1:
-        return None
-    widest = max(needs, key=lambda need: need.count)
-    memory_bytes = max(need.memory_bytes for need in needs)
-    memory_share = max(need.memory_share for need in needs)
-    need = widest.replace(
-        vendor=min(vendors, default=""),
-        min_capability=max(need.min_capability for need in needs),
-        memory_bytes=memory_bytes,
-        memory_share=0 if memory_bytes else memory_share,
-    )
-    if any(need.exclusive for need in needs) or (memory_bytes and memory_share):
-        return need.replace(exclusive=True)
-    return need

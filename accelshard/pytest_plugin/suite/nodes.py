@@ -67,9 +67,11 @@ class Nodes:
             variables=model.env | charge.variables,
             leaks_file=str(node.leaks_file),
         )
+        charge_file = self.folder / f"{node.name}.charge"  # since any user can read arguments
+        charge_file.write_text(charge.encode())
         spec: Any = execnet.XSpec(str(model))
         spec.id = node.name
-        spec.python = shlex.join([*own_python.command(keep, charge.encode()), PYTHONS_ARGUMENTS])
+        spec.python = shlex.join([*own_python.command(keep, str(charge_file)), PYTHONS_ARGUMENTS])
         threading.Thread(target=node.live, args=[spec], name=node.name, daemon=True).start()
         return node
 

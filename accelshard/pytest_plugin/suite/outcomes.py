@@ -29,6 +29,7 @@ class Outcomes:
         self._skipped_collectors: dict[str, pytest.CollectReport] = {}
         self._parameters: dict[Worker, dict[str, list[str]]] = {}
         self._parameters_run: dict[str, list[str]] = {}  # by function
+        self._with_needs: set[str] = set()  # of the skipped collectors
         self._must_run_again = False
 
     def collector(self, worker: Worker, report: pytest.CollectReport) -> None:
@@ -36,6 +37,7 @@ class Outcomes:
 
     def collection(self, worker: Worker, survey: Survey | None) -> None:
         self._parameters[worker] = dict(survey.parameters) if survey else {}
+        self._with_needs.update(survey.skipped_with_needs if survey else ())
         for report in self._collecting.pop(worker, ()):
             if report.skipped:  # a worker with other devices may yet collect it
                 self._skipped_collectors.setdefault(report.nodeid, report)
@@ -46,7 +48,7 @@ class Outcomes:
         """A worker on the CPU need not be able to import the files that others run."""
         return (
             not worker.lease
-            and collector in self._roll.collectors
+            and self._roll.scouts not in (None, worker.crew)
             and not self._roll.has_cases_for(worker.crew, collector)
         )
 
@@ -105,10 +107,19 @@ class Outcomes:
         """What a plugin calls on a scheduler to have a crashed case run again."""
         self._must_run_again = True
 
-    def close(self, was_stopped: bool) -> None:
-        for collector, report in self._skipped_collectors.items():
-            if collector not in self._roll.collectors:
+    def close_collectors(self, require_all: bool) -> int:
+        """Report those that every worker skipped. Gives how many of them seem to state needs."""
+        skipped = [c for c in self._skipped_collectors if c not in self._roll.collectors]
+        for collector in skipped:
+            report = self._skipped_collectors[collector]
+            if require_all and collector in self._with_needs:
+                text = f"it skips cases with needs, and --require-all is set: {report.longreprtext}"
+                self._reports.trouble(collector, text)
+            else:
                 self._reports.collected(report)
+        return len(self._with_needs.intersection(skipped))
+
+    def close_cases(self, was_stopped: bool) -> None:
         unrun = [each.case for name, each in self._roll.listed.items() if name in self._roll.open]
         if unrun and was_stopped:
             names = [node_id_of(case.name) for case in unrun[:_MOST_NAMED]]

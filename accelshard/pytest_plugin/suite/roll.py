@@ -7,7 +7,8 @@ its workers have, and a case that fits no crew is an error.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import pytest
@@ -15,13 +16,17 @@ import pytest
 from accelshard.devices.device import Device
 from accelshard.estimates.outcome import CPU
 from accelshard.estimates.store import Estimates
-from accelshard.needs.need import ALL
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.pytest_plugin.suite import needs
 from accelshard.pytest_plugin.suite.crews import Cause, Crew, Crews, Refusal, Worker
+from accelshard.pytest_plugin.suite.judge import Judge
 from accelshard.pytest_plugin.suite.piles import Card
-from accelshard.pytest_plugin.suite.selection import LastFailed, Shard, recorded_durations
-from accelshard.pytest_plugin.suite.survey import Survey, Traits, case_exclusions, node_id_of
+from accelshard.pytest_plugin.suite.selection import (
+    LastFailed,
+    Shard,
+    is_whole_suite,
+    recorded_durations,
+)
+from accelshard.pytest_plugin.suite.survey import Survey, Traits, node_id_of
 from accelshard.run.settings import Settings
 from accelshard.run.split import Case, blocks_of
 
@@ -53,14 +58,14 @@ class Roll:
         self.first: Survey | None = None
         self.estimates = Estimates()
         self.last_failed = LastFailed(config)
-        self.collectors: set[str] = set()  # the files and classes in which any worker found cases
-        self._settings, self._crews, self._report_refusal = settings, crews, refuse
-        self._exclusions = case_exclusions(settings)
+        self.collectors: set[str] = set()  # those in which any worker found cases
+        self.scouts: Crew | None = None  # those that collected first
+        self._crews, self._report_refusal = crews, refuse
+        self._judge = Judge(settings, crews)
+        self._is_whole_suite = is_whole_suite(config)
         self._recorded = recorded_durations(config)
         is_shard = runner.total_shards > 1 and not runner.is_taken
         self._shard = Shard(config, settings, runner) if is_shard else None
-        self._verdicts: dict[Traits, Crew | Refusal] = {}
-        self._scouts: Crew | None = None
         self._last_survey: dict[Crew, Survey] = {}
 
     def enter(self, survey: Survey, finder: Worker) -> list[tuple[Case, Refusal]]:
@@ -71,19 +76,25 @@ class Roll:
         self._last_survey[crew] = survey
         names = set(survey.places)
         crew.common = names if crew.common is None else crew.common & names
-        self.collectors.update(name for case in survey.cases for name in (case.file, case.owner))
+        for owner in {case.owner for case in survey.cases}:
+            self.collectors.update(_collectors_around(owner))
         found = self._found(survey, finder)
-        self._plan_looks(survey)
         if self.first is None:
             self._begin(survey, crew, found)
-        elif self._shard and crew is self._scouts:
-            self._shard.check_alike(names)
+        else:
+            self._send_to_look(self._finders_of_hidden(survey))
+            if self._shard and crew is self.scouts:
+                self._shard.check_alike(names)
         fresh = [listing for listing in found if self._is_selected(listing)]
         self.listed.update((listing.case.name, listing) for listing in fresh)
         self.open.update(listing.case.name for listing in fresh)
-        missing = crew.piles.take_out(lambda card: card.case.name not in names)
+        return self._assign(fresh) + self.move_out_of(crew)
+
+    def move_out_of(self, crew: Crew) -> list[tuple[Case, Refusal]]:
+        """The cases that not all of its workers have. Gives those that are now to be refused."""
+        missing = crew.piles.take_out(lambda card: card.case.name not in (crew.common or ()))
         crew.size -= len(missing)
-        return self._assign(fresh + [self.listed[card.case.name] for card in missing])
+        return self._assign([self.listed[card.case.name] for card in missing])
 
     def abandon(self, crew: Crew, reason: str) -> None:
         crew.is_abandoned = True
@@ -100,85 +111,65 @@ class Roll:
             self.last_failed.remember(node_id_of(name), self.listed[name].finder.crew.need)
 
     def has_cases_for(self, crew: Crew, collector: str) -> bool:
-        return any(
-            listing.verdict is crew and collector in (listing.case.file, listing.case.owner)
-            for listing in self.listed.values()
-        )
+        owners = {each.case.owner for each in self.listed.values() if each.verdict is crew}
+        return any(collector in _collectors_around(owner) for owner in owners)
 
     def _found(self, survey: Survey, finder: Worker) -> list[Listing]:
         found = {
-            case.name: Listing(case, place, traits, self._verdict(traits), finder)
+            case.name: Listing(case, place, traits, self._judge.verdict(traits), finder)
             for place, (case, traits) in enumerate(zip(survey.cases, survey.traits, strict=True))
             if case.name not in self.listed
         }
-        for case, traits in survey.hidden:  # no worker here will ever collect these
-            verdict = self._verdict(traits)
+        for case, traits in survey.hidden:
+            verdict = self._judge.verdict(traits)
             if isinstance(verdict, Refusal) and case.name not in self.listed:
                 found[case.name] = Listing(case, 0, traits, verdict, finder)
-        # What is only kept `within` a file or a class may be parted by need.
-        tied = [
-            listing.case._replace(bonds=bonds)
-            for listing in found.values()
-            if isinstance(listing.verdict, Crew)
-            and (bonds := tuple(b for b in listing.case.bonds if not b.startswith("within ")))
-        ]
-        for block in blocks_of(tied, "case"):
-            if crew := self._crew_for_all([found[case.name].verdict for case in block]):
-                found.update((case.name, found[case.name]._replace(verdict=crew)) for case in block)
+        self._join_tied(found)
         return list(found.values())
 
-    def _crew_for_all(self, verdicts: list[Crew | Refusal]) -> Crew | None:
-        crews = [crew for crew in dict.fromkeys(verdicts) if isinstance(crew, Crew)]
-        need = needs.covering([crew.need for crew in crews]) if len(crews) > 1 else None
-        crew = self._crews.serving(need) if need else None
-        return crew if isinstance(crew, Crew) else None
-
-    def _verdict(self, traits: Traits) -> Crew | Refusal:
-        if traits not in self._verdicts:
-            self._verdicts[traits] = self._judge(traits)
-        return self._verdicts[traits]
-
-    def _judge(self, traits: Traits) -> Crew | Refusal:
-        if traits.mistake:
-            return Refusal(Cause.ERROR, traits.mistake)
-        verdict = self._crews.serving(*needs.need_of(traits, self._settings))
-        devices = verdict.candidates if isinstance(verdict, Crew) else self._crews.devices
-        # One that holds on only some of the devices is left to the worker, which knows its own.
-        for exclusion in (self._exclusions[number] for number in traits.exclusions):
-            if exclusion.holds_on(devices) and all(exclusion.holds_on([d]) for d in devices):
-                return Refusal(Cause.EXCLUDED, f"excluded: {exclusion.reason}")
-        return verdict
-
-    def _plan_looks(self, survey: Survey) -> None:
-        """Cases that this worker did not collect may be there for one with other devices."""
-        verdicts = [self._verdict(traits) for _, traits in survey.hidden]
-        if survey.may_hide_more:
-            verdicts.append(self._crews.serving(self._settings.need().replace(gpus=ALL), 2))
-        if self.first is None:
-            verdicts += map(self._crews.serving, self.last_failed.finders())
-        for crew in verdicts:
-            if isinstance(crew, Crew):
-                crew.must_look = True
+    def _join_tied(self, found: dict[str, Listing]) -> None:
+        """What is only kept `within` a file or a class may be parted by need."""
+        crew_of = _crews_of(found.values())
+        tied = [
+            found[name].case._replace(bonds=bonds)
+            for name in crew_of
+            if (bonds := tuple(b for b in found[name].case.bonds if not b.startswith("within ")))
+        ]
+        for block in blocks_of(tied, "case"):
+            crews = list(dict.fromkeys(crew_of[case.name] for case in block))
+            if len(crews) > 1 and isinstance(crew := self._judge.crew_for_all(crews), Crew):
+                found.update((case.name, found[case.name]._replace(verdict=crew)) for case in block)
 
     def _begin(self, survey: Survey, scouts: Crew, found: list[Listing]) -> None:
-        self.first, self._scouts = survey, scouts
+        self.first, self.scouts = survey, scouts
+        self._send_to_look(self._finders_of_hidden(survey))
+        self._send_to_look(self._judge.lookouts(survey, scouts, self._is_whole_suite))
+        self._send_to_look(map(self._crews.serving, self.last_failed.finders()))
         if survey.is_retry:  # of failures that the other shards do not know of
             self._shard = None
         if self._shard:
-            crew_of = {it.case.name: it.verdict for it in found if isinstance(it.verdict, Crew)}
-            self._shard.deal(survey, crew_of, [crew for crew in self._crews.all if crew.must_look])
+            looking = [crew for crew in self._crews.all if crew.must_look]
+            self._shard.deal(survey, _crews_of(found), looking)
+
+    def _finders_of_hidden(self, survey: Survey) -> list[Crew | Refusal]:
+        return [self._judge.verdict(traits) for case, traits in survey.hidden if self._is_due(case)]
+
+    @staticmethod
+    def _send_to_look(crews: Iterable[Crew | Refusal]) -> None:
+        for crew in crews:
+            if isinstance(crew, Crew):
+                crew.must_look = True
+
+    def _is_due(self, case: Case) -> bool:
+        """Under --lf, a worker that finds no failure offers all that it has."""
+        assert self.first
+        is_first_found = case.name in self.first.places
+        return is_first_found or not self.first.is_retry or self.last_failed.has_failed(case)
 
     def _is_selected(self, listing: Listing) -> bool:
-        assert self.first
-        case, finder = listing.case, listing.finder.crew
-        if case.name not in self.first.places:
-            if self.first.is_retry and not self.last_failed.has_failed(case):
-                return False
-            # Such as test_it[cpu], which stands in for test_it[cuda] where there is no device.
-            asks_for_a_device = listing.traits.states_need and listing.verdict is not finder
-            if asks_for_a_device and not finder.ticket and finder is not self._scouts:
-                return False
-        return not self._shard or self._shard.owns(case, finder)
+        if not self._is_due(listing.case):
+            return False
+        return not self._shard or self._shard.owns(listing.case, listing.finder.crew)
 
     def _assign(self, listings: list[Listing]) -> list[tuple[Case, Refusal]]:
         refusals = []
@@ -198,25 +189,37 @@ class Roll:
         return self.estimates.seconds(node_id, archs).get("") or self._recorded.get(node_id)
 
     def _home(self, listing: Listing) -> Crew | Refusal:
-        if isinstance(listing.verdict, Refusal):
-            return listing.verdict
-        for crew in self._homes(listing, listing.verdict):
+        own, finder = listing.verdict, listing.finder
+        if isinstance(own, Refusal):
+            return own
+        for crew in self._homes(own, finder):
             if isinstance(crew, Crew) and (crew.common is None or listing.case.name in crew.common):
                 return crew
-        if listing.traits.is_placeholder:
-            reason = f"it has no parameters on {listing.finder.crew.describe()}"
+        # Such as test_it[cpu], which a worker with no device has in place of test_it[cuda].
+        is_stand_in = finder.crew is not self.scouts and not finder.has_enough_for(own)
+        if is_stand_in or listing.traits.is_placeholder:
+            reason = f"it exists on {finder.crew.describe()}, but not on {own.describe()}"
             return Refusal(Cause.EXCLUDED, reason)
         return Refusal(
             Cause.ERROR,
-            f"{listing.finder.node.name} collected this case, but a worker with "
-            f"{listing.verdict.describe()} did not; give it an id that is the same in every worker",
+            f"{finder.node.name} collected this case, but a worker with {own.describe()} did not; "
+            "give it an id that is the same in every worker",
         )
 
-    def _homes(self, listing: Listing, own: Crew) -> Iterator[Crew | Refusal]:
-        """Its own crew; the part of that with devices like its finder's; then its finder's crew."""
-        like = listing.finder.devices[:1]
-        for crew in [own] if listing.traits.states_need else [own, listing.finder.crew]:
+    def _homes(self, own: Crew, finder: Worker) -> Iterator[Crew | Refusal]:
+        """Each crew is followed by the part of it whose devices are like the finder's."""
+        for crew in [own, finder.crew] if finder.has_enough_for(own) else [own]:
             yield crew
-            if like and crew.ticket:
-                pinned = crew.need.replace(vendor=like[0].vendor, archs=(arch_of(like),))
-                yield self._crews.serving(pinned)
+            if finder.devices and crew.ticket:
+                vendor, arch = finder.devices[0].vendor, arch_of(finder.devices)
+                yield self._crews.serving(crew.need.replace(vendor=vendor, archs=(arch,)))
+
+
+def _crews_of(listings: Iterable[Listing]) -> dict[str, Crew]:
+    return {each.case.name: each.verdict for each in listings if isinstance(each.verdict, Crew)}
+
+
+def _collectors_around(owner: str) -> list[str]:
+    """The node ids of a class or a file, and of the file and the folders that it is in."""
+    file = owner.partition("::")[0]
+    return [owner, file, *map(str, PurePosixPath(file).parents)]

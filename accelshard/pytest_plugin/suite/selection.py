@@ -24,6 +24,10 @@ _FINDERS_KEY = "accelshard/finders"
 _TYPICAL_SLOTS, _TYPICAL_DEVICES = 8, 4
 
 
+def is_whole_suite(config: pytest.Config) -> bool:
+    return not (config.option.file_or_dir or config.getoption("lf", False))
+
+
 def recorded_durations(config: pytest.Config) -> dict[str, float]:
     source = durations_files(config)[1]
     return durations.read(source) if source else {}

@@ -62,6 +62,7 @@ class Survey(NamedTuple):
     cases: list[Case]
     traits: list[Traits]  # of each case
     hidden: list[tuple[Case, Traits]]  # those with a need that a conftest took away here
+    skipped_with_needs: list[str]  # modules that skipped themselves, and seem to state needs
     may_hide_more: bool  # a module that speaks of devices skipped itself here
     needs_in_use: list[int]
     is_retry: bool

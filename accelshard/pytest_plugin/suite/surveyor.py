@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Generator
 from functools import partial
@@ -22,12 +23,15 @@ from accelshard.rules.globs import glob_matches
 from accelshard.run.launch import original_environment
 from accelshard.run.split import Case
 
+_IMPORTORSKIP = "could not import"
+_DEVICE_WORDS = re.compile(r"(?i)gpu|[tx]pus?\b|cuda|rocm|device|accelerator|world.?size")
+
 
 class Surveyor:
     def __init__(self, config: pytest.Config, questions: Questions) -> None:
         self._config, self._questions = config, questions
         self._unfiltered: list[pytest.Item] = []
-        self._put_back: dict[pytest.Item, Traits] = {}
+        self._skipped_with_needs: list[str] = []
         self._may_hide_more = False
         self._marker_needs: dict[str, tuple[str, str]] = {}
         self._maxfail = 0
@@ -40,36 +44,41 @@ class Surveyor:
         self._maxfail, self._config.option.maxfail = self._config.option.maxfail, 0
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.skipped and not self._may_hide_more:
-            self._may_hide_more = self._speaks_of_devices(report.nodeid.partition("::")[0])
-
-    def _speaks_of_devices(self, file: str) -> bool:
-        needs = self._questions.needs
-        if any(glob_matches(glob.partition("::")[0], file) for cases, _ in needs for glob in cases):
-            return True
+        reason = str(report.longrepr[2]) if isinstance(report.longrepr, tuple) else ""
+        if not report.skipped or _IMPORTORSKIP in reason:
+            return
+        file = report.nodeid.partition("::")[0]
         path = self._config.rootpath / file
+        path = path / "conftest.py" if path.is_dir() else path
         source = path.read_text(errors="replace") if path.is_file() else ""
-        words = [markers.OURS, *(name for _, names in needs for name in names)]
-        return any(word in source for word in words)
+        if self._has_needs(file, source):
+            self._skipped_with_needs.append(report.nodeid)
+        elif _DEVICE_WORDS.search(reason + source):
+            self._may_hide_more = True
 
-    @pytest.hookimpl(hookwrapper=True)
+    def _has_needs(self, file: str, source: str) -> bool:
+        needs = self._questions.needs
+        globs = [glob.partition("::")[0] for cases, _ in needs for glob in cases if "::" in glob]
+        names = [markers.OURS, markers.JAX, *(name for _, names in needs for name in names)]
+        is_named = any(glob_matches(glob, file) for glob in globs)
+        return is_named or any(f"mark.{name}" in source for name in names)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, None]:
         self._unfiltered = list(items)
         yield
 
-    def put_back(self, items: list[pytest.Item]) -> None:
-        """Called between the conftests' filters and pytest's own, such as -k.
+    def _hidden(self, dropped: dict[pytest.Item, Traits]) -> list[pytest.Item]:
+        """A conftest may drop a case for lack of devices, which another worker would have.
 
-        A conftest may drop a case for lack of devices, which another worker would have. If the
-        case then passes pytest's filters, the user wants it.
+        If it passes pytest's own filters (-k, -m and --deselect), the user wants it.
         """
-        dropped = self._traits_of(self._all_but(items))
-        self._put_back = {item: traits for item, traits in dropped.items() if traits.states_need}
-        items += self._put_back
-
-    def _all_but(self, items: list[pytest.Item]) -> list[pytest.Item]:
-        kept = set(map(id, items))
-        return [item for item in self._unfiltered if id(item) not in kept]
+        items = [item for item, traits in dropped.items() if traits.states_need]
+        for name in ("mark", "main"):
+            filters: Any = self._config.pluginmanager.get_plugin(name)
+            if items:
+                filters.pytest_collection_modifyitems(items=items, config=self._config)
+        return items
 
     @pytest.hookimpl(tryfirst=True)  # before xdist names the cases to the main process
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -81,21 +90,18 @@ class Surveyor:
             write(found, Path(self._questions.file), describe)
 
     def survey(self, items: list[pytest.Item]) -> Survey:
-        """Without its cases, which take long to describe. `items` loses what was put back."""
-        hidden = [item for item in items if item in self._put_back] if self._put_back else []
-        if hidden:
-            items[:] = [item for item in items if item not in self._put_back]
+        """Without its cases, which take long to describe."""
         traits = self._traits_of(items)
-        deselected = self._traits_of(self._all_but(items)) if self._questions.needs else {}
-        kinds = {*traits.values(), *deselected.values()}
+        dropped = self._traits_of([item for item in self._unfiltered if item not in traits])
+        hidden = self._hidden(dropped) if self._questions.file else []
+        kinds = {*traits.values(), *dropped.values()}
         names = unique_names([item.nodeid for item in items])
         return Survey(
             cases=[],
             traits=[traits[item] for item in items],
-            hidden=list(
-                zip(self.describe(hidden), map(self._put_back.__getitem__, hidden), strict=True)
-            ),
-            may_hide_more=self._may_hide_more,
+            hidden=list(zip(self.describe(hidden), [dropped[i] for i in hidden], strict=True)),
+            skipped_with_needs=self._skipped_with_needs,
+            may_hide_more=self._may_hide_more or bool(self._skipped_with_needs),
             needs_in_use=sorted({number for kind in kinds for number in kind.needs}),
             is_retry=is_retry(self._config, items),
             rewritten_masks=_rewritten_masks(),

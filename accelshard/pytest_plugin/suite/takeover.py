@@ -44,6 +44,7 @@ def take_over(config: pytest.Config) -> None:
             order.write_tally(Tally(0, 0, []))
             return
         _load_xdist(config)
+        session.begin(config)  # which hides a runner's variables
         config.pluginmanager.register(_Takeover(order, settings, _pool_for(settings)))
     except Error as error:
         say(str(error))
@@ -82,6 +83,7 @@ def _pool_for(settings: Settings) -> Pool:
 class _Takeover:
     def __init__(self, order: Order, settings: Settings, pool: Pool) -> None:
         self._order, self._settings, self._pool = order, settings, pool
+        self._before_conftests = dict(os.environ)
 
     @pytest.hookimpl(hookwrapper=True)  # before xdist reads its options
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, None]:
@@ -90,8 +92,7 @@ class _Takeover:
 
         with reported():
             _check_options(config.option)
-            runner, _ = session.begin(config)
-            brief = Brief(config, self._order, self._settings, self._pool, runner)
+            brief = Brief(config, self._order, self._settings, self._pool, self._before_conftests)
             brief.crews.serving(self._settings.need())
             config.option.numprocesses = max(crew.seats for crew in brief.crews.all)
             _give_workers(config, "-n", str(config.option.numprocesses))
