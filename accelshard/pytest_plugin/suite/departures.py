@@ -11,6 +11,7 @@ from accelshard.pytest_plugin.suite.crews import Worker
 from accelshard.pytest_plugin.suite.outcomes import Outcomes
 from accelshard.pytest_plugin.suite.reports import Reports
 from accelshard.pytest_plugin.suite.roll import Roll
+from accelshard.pytest_plugin.suite.survey import PARAMETERS
 
 _MOST_FALSE_STARTS = 3
 
@@ -28,6 +29,7 @@ class Departures:
         self._hook.pytest_testnodedown(node=worker.node.xdists, error=None)
         session, name = self._session, worker.node.name
         output: dict[str, Any] = worker.node.xdists.workeroutput
+        self._outcomes.compare_parameters(output.get(PARAMETERS, {}))
         status = output["exitstatus"]
         if status == pytest.ExitCode.USAGE_ERROR:
             unsaid = [f"{name} refused the arguments; add --collect-only to see why"]

@@ -27,8 +27,7 @@ class Outcomes:
         self._statuses: dict[Worker, int] = {}  # of its running case, once that has a report
         self._collecting: dict[Worker, list[pytest.CollectReport]] = defaultdict(list)
         self._skipped_collectors: dict[str, pytest.CollectReport] = {}
-        self._parameters: dict[Worker, dict[str, list[str]]] = {}
-        self._parameters_run: dict[str, list[str]] = {}  # by function
+        self._pairings: dict[tuple[str, str], str] = {}  # by function and its parameters
         self._with_needs: set[str] = set()  # of the skipped collectors
         self._must_run_again = False
 
@@ -36,7 +35,6 @@ class Outcomes:
         self._collecting[worker].append(report)
 
     def collection(self, worker: Worker, survey: Survey | None) -> None:
-        self._parameters[worker] = dict(survey.parameters) if survey else {}
         self._with_needs.update(survey.skipped_with_needs if survey else ())
         for report in self._collecting.pop(worker, ()):
             if report.skipped:  # a worker with other devices may yet collect it
@@ -80,12 +78,10 @@ class Outcomes:
         if status:
             worker.has_failed = True
             self._roll.note_failure(case.name)
-        self._compare_parameters(worker, case.name.partition("[")[0])
 
-    def _compare_parameters(self, worker: Worker, function: str) -> None:
-        if ours := self._parameters[worker].pop(function, None):
-            values, by_case = self._parameters_run.setdefault(function, ours)
-            if ours[0] == values and ours[1] != by_case:
+    def compare_parameters(self, digests: dict[str, list[str]]) -> None:
+        for function, (values, pairing) in digests.items():
+            if self._pairings.setdefault((function, values), pairing) != pairing:
                 self._reports.trouble(
                     function,
                     "workers have its parameters in different orders, so some ran twice and others "

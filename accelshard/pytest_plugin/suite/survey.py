@@ -19,6 +19,9 @@ from accelshard.rules.rules import Exclusion
 from accelshard.run.settings import Settings
 from accelshard.run.split import Case
 
+# In a worker's output: digests of the parameters of each function that it ran only part of.
+PARAMETERS = "accelshard_parameters"
+
 
 class Questions(NamedTuple):
     file: str  # for the answer
@@ -67,7 +70,6 @@ class Survey(NamedTuple):
     needs_in_use: list[int]
     is_retry: bool
     rewritten_masks: list[str]  # the lease's variables that the suite has changed
-    parameters: dict[str, list[str]]
     places: dict[str, int]  # by name, in the worker's list
 
 

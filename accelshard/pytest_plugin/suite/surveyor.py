@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Generator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -18,7 +18,14 @@ from accelshard.pytest_plugin import markers, parameters
 from accelshard.pytest_plugin.cases import cases_of
 from accelshard.pytest_plugin.names import Names
 from accelshard.pytest_plugin.sharding import is_retry
-from accelshard.pytest_plugin.suite.survey import Questions, Survey, Traits, unique_names, write
+from accelshard.pytest_plugin.suite.survey import (
+    PARAMETERS,
+    Questions,
+    Survey,
+    Traits,
+    unique_names,
+    write,
+)
 from accelshard.rules.globs import glob_matches
 from accelshard.run.launch import original_environment
 from accelshard.run.split import Case
@@ -27,13 +34,19 @@ _IMPORTORSKIP = "could not import"
 _DEVICE_WORDS = re.compile(r"(?i)gpu|[tx]pus?\b|cuda|rocm|device|accelerator|world.?size")
 
 
+class _Marked(NamedTuple):
+    names: set[str]
+    traits: Traits  # as far as markers alone say
+
+
 class Surveyor:
     def __init__(self, config: pytest.Config, questions: Questions) -> None:
         self._config, self._questions = config, questions
         self._unfiltered: list[pytest.Item] = []
         self._skipped_with_needs: list[str] = []
         self._may_hide_more = False
-        self._marker_needs: dict[str, tuple[str, str]] = {}
+        self._by_markers: dict[object, _Marked] = {}
+        self._ran: set[str] = set()
         self._maxfail = 0
         if questions.ignores_last_failed:
             config.option.lf = False
@@ -89,6 +102,16 @@ class Surveyor:
             describe = partial(self.describe, session.items)
             write(found, Path(self._questions.file), describe)
 
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._ran.add(nodeid)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if hasattr(self._config, "workeroutput"):
+            begun = {node_id.partition("[")[0] for node_id in self._ran}
+            items = [item for item in session.items if item.nodeid.partition("[")[0] in begun]
+            parted = parameters.parted(items, {i.nodeid: i.nodeid in self._ran for i in items})
+            self._config.workeroutput[PARAMETERS] = parameters.digests(parted)
+
     def survey(self, items: list[pytest.Item]) -> Survey:
         """Without its cases, which take long to describe."""
         traits = self._traits_of(items)
@@ -105,7 +128,6 @@ class Surveyor:
             needs_in_use=sorted({number for kind in kinds for number in kind.needs}),
             is_retry=is_retry(self._config, items),
             rewritten_masks=_rewritten_masks(),
-            parameters=parameters.digests(items),
             places={name: place for place, name in enumerate(names)},
         )
 
@@ -126,28 +148,37 @@ class Surveyor:
                 exclusions[item].append(number)
         found = {}
         for item in items:
-            marks = list(item.iter_markers())
-            marked = {mark.name for mark in marks}
-            marker, mistake = self._marker_need(item) if markers.OURS in marked else (None, "")
-            numbers = tuple(
-                number
-                for number, (cases, wanted) in enumerate(needs)
-                if (not cases or item in named[number]) and (not wanted or marked & set(wanted))
-            )
-            excluded_by = tuple(exclusions.get(item, ()))
-            is_multi, is_placeholder = markers.JAX in marked, any(map(_says_no_parameters, marks))
-            found[item] = Traits(marker, mistake, is_multi, numbers, excluded_by, is_placeholder)
+            marked, traits = self._marked(item)
+            if needs or exclusions:
+                numbers = tuple(
+                    number
+                    for number, (cases, wanted) in enumerate(needs)
+                    if (not cases or item in named[number]) and (not wanted or marked & set(wanted))
+                )
+                traits = traits._replace(needs=numbers, exclusions=tuple(exclusions.get(item, ())))
+            found[item] = traits
         return found
 
-    def _marker_need(self, item: pytest.Item) -> tuple[str, str]:
-        """The need or the mistake."""
-        marks = markers.ours_nearest_first(item)
-        if (key := repr(marks)) not in self._marker_needs:
-            try:
-                self._marker_needs[key] = markers.joint_need(marks).encode(), ""
-            except Error as error:
-                self._marker_needs[key] = "", str(error)
-        return self._marker_needs[key]
+    def _marked(self, item: pytest.Item) -> _Marked:
+        # The cases of one function mostly share their markers, and there may be thousands.
+        key = id(item.parent), *map(id, item.own_markers)
+        if key not in self._by_markers:
+            self._by_markers[key] = _read_markers(item)
+        return self._by_markers[key]
+
+
+def _read_markers(item: pytest.Item) -> _Marked:
+    marks = list(item.iter_markers())
+    names = {mark.name for mark in marks}
+    traits = Traits(
+        is_multi=markers.JAX in names, is_placeholder=any(map(_says_no_parameters, marks))
+    )
+    if ours := markers.ours_nearest_first(item):
+        try:
+            traits = traits._replace(marker=markers.joint_need(ours).encode())
+        except Error as error:
+            traits = traits._replace(marker="", mistake=str(error))
+    return _Marked(names, traits)
 
 
 def _rewritten_masks() -> list[str]:
