@@ -98,11 +98,9 @@ def main():
     with host(DEVICES) as machine:
         machine.write("accelshard.toml", f"slots-per-device = {SLOTS}")
         machine.write("pytest.ini", "[pytest]\nmarkers = accelerator")
-        if "--all-plugins" not in sys.argv:
-            machine.env |= ONLY_XDIST
-        if "--one-need" not in sys.argv:
-            for seed in SEEDS:
-                mixed(machine, seed)
+        machine.env |= ONLY_XDIST
+        for seed in SEEDS:
+            mixed(machine, seed)
         draw = random.Random(0)
         sleeps = [round(draw.uniform(0.2, 1.8), 2) for _ in range(10)]
         one_need(machine, "10,000 empty cases", 2, 100, [0] * 100)

@@ -17,8 +17,13 @@ _SHARED_SCOPES = ("module", "class")
 
 
 def cases_of(items: list[pytest.Item], xdist_mode: str) -> list[Case]:
-    lines = list(map(_line, items))
-    owners = [_owner(item) for item in items]
+    # One case of a function speaks for all of them, and there may be thousands.
+    functions = [(id(item.parent), getattr(item, "originalname", item.name)) for item in items]
+    samples = dict(zip(functions, items, strict=True))
+    line_of = {function: _line(item) for function, item in samples.items()}
+    owner_of = {function: _owner(item) for function, item in samples.items()}
+    lines = [line_of[function] for function in functions]
+    owners = [owner_of[function] for function in functions]
     first_lines: dict[str, int] = {}
     for owner, line in zip(owners, lines, strict=True):
         first_lines[owner] = min(line, first_lines.get(owner, line))

@@ -94,6 +94,12 @@ def test_whole_devices_go_first_and_workers_make_room_for_them(suite):
     assert list(suite.ran()) == ["test_wide", "test_pair", "test_small"]
 
 
+def test_workers_on_two_devices_fill_the_slots_too(suite):
+    suite.write(meeting(4, "@needs(gpus=2)"))
+    assert "up to 4 workers" in suite.run("-n", "8")
+    assert Counter(d for call in suite.calls() for d in call.devices) == dict.fromkeys("0123", 2)
+
+
 def test_workers_that_share_all_devices_start_on_different_ones(suite, machine):
     machine.simulate("2xh100", slots=2)
     suite.write(meeting(2, "@needs(gpus='all')"))

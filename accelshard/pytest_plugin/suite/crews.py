@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from enum import Enum, auto
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from accelshard.devices.device import Device
 from accelshard.errors import Error, counted
 from accelshard.needs.need import ALL, WHOLE, Need
-from accelshard.pool.placement import Ticket, left_out, seats, ticket_for
+from accelshard.pool.placement import Ticket, left_out, place, ticket_for
 from accelshard.pool.pool import HeldLease, Pool
 from accelshard.pool.schedule import precedence
 from accelshard.pytest_plugin.suite.piles import Card, Hand, Piles
@@ -41,7 +42,7 @@ class Crew:
         self.candidates = ticket.candidates(devices) if ticket else []
         self.count = ticket.count if ticket else 0
         self.share = max(ticket.acceptable.values()) if ticket else 0
-        self.seats = min(cap, seats(ticket, devices)) if ticket else cap
+        self.seats = _seats(ticket, devices, cap) if ticket else cap
         self.piles = Piles(self.seats, unit)
         self.workers: list[Worker] = []
         self.common: set[str] | None = None  # the cases that all of its workers have collected
@@ -195,6 +196,16 @@ class Crews:
             devices = self.devices if ticket else []
             self._by_kind[kind] = Crew(need, ticket, devices, self._cap, self._unit)
         return self._by_kind[kind]
+
+
+def _seats(ticket: Ticket, devices: list[Device], cap: int) -> int:
+    """On an idle host. Workers start together, so more fit than of tests that come and go."""
+    loads: Counter[str] = Counter()
+    seats = 0
+    while seats < cap and (chosen := place(ticket, devices, loads)):
+        loads.update(ticket.shares_on(chosen))
+        seats += 1
+    return seats
 
 
 def _fits(need: Need, devices: list[Device]) -> bool:
