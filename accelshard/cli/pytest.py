@@ -35,7 +35,7 @@ def command(
     """Run a whole pytest suite, each case on the devices that it needs.
 
     pytest is the one on PATH, and needs pytest-xdist. It gets every argument not listed here,
-    and all that follow `--`. --gpus, --memory and --exclusive are for cases that state no need.
+    and all that follow `--`. --gpus, --memory and --exclusive set what a case does not state.
 
     \b
     Examples:
