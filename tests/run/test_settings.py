@@ -119,7 +119,7 @@ def test_a_bad_value_is_one_line_that_names_its_source(machine, name, value):
     [
         (["--gpu", "2", "/bin/echo"], "--gpus"),
         (["exec", "--"], "give a command"),
-        (["pytest"], "accelshard exec -- pytest"),
+        (["ctest"], "accelshard exec -- ctest"),
         (["devices", "--yaml"], "devices --help"),
     ],
 )
