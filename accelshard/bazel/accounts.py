@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 from accelshard.bazel.fit import Cause
 from accelshard.bazel.plan import Plan
 from accelshard.devices.device import Device
 from accelshard.errors import counted, say
 from accelshard.estimates.outcome import Outcome
+from accelshard.memory import advice
 
 NOT_RUN, SKIPPED = "NO_STATUS", "SKIPPED"
-_PASSES = ("PASSED", "FLAKY")
+_RETRIED = "PASSED ON RETRY"
+_PASSES = ("PASSED", "FLAKY", _RETRIED)
 _WORDS = {NOT_RUN: "not run", "TIMEOUT": "timed out"}
 _LISTED = 20
 
@@ -38,10 +41,16 @@ def announce(plan: Plan, devices: list[Device], bazels_jobs: str) -> None:
 
 class Accounts:
     def __init__(
-        self, selected: list[str], plan: Plan, results: dict[str, str], outcomes: list[Outcome]
+        self,
+        selected: list[str],
+        plan: Plan,
+        results: dict[str, str],
+        outcomes: list[Outcome],
+        retried: Iterable[str] = (),
     ) -> None:
         """`selected` is Bazel's own list, so a test that the plan lost counts as not run."""
         self._plan = plan
+        self._retried = {*retried, *(outcome.test for outcome in outcomes if outcome.is_retry)}
         self._outcomes: dict[str, list[Outcome]] = {}
         for outcome in outcomes:
             self._outcomes.setdefault(outcome.test, []).append(outcome)
@@ -54,6 +63,8 @@ class Accounts:
         }
 
     def _true_result(self, label: str, bazels: str) -> str:
+        if bazels == "PASSED" and label in self._retried:
+            return _RETRIED
         timed_out = any(outcome.timed_out for outcome in self._outcomes.get(label, ()))
         return "TIMEOUT" if bazels == "FAILED" and timed_out else bazels
 
@@ -91,6 +102,16 @@ class Accounts:
             say(f"{self._results[label]} {label}{_times(self._outcomes.get(label, []))}")
         if skipped := self._with(SKIPPED):
             say(f"Bazel skipped {some(skipped)}: incompatible with the platform")
+
+    def show_memory(self) -> None:
+        for label in self._results:
+            # Of a test's attempts and runs, the one that took most speaks for its size.
+            by_peak = sorted(self._outcomes.get(label, []), key=lambda each: each.least_peak)
+            sizes = [outcome.size_note for outcome in by_peak if outcome.size_note]
+            blames = dict.fromkeys(outcome.blame for outcome in by_peak if outcome.blame)
+            retried = [advice.RETRIED] * (self._results[label] == _RETRIED)
+            for note in [*sizes[-1:], *blames, *retried]:
+                say(f"{label} {note}")
 
     def show_counts(self) -> None:
         counts = Counter(

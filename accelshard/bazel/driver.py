@@ -41,14 +41,15 @@ def run_suite(host: Host, arguments: list[str], environ: dict[str, str], folder:
     added = [*wrapping, *_pacing_flags(host, plan, request)]
     added += cache_key.salt_flags(host, plan, request, folder)
     labels = [step.target.label for step in plan.steps] + plan.built
-    with handover.published(plan, request, host.settings.pool.state_dir) as logbook:
+    with handover.published(plan, request, settings) as logbook:
         status, events = client.test(request, added, labels)
         outcomes = logbook.read(Outcome)
     if outcomes and not request.value("test_filter"):  # a part says little of the whole
         store.learn(estimates, outcomes)
 
-    books = accounts.Accounts(request.targets, plan, events.results, outcomes)
+    books = accounts.Accounts(request.targets, plan, events.results, outcomes, events.retried)
     books.show_times(only_failures=request.value("test_summary").lower() in ("terse", "none"))
+    books.show_memory()
     objections = books.objections(require_all=settings.require_all)
     if status in (0, NO_TESTS) and (missing := books.unaccounted_for()):
         objections.append(f"Bazel reported no pass for {accounts.some(missing)}")

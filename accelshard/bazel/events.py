@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from accelshard.run.plan_file import canonical
+from accelshard.run.planned import RETRY_WARNING
 
 
 def from_bazel(text: str) -> str:
@@ -35,6 +36,7 @@ class Events:
         self.patterns: list[str] = []
         self.targets: list[str] = []  # what the patterns and the filters select
         self.results: dict[str, str] = {}
+        self.retried: set[str] = set()  # under --retry-oom, perhaps in the run that was cached
         # An invocation that was refused or interrupted leaves no file, or half a line.
         with suppress(OSError, ValueError), path.open(encoding="utf-8") as lines:
             for line in lines:
@@ -60,6 +62,8 @@ class Events:
             self.targets = [label_from_bazel(child["label"]) for child in children if child]
         elif kind == "targetCompleted" and event.get("aborted", {}).get("reason") == "SKIPPED":
             self._note_result(subject, "SKIPPED")
+        elif RETRY_WARNING in event.get("testResult", {}).get("warning", ()):
+            self.retried.add(label_from_bazel(subject["label"]))
         elif "testSummary" in event:
             self._note_result(subject, event["testSummary"].get("overallStatus", "NO_STATUS"))
 

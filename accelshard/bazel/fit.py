@@ -36,6 +36,7 @@ class Fit:
     rules: str  # encoded, as the wrapper gets them
     ticket: Ticket | None = None  # None: no lease
     devices: tuple[Device, ...] = ()  # those that it may get
+    need: Need = UNSTATED
     slots_per_device: int = 0  # if the preset overrules the setting
 
 
@@ -116,10 +117,9 @@ class Judge:
         if tag := self._unmet_tag(devices, tags):
             return LeftOut(Cause.HARDWARE, f"no device here meets the tag {tag}")
         slots = self._slots_by_preset(need)
+        need = Need(slots_per_device=slots).over(need)
         try:
-            ticket = ticket_for(
-                Need(slots_per_device=slots).over(need), self._meeting(devices, tags)
-            )
+            ticket = ticket_for(need, self._meeting(devices, tags))
         except Error as error:
             return LeftOut(Cause.HARDWARE, error.cause)
         if ticket.count < 2 and declared.gpus == ALL and set(tags) & set(MULTI_GPU_TAGS):
@@ -130,7 +130,7 @@ class Judge:
         rules = self._stating(declared.replace(gpus=declared.count)).replace(
             archs=architectures(candidates), all=ticket.count if need.gpus == ALL else 0
         )
-        return Fit(encode_rules(rules), ticket, tuple(candidates), slots)
+        return Fit(encode_rules(rules), ticket, tuple(candidates), need, slots)
 
     def _slots_by_preset(self, need: Need) -> int:
         at_once = self._host.preset.multi_gpu_jobs

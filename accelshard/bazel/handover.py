@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 import filelock
@@ -12,11 +13,14 @@ import filelock
 from accelshard.bazel.events import Events
 from accelshard.bazel.plan import Plan
 from accelshard.errors import Error, say
+from accelshard.memory.sampling import sampling
 from accelshard.run import plan_file
 from accelshard.run.logbook import Logbook
+from accelshard.run.settings import Settings
 
 _TIMEOUTS = {"short": 60, "moderate": 300, "long": 900, "eternal": 3600}
 _GRACE = 15
+_SAMPLES = "accelshard-memory"
 _TIME_TO_WAIT = 1_000_000
 
 
@@ -37,31 +41,52 @@ def timeout_flag(request: Events) -> str:
 
 
 @contextmanager
-def published(plan: Plan, request: Events, state_dir: str) -> Iterator[Logbook]:
+def published(plan: Plan, request: Events, settings: Settings) -> Iterator[Logbook]:
     """There is one plan for an output base, as there is one Bazel command."""
     file = request.output_base / plan_file.NAME
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_lock(file))
+            heading = plan_file.Heading(
+                run=_run_name(request.output_base),
+                grace=int(request.value("local_termination_grace_seconds") or _GRACE),
+                samples=stack.enter_context(_sampling(plan, request, settings)),
+                retry_oom=settings.retry_oom,
+            )
+            file.write_bytes(plan_file.encode(heading, _assignments(plan, request)))
+        except OSError as error:
+            raise Error(
+                f"cannot write the plan to {file}: {error.strerror}",
+                "run accelshard where Bazel's server runs, as the same user",
+            ) from None
+        stack.callback(file.unlink, missing_ok=True)
+        logbook = Logbook(settings.pool.state_dir, heading.run)
+        logbook.clear()  # of what a run that was killed left
+        stack.callback(logbook.clear)
+        yield logbook
+
+
+def _lock(file: Path) -> AbstractContextManager[object]:
     lock = filelock.FileLock(f"{file}.lock")
     try:
-        run = _run_name(request.output_base)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            say("waiting for another `accelshard bazel` in this workspace")
-            lock.acquire()
-        file.write_bytes(_encode(plan, request, run))
-    except OSError as error:
-        raise Error(
-            f"cannot write the plan to {file}: {error.strerror}",
-            "run accelshard where Bazel's server runs, as the same user",
-        ) from None
-    logbook = Logbook(state_dir, run)
+        return lock.acquire(blocking=False)
+    except filelock.Timeout:
+        say("waiting for another `accelshard bazel` in this workspace")
+        return lock.acquire()
+
+
+@contextmanager
+def _sampling(plan: Plan, request: Events, settings: Settings) -> Iterator[str]:
+    """Beside the plan, where every sandbox can read."""
+    folder = request.output_base / _SAMPLES
+    kinds = {step.fit for step in plan.steps}
+    devices = {device.id: device for kind in kinds for device in kind.devices}
+    shutil.rmtree(folder, ignore_errors=True)
     try:
-        logbook.clear()  # of what a run that was killed left
-        yield logbook
+        with sampling(list(devices.values()), settings.pool, folder) as samples:
+            yield samples
     finally:
-        logbook.clear()
-        file.unlink(missing_ok=True)
-        lock.release()
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _run_name(output_base: Path) -> str:
@@ -70,9 +95,9 @@ def _run_name(output_base: Path) -> str:
     return hashlib.sha256(f"{found.st_dev}:{found.st_ino}".encode()).hexdigest()[:12]
 
 
-def _encode(plan: Plan, request: Events, run: str) -> bytes:
+def _assignments(plan: Plan, request: Events) -> dict[str, plan_file.Assignment]:
     limits = timeouts(request)
-    assignments = {
+    return {
         step.target.label: plan_file.Assignment(
             rules=step.fit.rules,
             slots_per_device=step.fit.slots_per_device,
@@ -80,8 +105,7 @@ def _encode(plan: Plan, request: Events, run: str) -> bytes:
             rank=rank,
             leaders=leaders,
             milliseconds={shard: round(1000 * each) for shard, each in step.seconds.items()},
+            reserves=step.reserves,
         )
         for rank, (step, leaders) in enumerate(zip(plan.steps, plan.leaders(), strict=True))
     }
-    grace = int(request.value("local_termination_grace_seconds") or _GRACE)
-    return plan_file.encode(plan_file.Heading(run=run, grace=grace), assignments)

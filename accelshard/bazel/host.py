@@ -146,4 +146,4 @@ class Host:
 
 
 def architectures(devices: list[Device]) -> tuple[str, ...]:
-    return tuple(sorted({device.arch or device.vendor for device in devices}))
+    return tuple(sorted({device.kind for device in devices}))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from accelshard.bazel.fit import SERIAL_TAGS, Cause, Fit, Judge, LeftOut, bears_on_need
 from accelshard.bazel.host import Host, architectures
@@ -14,6 +14,8 @@ from accelshard.estimates.outcome import CPU
 from accelshard.estimates.store import Estimates
 from accelshard.needs.need import UNSTATED, Need
 from accelshard.pool.jobs import tests_in_view
+from accelshard.pool.placement import Ticket, raised
+from accelshard.pool.reserve import reserve_for
 from accelshard.pool.schedule import precedence
 from accelshard.rules.index import LabelIndex
 from accelshard.rules.rules import Rules
@@ -28,6 +30,20 @@ class Step:
     target: Target
     fit: Fit
     seconds: dict[str, float]  # estimates, by shard
+    peaks: dict[str, int]
+
+    @cached_property
+    def reserves(self) -> dict[str, int]:
+        """By shard, for those that are expected to need more than a slot."""
+        need, devices = self.fit.need, list(self.fit.devices)
+        wanted = {shard: reserve_for(peak, need, devices) for shard, peak in self.peaks.items()}
+        return {shard: reserve for shard, reserve in wanted.items() if reserve}
+
+    @cached_property
+    def ticket(self) -> Ticket | None:
+        """That of its largest shard."""
+        reserve = max(self.reserves.values(), default=0)
+        return self.fit.ticket and raised(self.fit.ticket, list(self.fit.devices), reserve, {})
 
     @property
     def is_serial(self) -> bool:
@@ -53,7 +69,7 @@ class Plan:
     def leaders(self) -> list[int]:
         """For each step, how many steps before it take more whole devices, among those in view."""
         firsts: dict[int, int] = {}
-        widths = [precedence(step.fit.ticket, 0)[0] for step in self.steps[: self.in_view]]
+        widths = [precedence(step.ticket, 0)[0] for step in self.steps[: self.in_view]]
         counts = [firsts.setdefault(width, rank) for rank, width in enumerate(widths)]
         return counts + [0] * len(self.steps[self.in_view :])
 
@@ -98,12 +114,11 @@ def make_plan(
         elif verdict.cause is Cause.HARDWARE:
             verdict = exclusion(test.label, host.devices) or verdict
         if isinstance(verdict, Fit):
-            steps.append(Step(test, verdict, estimates.seconds(test.label, archs_of(verdict))))
+            known = test.label, archs_of(verdict)
+            steps.append(Step(test, verdict, estimates.seconds(*known), estimates.peaks(*known)))
         else:
             left_out.setdefault(verdict, []).append(test.label)
-    steps.sort(
-        key=lambda step: (step.is_serial, precedence(step.fit.ticket, step.expected_seconds))
-    )
+    steps.sort(key=lambda step: (step.is_serial, precedence(step.ticket, step.expected_seconds)))
 
     is_worth_building = cache(judge.is_worth_building)
     built: list[str] = []
@@ -117,7 +132,7 @@ def make_plan(
     if not jobs and all(kind.slots_per_device for kind in kinds):  # the preset's count, on any host
         jobs = host.preset.multi_gpu_jobs
     jobs = host.jobs(None, jobs)
-    tickets = [kind.ticket for kind in kinds]
+    tickets = [kind.ticket for kind in kinds] + [step.ticket for step in steps if step.reserves]
     # Inside a lease a test may be a guest, which no device holds back.
     in_view = jobs if host.settings.pool.within else tests_in_view(tickets, host.devices, jobs)
     return Plan(steps, left_out, built, not_built, jobs, in_view)

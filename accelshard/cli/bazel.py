@@ -33,7 +33,7 @@ def _with_test_args_joined(args: list[str]) -> list[str]:
     context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
 )
 @options.selection
-@options.settings("require-all", "slots-per-device", "ids")
+@options.settings("require-all", "retry-oom", "strict-memory", "slots-per-device", "ids")
 @click.argument("words", metavar="test [BAZEL ARG]...", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def command(context: click.Context, /, words: tuple[str, ...], **values: Any) -> None:

@@ -15,7 +15,7 @@ from accelshard.values import parse
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
-@options.settings(*options.RUN_SETTINGS)
+@options.settings(*options.RUN_SETTINGS, "measure")
 @click.option("--shards", metavar="N|auto", help="Run all N shards here, each on its own lease.")
 @click.option("--shard", metavar="I/N", help="Run only shard I of N, counting from 0.")
 @click.option(

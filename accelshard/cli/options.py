@@ -20,6 +20,7 @@ _SETTINGS = {
     "slots-per-device": ("N", "Tests per device. [default: one per 2 GiB, at most 32]"),
     "memory": ("SIZE", "Memory needed on each device: 10GiB, 512M or 25%."),
     "exclusive": (None, "Take whole devices."),
+    "strict-memory": (None, "Fail a test that uses more memory than it states."),
     "wait": ("TIME", "Longest wait: 90, 5m or 1h. [default: none; half of Bazel's timeout]"),
     "simulate": ("SPEC", "Pretend devices, as in 4xh100 or 2xh100,1xl4."),
     "ids": ("auto|uuid|index", "How the mask names devices. [default: auto]"),
@@ -28,6 +29,8 @@ _SETTINGS = {
 }
 RUN_SETTINGS = tuple(_SETTINGS)
 _SETTINGS["require-all"] = (None, "Fail if a test is left out for lack of hardware.")
+_SETTINGS["retry-oom"] = (None, "Run once more, alone, what ran out of memory while sharing.")
+_SETTINGS["measure"] = (None, "Record the peak of device memory.")
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

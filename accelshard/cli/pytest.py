@@ -25,7 +25,7 @@ class _PassThrough(click.Command):
     cls=_PassThrough,
     context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
 )
-@options.settings(*options.RUN_SETTINGS, "require-all")
+@options.settings(*options.RUN_SETTINGS, "require-all", "retry-oom")
 @click.option("--shard", metavar="I/N", help="Run only shard I of N, counting from 0.")
 @click.argument("words", metavar="[PYTEST ARG]...", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context

@@ -10,6 +10,14 @@ NO_INDEX = -1
 _ANY_MEMORY = 1 << 50
 
 
+class DrmPlace(Record):
+    """How the kernel's statistics of a process name a device."""
+
+    address: str = ""  # on the PCI bus
+    node: str = ""
+    regions: tuple[str, ...] = ()  # what drivers call its memory
+
+
 class Device(Record):
     id: str = ""  # the same in every container, whatever else is plugged in or lost
     vendor: str = ""
@@ -38,6 +46,10 @@ class Device(Record):
         """The compute capability, as 90 for sm90; 0 for a device that has none."""
         digits = self.arch.removeprefix("sm")
         return int(digits) if digits.isdecimal() else 0
+
+    @property
+    def kind(self) -> str:
+        return self.arch or self.vendor
 
     @property
     def title(self) -> str:

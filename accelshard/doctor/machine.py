@@ -13,6 +13,7 @@ import psutil
 
 from accelshard.devices import sysfs
 from accelshard.devices.masks import describe_masks, mask_variables
+from accelshard.doctor import memory
 from accelshard.doctor.finding import Finding
 from accelshard.errors import counted
 from accelshard.pool.ledger import NESTED, Entry, Ledger
@@ -23,12 +24,12 @@ from accelshard.run import wrapper
 from accelshard.run.settings import SETTING_VARIABLES, Settings
 from accelshard.statedir import StateDir, lock
 
-_OTHER_VARIABLES = ("BAZEL", "ESTIMATES", "LEASE", "PYTEST", "REQUIRE_ALL", "RULES", "SLOT")
+_OTHER_VARIABLES = "BAZEL ESTIMATES LEASE MEASURE PYTEST REQUIRE_ALL RULES SLOT"
 _LOW_SPACE = 16 << 20
 
 
 def check_variables(names: Iterable[str]) -> Iterator[Finding]:
-    known = [*SETTING_VARIABLES, *(f"ACCELSHARD_{name}" for name in _OTHER_VARIABLES)]
+    known = [*SETTING_VARIABLES, *(f"ACCELSHARD_{name}" for name in _OTHER_VARIABLES.split())]
     for name in names:
         if name.upper().startswith("ACCELSHARD_") and name not in known:
             [nearest] = difflib.get_close_matches(name.upper(), known, 1, 0)
@@ -99,6 +100,7 @@ def check_devices(settings: Settings) -> Iterator[Finding]:
         elif device.crowded and device.usable:
             text = f"{device.title} is mostly filled by a process outside the pool"
             yield Finding("warning", "devices", text, "end it, or start it under `accelshard exec`")
+    yield from memory.check(usable, settings)
     masks = describe_masks(tuple(mask_variables()), settings.pool.masks)
     hidden = [device for device in devices if device.masked]
     if hidden and usable:

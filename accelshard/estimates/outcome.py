@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from accelshard.devices.device import Device
 from accelshard.record import Record
 
 CPU = "cpu"  # the architecture of a test that takes no lease
+
+
+def arch_of(devices: list[Device]) -> str:
+    return devices[0].kind if devices else CPU
 
 
 class Outcome(Record):
@@ -17,3 +22,10 @@ class Outcome(Record):
     waited: float = 0.0
     status: int = 0
     timed_out: bool = False
+    # Bytes on any one device, or 0. They differ where a case may have used what others left cached.
+    least_peak: int = 0
+    most_peak: int = 0
+    is_retry: bool = False  # with whole devices, after it ran out of memory
+    # For the summary, where each goes on from the test's name.
+    size_note: str = ""
+    blame: str = ""

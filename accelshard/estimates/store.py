@@ -13,11 +13,13 @@ from typing import Any
 from accelshard import files
 from accelshard.errors import Error, say
 from accelshard.estimates.outcome import Outcome
+from accelshard.pool.reserve import EVERYTHING
 
 VERSION = 1
 MAX_ESTIMATES = 100_000  # past this, the ones that were learned longest ago go
 MAX_FILE_BYTES = 128 << 20
 _MAX_SECONDS = 10**7
+_UNMEASURED_PASSES = 10  # after which a peak is forgotten, since the test may have shrunk
 
 Entry = dict[str, Any]  # kept whole, so that the keys which a later release adds survive
 Entries = dict[tuple[str, str], dict[str, Entry]]  # by test and architecture, then by shard
@@ -51,11 +53,19 @@ class Estimates:
 
     def seconds(self, test: str, archs: Iterable[str]) -> dict[str, float]:
         """By shard, on the slowest of the architectures on which it has run."""
-        longest: dict[str, float] = {}
+        return self._largest("seconds", test, archs)
+
+    def peaks(self, test: str, archs: Iterable[str]) -> dict[str, int]:
+        """In bytes, by shard, likewise."""
+        return self._largest("peak_bytes", test, archs)
+
+    def _largest(self, key: str, test: str, archs: Iterable[str]) -> dict[str, Any]:
+        largest: dict[str, Any] = {}
         for arch in archs:
             for shard, entry in self._entries.get((test, arch), {}).items():
-                longest[shard] = max(entry["seconds"], longest.get(shard, 0))
-        return longest
+                if key in entry:
+                    largest[shard] = max(entry[key], largest.get(shard, 0))
+        return largest
 
 
 def learn(path: Path, outcomes: list[Outcome]) -> None:
@@ -66,7 +76,8 @@ def learn(path: Path, outcomes: list[Outcome]) -> None:
             path.replace(aside := path.with_name(f"{path.name}.damaged"))
             say(f"moved what was in {path} to {aside}")
             entries = {}
-        for outcome in outcomes:
+        # Of a test's several runs, the one that took most has the last word.
+        for outcome in sorted(outcomes, key=lambda outcome: outcome.least_peak):
             _note(entries, outcome)
         return _encode(entries)
 
@@ -79,20 +90,42 @@ def learn(path: Path, outcomes: list[Outcome]) -> None:
 def _note(entries: Entries, outcome: Outcome) -> None:
     shards = entries.setdefault((outcome.test, outcome.arch), {})
     known = shards.get(outcome.shard, {})
-    seconds = outcome.seconds
-    if outcome.status:  # it may have stopped early, so it says only how long it takes at least
-        if not (known or outcome.timed_out):
-            return
-        seconds = max(seconds, known.get("seconds", 0))
+    seconds, (peak, unmeasured) = _seconds(known, outcome), _peak(known, outcome)
+    if not (seconds or peak):
+        return
     for shard in [shard for shard in shards if _total(shard) != _total(outcome.shard)]:
         del shards[shard]
-    shards[outcome.shard] = known | {
+    entry = shards[outcome.shard] = known | {
         "test": outcome.test,
         "shard": outcome.shard,
         "arch": outcome.arch,
-        "seconds": max(round(seconds, 3), 0.001),
         "learned": int(time.time()),
     }
+    for key, figure in (("seconds", seconds), ("peak_bytes", peak), ("unmeasured", unmeasured)):
+        if figure:
+            entry[key] = figure
+        else:
+            entry.pop(key, None)
+
+
+def _seconds(known: Entry, outcome: Outcome) -> float:
+    seconds = max(round(outcome.seconds, 3), 0.001)
+    if not outcome.status:
+        return seconds
+    # It may have stopped early, so it says only how long it takes at least.
+    return max(seconds, known.get("seconds", 0)) if "seconds" in known or outcome.timed_out else 0
+
+
+def _peak(known: Entry, outcome: Outcome) -> tuple[int, int]:
+    """With the number of passes since it was last measured."""
+    peak, unmeasured = known.get("peak_bytes", 0), known.get("unmeasured", 0)
+    if outcome.status:
+        return max(peak, outcome.least_peak), unmeasured
+    if outcome.most_peak:
+        return max(min(peak, outcome.most_peak), outcome.least_peak), 0
+    if outcome.is_retry:
+        return EVERYTHING, 0
+    return (peak, unmeasured + 1) if peak and unmeasured + 1 < _UNMEASURED_PASSES else (0, 0)
 
 
 def _total(shard: str) -> str:
@@ -134,12 +167,12 @@ def _listed_in(path: Path) -> list[Any]:
 
 def _is_sound(entry: object) -> bool:
     match entry:
-        case {
-            "test": str(),
-            "shard": str(),
-            "arch": str(),
-            "seconds": int(seconds) | float(seconds),
-            "learned": int(),
-        }:
-            return 0 < seconds < _MAX_SECONDS
+        case {"test": str(), "shard": str(), "arch": str(), "learned": int(), **figures}:
+            seconds = figures.get("seconds", 1)
+            counts = figures.get("peak_bytes", 1), figures.get("unmeasured", 1)
+            return (
+                isinstance(seconds, int | float)
+                and 0 < seconds < _MAX_SECONDS
+                and all(isinstance(count, int) and 0 < count <= EVERYTHING for count in counts)
+            )
     return False

@@ -61,13 +61,22 @@ class Need(Record):
             return -(-self.memory_bytes * WHOLE // device.memory_bytes)
         return self.memory_share or WHOLE // self.slots(device)
 
+    def stated_bytes(self, devices: list[Device]) -> int:
+        """The memory that it states, on the smallest of these. 0: none, or unknown."""
+        smallest = min(device.memory_bytes for device in devices)
+        return self.memory_bytes or smallest * self.memory_share // WHOLE
+
+    def strict_limit(self, devices: list[Device]) -> int | None:
+        """What --strict-memory holds it to, if anything. Whole devices are not capped."""
+        return self.stated_bytes(devices) if self.states_memory and not self.exclusive else None
+
     def objection(self, device: Device) -> str:
         """Why a healthy device can never serve this need, or ""."""
         if self.vendor and device.vendor != self.vendor:
             return f"not made by {self.vendor}"
         if device.capability < self.min_capability:
             return f"below capability {self.min_capability / 10:.1f}"
-        if self.archs and (device.arch or device.vendor) not in self.archs:
+        if self.archs and device.kind not in self.archs:
             return (
                 f"{device.arch}, but the Bazel config is for {', '.join(self.archs)}: "
                 "run `accelshard bazelrc` again"

@@ -25,6 +25,7 @@ class Run(Record):
     shares: dict[str, int] = {}
     titles: tuple[str, ...] = ()  # of the devices in `shares`
     simulated: bool = False
+    peak: int | None = None  # bytes, on any one device
 
     @staticmethod
     def of(own: OwnEntry, devices: list[Device], waited: float, status: int, leaks: int) -> Run:
@@ -47,6 +48,7 @@ class Run(Record):
             self.format == FORMAT
             and 0 < self.started <= self.ended < 2**33
             and 0 <= self.waited < 2**33
+            and 0 <= (self.peak or 0) < 2**63
             and 0 < len(self.shares) == len(self.titles)
             and all(0 < share <= WHOLE for share in self.shares.values())
         )

@@ -45,6 +45,7 @@ class Entry(Record):
     sized: bool = False  # whether a nested entry takes from that share
     ends: float = float("inf")  # by its estimate, in `host_time`
     slot: int | None = None
+    worker: int | None = None  # the pid that the lease is for, if not `pid`; 0 until it starts
     # As in a Ticket.
     arrival: int = 0  # of a lease that waited
     run: str = ""
@@ -220,6 +221,11 @@ class OwnEntry:
     def _lock_slot(self) -> SlotLock | None:
         slot, device_ids = self.entry.slot, list(self.entry.shares)
         return None if slot is None else SlotLock(self._state, slot, device_ids)
+
+    def name_worker(self, pid: int) -> None:
+        """Tell samplers whose memory is this lease's."""
+        self.entry = self.entry.replace(worker=pid)
+        self._text = self.entry.encode() + "\n"
 
     def _describe(self) -> None:
         self._state.write(f"{self.name}.info", self._text, 0o644)

@@ -45,6 +45,20 @@ def ticket_for(need: Need, devices: list[Device]) -> Ticket:
     return Ticket(count=count, acceptable={device.id: need.share(device) for device in candidates})
 
 
+def raised(ticket: Ticket, devices: list[Device], reserve: int, ceilings: dict[str, int]) -> Ticket:
+    """With room for `reserve` bytes, as far as devices and an outer lease's `ceilings` allow."""
+    if not reserve:
+        return ticket
+    candidates = ticket.candidates(devices)
+    large = [device for device in candidates if device.memory_bytes >= reserve]
+    acceptable = {}
+    for device in large if best_of(ticket.count, large, {}) else candidates:
+        wanted = -(-reserve * WHOLE // (device.memory_bytes or 1))
+        wanted = min(wanted, ceilings.get(device.id, WHOLE))
+        acceptable[device.id] = max(wanted, ticket.acceptable[device.id])
+    return ticket.replace(acceptable=acceptable)
+
+
 def check_fits(need: Need, devices: list[Device]) -> None:
     ticket_for(need, devices)
 

@@ -6,10 +6,10 @@ from accelshard.devices.device import Device
 from accelshard.devices.inventory import Inventory
 from accelshard.devices.masks import apply_masks, assume_devices, write_masks
 from accelshard.errors import GAVE_UP, Error, counted, say
-from accelshard.needs.need import UNSTATED, Need
+from accelshard.needs.need import UNSTATED, WHOLE, Need
 from accelshard.pool import history
 from accelshard.pool.ledger import LEASE, Entry, Ledger, OwnEntry
-from accelshard.pool.placement import Ticket, best_of, left_out, ticket_for
+from accelshard.pool.placement import Ticket, best_of, left_out, raised, ticket_for
 from accelshard.pool.queue import Applicant
 from accelshard.pool.view import Scope
 from accelshard.record import Record
@@ -42,6 +42,7 @@ class Hint(Record):
     run: str = ""
     rank: int = 0
     seconds: float = 0.0
+    reserve: int = 0  # bytes on each device, if they are more than its share
 
 
 NO_HINT = Hint()
@@ -71,6 +72,10 @@ class HeldLease:
         self.mask = pool.mask_for(devices)
         self._pool = pool
 
+    @property
+    def is_shared(self) -> bool:
+        return min(self.own.entry.shares.values()) < WHOLE
+
     def rotate(self, steps: int) -> None:
         """Show another device first: processes that share them all would crowd on the default."""
         steps %= len(self.devices)
@@ -84,13 +89,18 @@ class HeldLease:
         except (OSError, Error):
             pass  # the test goes on, and the next renewal tries again
 
-    def release(self, status: int, leaks: int = 0) -> None:
+    def assign(self, worker: int) -> None:
+        """Say that this lease is for another process and its descendants."""
+        self.own.name_worker(worker)
+        self.renew()
+
+    def release(self, status: int, leaks: int = 0, peak: int = 0) -> None:
         if status:  # first, so that a device that just died is not handed on
             self._pool.recheck_health()
         self.own.close()
         if not self.is_nested:
             run = history.Run.of(self.own, self.devices, self.waited, status, leaks)
-            history.append(self._pool.ledger.state, run)
+            history.append(self._pool.ledger.state, run.replace(peak=peak or None))
 
 
 class Pool:
@@ -181,9 +191,10 @@ class Pool:
             GAVE_UP,
         )
 
-    def ticket(self, need: Need, devices: list[Device]) -> Ticket:
+    def ticket(self, need: Need, devices: list[Device], reserve: int = 0) -> Ticket:
         """Raises Error if the need can never fit, on the host or in the lease around us."""
-        return _ticket_in(self.scope(devices), need, devices)
+        scope = self.scope(devices)
+        return raised(_ticket_in(scope, need, devices), devices, reserve, scope.parent.shares)
 
     def scope(self, devices: list[Device]) -> Scope:
         """The innermost lease around this process that has not ended, or else the host."""
@@ -211,6 +222,7 @@ class Waiter:
         # As of the last attempt.
         self._ticket = Ticket()
         self._devices: list[Device] = []
+        self._candidates: list[Device] = []  # they bear on the environment, so no hint narrows them
 
     def look(self, devices: list[Device]) -> None:
         """Take note of the devices, and of the leases around this process, as they are now."""
@@ -220,13 +232,15 @@ class Waiter:
                 self._pool.ledger, scope, self.label, self._need.states_size
             )
         self._applicant.label = self.label
-        self._ticket = _ticket_in(scope, self._need, devices).replace(**vars(self._hint))
-        self._devices = devices
+        hint, ticket = self._hint, _ticket_in(scope, self._need, devices)
+        self._devices, self._candidates = devices, ticket.candidates(devices)
+        self._ticket = raised(ticket, devices, hint.reserve, scope.parent.shares).replace(
+            run=hint.run, rank=hint.rank, seconds=hint.seconds
+        )
 
     def attempt(self, devices: list[Device], *, only_if_free: bool = False) -> HeldLease | None:
         self.look(devices)
-        applicant, ticket = self._applicant, self._ticket
-        candidates = ticket.candidates(devices)
+        applicant, ticket, candidates = self._applicant, self._ticket, self._candidates
         if not applicant.is_queued:  # a mask that cannot be written fails now, not after the wait
             self._pool.mask_for(best_of(ticket.count, candidates, {}))
         waited = host_time() - self._started

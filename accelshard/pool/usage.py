@@ -51,6 +51,7 @@ class Summary:
         self.uses = sorted(uses.values(), key=lambda use: _natural(use.name))
         self.slowest = self._top(lambda run: run.ended - run.started)
         self.longest_waiting = self._top(lambda run: run.waited if run.waited >= 0.1 else 0)
+        self.largest = self._top(lambda run: run.peak or 0)
         self.leaking = self._top(lambda run: run.leaks)
 
     def _top(self, measure: Callable[[Run], float]) -> list[Run]:
@@ -66,6 +67,7 @@ class Summary:
                     "waited_seconds": run.waited,
                     "status": run.status,
                     "leaks": run.leaks,
+                    "peak_memory_bytes": run.peak or None,
                     "devices": list(run.shares),
                     "simulated": run.simulated,
                 }
@@ -81,6 +83,7 @@ class Summary:
             "devices": [asdict(use) for use in self.uses],
             "slowest": described(self.slowest),
             "longest_waiting": described(self.longest_waiting),
+            "largest": described(self.largest),
             "leaking": described(self.leaking),
             "runs": described(self.runs),
         }

@@ -116,10 +116,15 @@ def pytest_configure(config: pytest.Config) -> None:
             activate(config, in_suite=bool(questions) or _IN_SUITE in config.stash)
         if questions:
             from accelshard.pytest_plugin.bonds import AwaitedCases
+            from accelshard.pytest_plugin.suite.spans import Spans
             from accelshard.pytest_plugin.suite.survey import Questions
             from accelshard.pytest_plugin.suite.surveyor import Surveyor
 
-            config.pluginmanager.register(Surveyor(config, Questions(*questions)))
+            asked = Questions(*questions)
+            config.pluginmanager.register(Surveyor(config, asked))
+            if asked.samples:
+                worker = getattr(config, "workerinput", {})["workerid"]
+                config.pluginmanager.register(Spans(asked.samples, worker, asked.seconds_an_ask))
             if "pytest_dependency" in sys.modules:
                 config.pluginmanager.register(AwaitedCases())
 

@@ -34,11 +34,19 @@ def bonds_of(items: list[pytest.Item], xdist_mode: str) -> list[tuple[str, ...]]
     return [tuple(sorted(bonds)) for bonds in declared]
 
 
+def is_only_for_xdist(bond: str) -> bool:
+    """Whether it says where cases run, and not that one's result decides what another does."""
+    return bond.startswith(("within xdist's ", "group "))
+
+
 def _groups(item: pytest.Item, xdist_mode: str) -> Iterator[str]:
-    if xdist_mode == "loadfile" or _may_call_depends(item):
-        yield f"within {item.nodeid.partition('::')[0]}"
+    file = item.nodeid.partition("::")[0]
+    if _may_call_depends(item):
+        yield f"within {file}"
+    elif xdist_mode == "loadfile":
+        yield f"within xdist's {file}"
     elif xdist_mode == "loadscope" and item.parent:
-        yield f"within {item.parent.nodeid}"
+        yield f"within xdist's {item.parent.nodeid}"
     prefix = getattr(item.config.option, "order_marker_prefix", None)
     for mark in item.iter_markers():
         if mark.name == "xdist_group":

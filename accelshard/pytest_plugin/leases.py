@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -32,6 +32,9 @@ from accelshard.run.settings import Settings, read_surroundings
 from accelshard.run.supervise import Supervisor
 from accelshard.statedir import StateDir
 
+if TYPE_CHECKING:
+    from accelshard.run.watch import Watch
+
 
 def set_environment(config: pytest.Config, variables: dict[str, str]) -> None:
     patch = pytest.MonkeyPatch()
@@ -45,6 +48,15 @@ def borrow_python(inherited: InheritedLease) -> None:
     accelshard.library_path = inherited.library_path
     if own_python.HOME in inherited.library_path:  # otherwise we are another installation
         accelshard.interpreter = inherited.interpreter
+
+
+class _StrictSession:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+
+    @pytest.hookimpl(tryfirst=True)  # before the lease's status is taken
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        session.exitstatus = self._watch.finish(session.exitstatus, None).status
 
 
 class _Keeper:
@@ -77,8 +89,8 @@ class _SessionLease:
         self._lease = lease
         self._keeper = _Keeper(config, [lease])
 
-    def pytest_sessionfinish(self, exitstatus: int) -> None:
-        if exitstatus:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.exitstatus:
             self._keeper.blame(self._lease)
 
 
@@ -94,6 +106,12 @@ def lease_for_session(config: pytest.Config, settings: Settings) -> None:
         _fork_under_supervisor(lease)
     elif lease:
         config.pluginmanager.register(_SessionLease(config, lease))
+    if lease and settings.strict_memory and need.states_memory:
+        from accelshard.run.watch import Watch
+
+        watch = Watch(lease, need, settings, environ)
+        config.add_cleanup(watch.close)
+        config.pluginmanager.register(_StrictSession(watch))
     set_environment(config, lease_variables(need, lease, settings, environ))
 
 
@@ -129,7 +147,9 @@ def _request_of(inherited: InheritedLease, before: dict[str, str]) -> tuple[Need
     need = inherited.need().replace(vendor=inherited.leased_devices()[0].vendor)
     settings = read_surroundings(before, Rules())
     return need, settings.replace(
-        pool=inherited.pool_settings(settings.pool), label=inherited.label
+        pool=inherited.pool_settings(settings.pool),
+        label=inherited.label,
+        strict_memory=bool(inherited.strict_memory),
     )
 
 
@@ -176,6 +196,7 @@ class WorkerLeases:
                     break
                 if need.gpus == ALL:
                     lease.rotate(number)
+                lease.assign(0)
                 self._leases[id(spec)] = lease
                 spec.env.update(lease_variables(need, lease, settings, environ))
         self._keeper = _Keeper(self._config, list(self._leases.values()))
@@ -189,6 +210,11 @@ class WorkerLeases:
             titles = {d.title: d.index for d in chain(self._inherited.leased_devices(), *leased)}
             in_order = sorted(titles, key=lambda title: (titles[title], title))
             self._say(f"{granted} workers on {', '.join(in_order)}")
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_newgateway(self, gateway: Any) -> None:
+        if lease := self._leases.get(id(gateway.spec)):
+            lease.assign(gateway._rinfo().pid)
 
     def _say(self, text: str) -> None:
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):

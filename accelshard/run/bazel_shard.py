@@ -7,7 +7,12 @@ import os
 from accelshard.run.environment import SHARD_VARIABLE
 from accelshard.run.settings import Settings
 
-_TEST_LOG = "/proc/self/fd/1"
+TEST_LOG = "/proc/self/fd/1"
+
+
+def log_length() -> int | None:
+    """None if the test's output does not go straight to a file."""
+    return os.path.getsize(TEST_LOG) if os.path.isfile(TEST_LOG) else None
 
 
 class BazelShard:
@@ -15,7 +20,7 @@ class BazelShard:
         self._position = int(settings.shard_index), int(settings.total_shards)
         self._xml = settings.xml_file
         self._earlier_xml = _version_of(self._xml)
-        self._log_start = os.path.getsize(_TEST_LOG) if os.path.isfile(_TEST_LOG) else None
+        self._log_start = log_length()
         # Beside a file that every kind of sandbox lets the test write.
         self._folder = os.path.abspath(f"{settings.shard_status_file}.{os.urandom(4).hex()}")
         try:
@@ -61,7 +66,7 @@ class BazelShard:
         from accelshard.run.reports import transcript
 
         kept = Path(self._folder, "log")
-        with suppress(OSError), open(_TEST_LOG, "rb") as log, kept.open("wb") as copy:
+        with suppress(OSError), open(TEST_LOG, "rb") as log, kept.open("wb") as copy:
             log.seek(self._log_start)
             shutil.copyfileobj(log, copy)
         if kept.exists() and not any(transcript.read(kept)):

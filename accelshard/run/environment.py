@@ -12,6 +12,7 @@ from accelshard.run.settings import Settings
 
 PYTEST_VARIABLE = "ACCELSHARD_PYTEST"  # set inside a pytest whose plugin is active
 SHARD_VARIABLE = "ACCELSHARD_SHARD"  # the folder in which a shard's pytests keep their journals
+_TORCH_SETTINGS, _TORCH_FRACTION = "PYTORCH_ALLOC_CONF", "per_process_memory_fraction"
 
 
 def lease_variables(
@@ -24,6 +25,8 @@ def lease_variables(
         if environ.get("XLA_CLIENT_MEM_FRACTION"):  # having both names is an error in JAX
             memory.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
         variables = lease.mask | {k: v for k, v in memory.items() if k not in environ}
+        if settings.strict_memory and not rival_of_torch_cap(environ):
+            variables |= _torch_cap(need, lease.devices, environ.get(_TORCH_SETTINGS, ""))
         variables["ACCELSHARD_SLOT"] = str(lease.own.entry.slot)
     else:
         variables = {} if need.count else write_masks([], [], pool.masks, pool.ids)
@@ -39,6 +42,7 @@ def lease_variables(
         request=InheritedLease.describe_request(need, pool),
         label=settings.label,
         min_devices_met=max(pool.min_devices, pool.min_devices_met),
+        strict_memory=settings.strict_memory or None,
         interpreter=accelshard.interpreter,
         library_path=accelshard.library_path,
         devices=tuple(device.encode() for device in lease.shown) if lease else (),
@@ -57,14 +61,31 @@ def _memory_variables(need: Need, devices: list[Device], scripts_limit: str) -> 
         variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         variables["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     if need.states_memory:
-        smallest = min(device.memory_bytes for device in devices)
-        size = need.memory_bytes or smallest * need.memory_share // WHOLE
-        fraction = need.memory_share / WHOLE or size / smallest
-        variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{fraction:.4g}"
-        if size:
+        variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = _stated_fraction(need, devices)
+        if size := need.stated_bytes(devices):
             variables["TF_PER_DEVICE_MEMORY_LIMIT_MB"] = str(max(1, size // MIB))
             variables["CUPY_GPU_MEMORY_LIMIT"] = str(size)
     return variables
+
+
+def _stated_fraction(need: Need, devices: list[Device]) -> str:
+    smallest = min(device.memory_bytes for device in devices)
+    return f"{need.memory_share / WHOLE or need.memory_bytes / smallest:.4g}"
+
+
+def _torch_cap(need: Need, devices: list[Device], users: str) -> dict[str, str]:
+    if need.strict_limit(devices) is None or _TORCH_FRACTION in users:
+        return {}
+    cap = f"{_TORCH_FRACTION}:{_stated_fraction(need, devices)}"
+    return {_TORCH_SETTINGS: ",".join(filter(None, [users.strip().rstrip(", "), cap]))}
+
+
+def rival_of_torch_cap(environ: dict[str, str]) -> str:
+    """A warning, or "". PyTorch reads only one variable, and before 2.10 refuses a cap in these."""
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"):
+        if name in environ:
+            return f"PyTorch gets no cap, since {name} is set; rename it to {_TORCH_SETTINGS}"
+    return ""
 
 
 def for_shard(argument: str, index: int | str) -> str:

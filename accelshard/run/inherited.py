@@ -19,6 +19,7 @@ class InheritedLease(Record):
     request: str = ""  # the fields of the need, and of the pool's settings that options can give
     label: str = ""  # as the user gave it
     min_devices_met: int = 0
+    strict_memory: bool | None = None
     devices: tuple[str, ...] = ()
     added: tuple[str, ...] = ()  # variables
     replaced: dict[str, str] = {}

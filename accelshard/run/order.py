@@ -13,12 +13,24 @@ from accelshard.run.settings import Settings, read_settings
 ORDER_VARIABLE = "ACCELSHARD_SUITE"
 
 
+class Lesson(NamedTuple):
+    """A case's Outcome, in a form that is quick to make and to store by the thousand."""
+
+    test: str
+    arch: str
+    seconds: float
+    status: int
+    least_peak: int
+    most_peak: int
+    is_retry: bool
+
+
 class Tally(NamedTuple):
     """The plugin's word that it accounted for every case. Without it, no run passes."""
 
     selected: int
     left_out: int  # for lack of hardware
-    outcomes: list[tuple[str, str, float, int]]  # case, architecture, seconds and status
+    outcomes: list[Lesson]
 
 
 class Order(Record):

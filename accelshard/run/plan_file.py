@@ -21,6 +21,8 @@ NAME = "accelshard-plan"
 class Heading(Record):
     run: str = ""
     grace: int = 0  # seconds from SIGTERM to SIGKILL
+    samples: str = ""  # the sampler's folder
+    retry_oom: bool = False
 
 
 class Assignment(Record):
@@ -30,6 +32,7 @@ class Assignment(Record):
     rank: int = 0
     leaders: int = 0  # the tests of lower ranks that must not find it on their devices
     milliseconds: dict[str, int] = {}  # estimates, by shard
+    reserves: dict[str, int] = {}  # bytes, by shard
 
 
 def canonical(label: str) -> str:

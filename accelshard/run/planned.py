@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from accelshard.estimates.outcome import CPU, Outcome
+import os
+
+from accelshard.errors import say
+from accelshard.estimates.outcome import Outcome, arch_of
+from accelshard.memory import advice
 from accelshard.needs.need import Need
 from accelshard.pool.pool import HeldLease, Hint
+from accelshard.pool.reserve import EVERYTHING
 from accelshard.rules.rules import RULES_VARIABLE, decode_rules, encode_rules
 from accelshard.run import plan_file
+from accelshard.run.bazel_shard import TEST_LOG, log_length
 from accelshard.run.logbook import Arrival, Logbook
 from accelshard.run.settings import Settings
 from accelshard.run.supervise import TimeLimit
+from accelshard.run.watch import Verdict
 from accelshard.statedir import host_time, pause
 
 # A leader that is cached or not built yet does not come, so it is awaited only while others do.
 _LULL, _LONGEST_GATHERING = 1.0, 5.0
 _LOOK_INTERVAL = 0.1
+RETRY_WARNING = f"accelshard: the test {advice.RETRIED}"
 
 
 class PlannedTest:
@@ -28,21 +36,30 @@ class PlannedTest:
         self._logbook = Logbook(settings.pool.state_dir, self._heading.run)
         rules = decode_rules(self._assignment.rules).replace(exclusions=settings.rules.exclusions)
         slots = Need(slots_per_device=self._assignment.slots_per_device)
-        self.settings = settings.replace(rules=rules, option=settings.option.over(slots))
+        self.settings = settings.replace(
+            rules=rules,
+            option=settings.option.over(slots),
+            measure=True,
+            samples=self._heading.samples,
+        )
         # The test, and any accelshard inside it, sees its own need and its own timeout.
         self.variables = {
             RULES_VARIABLE: encode_rules(rules),
             "TEST_TIMEOUT": str(self._assignment.timeout),
         }
+        self.must_retry = self._is_retry = self._is_out_of_memory = False
 
     def line_up(self) -> Hint:
         """A run's first tests come in a race, and ranks order only those that have come."""
         assignment = self._assignment
+        seconds = assignment.milliseconds.get(self._shard, 0) / 1000
+        hint = Hint(run=self._heading.run, rank=assignment.rank, seconds=seconds)
+        if self._is_retry:
+            return hint.replace(reserve=EVERYTHING)
         self._logbook.add(Arrival(rank=assignment.rank, time=host_time()))
         while assignment.leaders and self._should_await_leaders():
             pause(_LOOK_INTERVAL)
-        seconds = assignment.milliseconds.get(self._shard, 0) / 1000
-        return Hint(run=self._heading.run, rank=assignment.rank, seconds=seconds)
+        return hint.replace(reserve=assignment.reserves.get(self._shard, 0))
 
     def _should_await_leaders(self) -> bool:
         arrivals, now = self._logbook.read(Arrival), host_time()
@@ -56,16 +73,67 @@ class PlannedTest:
 
     def start(self) -> TimeLimit:
         self._started = host_time()
-        return TimeLimit(self._assignment.timeout, self._heading.grace)
+        self._log_start = log_length()
+        self._limit = TimeLimit(self._assignment.timeout, self._heading.grace)
+        return self._limit
 
-    def finish(self, lease: HeldLease | None, status: int, timed_out: bool) -> None:
+    def ran_out_of_memory(self, status: int) -> bool | None:
+        """None if its log cannot be read."""
+        self._is_out_of_memory = False
+        if self._log_start is None:
+            return None
+        if status:
+            from accelshard.memory.exhaustion import log_says_out_of_memory
+
+            self._is_out_of_memory = log_says_out_of_memory(TEST_LOG, self._log_start)
+        return self._is_out_of_memory
+
+    def finish(
+        self, lease: HeldLease | None, status: int, verdict: Verdict | None, was_cancelled: bool
+    ) -> None:
+        verdict = verdict or Verdict()
         outcome = Outcome(
             test=self._label,
             shard=self._shard,
-            arch=(lease.devices[0].arch or lease.devices[0].vendor) if lease else CPU,
+            arch=arch_of(lease.devices if lease else []),
             seconds=round(host_time() - self._started, 3),
             waited=round(self._started - self._came, 3),
             status=status,
-            timed_out=timed_out,
+            timed_out=self._limit.is_exceeded,
+            least_peak=verdict.peak,
+            most_peak=verdict.peak,
+            is_retry=self._is_retry,
+            size_note=verdict.size_note,
+            blame=verdict.blame,
         )
         self._logbook.add(outcome)
+        if self._is_retry and not status:
+            say(f"the test {advice.RETRIED}")
+            self._warn_bazel()
+        has_another_cause = outcome.timed_out or verdict.is_over_stated or was_cancelled
+        # Inside another lease, nothing could keep its neighbours out.
+        shared = lease and lease.is_shared and not lease.is_nested
+        deserves_retry = bool(self._is_out_of_memory and shared and not has_another_cause)
+        self.must_retry = self._heading.retry_oom and deserves_retry
+
+    def _warn_bazel(self) -> None:
+        """Bazel keeps this file with the result, in its caches too."""
+        try:
+            with open(self.settings.warnings_file, "a") as file:
+                print(RETRY_WARNING, file=file)
+        except OSError:
+            pass  # the log and the outcome say so too
+
+    def prepare_retry(self, environ: dict[str, str]) -> dict[str, str]:
+        """Put the first attempt's files out of the way. Gives the variables that change."""
+        say("--retry-oom: running the test once more, alone on its devices")
+        self._is_retry, self._came = True, host_time()
+        for file in (self.settings.xml_file, self.settings.premature_exit_file):
+            if os.path.isfile(file):
+                os.unlink(file)
+        if not os.path.isdir(used := self.settings.test_tmpdir):
+            return {}
+        import tempfile
+
+        fresh = tempfile.mkdtemp(prefix="", dir=used)
+        return {name: fresh for name, value in environ.items() if value == used}

@@ -47,8 +47,10 @@ _SCRIPTS = {
     "4096": ("TF_GPU_COUNT", "TF_TESTS_PER_GPU"),
     "2048": ("JAX_ACCELERATOR_COUNT", "JAX_TESTS_PER_ACCELERATOR"),
 }
+_STRICT_MEMORY = "ACCELSHARD_STRICT_MEMORY"
 SETTING_VARIABLES = (
     *map(variable_for, (*NEED_READERS, *_POOL_READERS, "state-dir", "sysroot")),
+    _STRICT_MEMORY,
     *(variable for variables in _SCRIPTS.values() for variable in variables),
 )
 
@@ -63,6 +65,10 @@ class Settings(Record):
     bazel: str = "bazel"
     label: str = ""  # the user's name for the test
     require_all: bool = False
+    retry_oom: bool = False
+    strict_memory: bool = False
+    measure: bool = False
+    samples: str | None = None  # the folder of the run's sampler, if the run has tried to start one
     estimates: str = ""  # the file, if not the default one
     # What Bazel, or our own shards, say of the test.
     under_bazel: bool = False
@@ -76,6 +82,7 @@ class Settings(Record):
     test_srcdir: str = ""
     test_binary: str = ""
     premature_exit_file: str = ""
+    warnings_file: str = ""
 
     def need(self) -> Need:
         rules = self.rules
@@ -87,6 +94,9 @@ class Settings(Record):
             default=rules.default.replace(archs=rules.archs),
         )
         return need.replace(gpus=rules.all) if need.gpus == ALL and rules.all else need
+
+    def measures(self, need: Need) -> bool:
+        return self.measure or (self.strict_memory and need.states_memory)
 
 
 def read_settings(
@@ -109,13 +119,20 @@ def read_settings(
     pool = pool.replace(
         **_pool_fields(variables, variable_for), **_pool_fields(options, _option_for)
     )
+    if strict_memory := _is_on("strict-memory", options, environ):
+        typed[_STRICT_MEMORY] = "1"  # one spelling, since it is in Bazel's cache key
+    else:
+        typed.pop(_STRICT_MEMORY, None)
     return settings.replace(
         option=parse_need(options, _option_for),
         variable=parse_need(variables, variable_for).over(Need(slots_per_device=slots)),
         pool=pool,
         as_typed=typed,
         label=_label(options["label"]) if "label" in options else "",
-        require_all="require-all" in options or _is_on("ACCELSHARD_REQUIRE_ALL", environ),
+        require_all=_is_on("require-all", options, environ),
+        retry_oom="retry-oom" in options,
+        strict_memory=strict_memory,
+        measure=_is_on("measure", options, environ),
     )
 
 
@@ -158,6 +175,7 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
         test_srcdir=environ.get("TEST_SRCDIR", ""),
         test_binary=environ.get("TEST_BINARY", ""),
         premature_exit_file=environ.get("TEST_PREMATURE_EXIT_FILE", "") if under_bazel else "",
+        warnings_file=environ.get("TEST_WARNINGS_OUTPUT_FILE", ""),
     )
 
 
@@ -185,8 +203,10 @@ def _pool_fields(texts: dict[str, str], source_of: Callable[[str], str]) -> dict
     }
 
 
-def _is_on(variable: str, environ: dict[str, str]) -> bool:
-    return values.parse(values.switch, environ.get(variable, "").strip() or "0", variable)
+def _is_on(switch: str, options: dict[str, str], environ: dict[str, str]) -> bool:
+    variable = variable_for(switch)
+    typed = "1" if switch in options else environ.get(variable, "").strip()
+    return bool(typed) and values.parse(values.switch, typed, variable)
 
 
 def _label(typed: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
@@ -14,6 +14,7 @@ from accelshard.pool.placement import seats, ticket_for
 from accelshard.pool.pool import Pool
 from accelshard.run import launch, merging, scratch, wrapper
 from accelshard.run.environment import for_shard
+from accelshard.run.measuring import measuring
 from accelshard.run.reports import coverage
 from accelshard.run.reports.journal import TOGETHER
 from accelshard.run.settings import Settings
@@ -90,7 +91,8 @@ def run_all(
     total = _count(total, settings)
     _warn_of_shared_reports(command, environ)
     junit_xml = _report_file(junit_xml, environ)
-    with scratch.folder() as folder:
+    with scratch.folder() as folder, _one_sampler(settings) as samples:
+        settings = settings.replace(samples=samples)
         shards = [Shard(index, total, folder / str(index)) for index in range(total)]
         for shard in shards:
             shard.folder.mkdir()
@@ -118,6 +120,13 @@ def run_all(
         if view.failure:
             say(str(view.failure))
         return status or (0 if is_written and not view.failure else FAILED)
+
+
+def _one_sampler(settings: Settings) -> AbstractContextManager[str]:
+    need = settings.need()
+    if not (need.count and settings.measures(need)):
+        return nullcontext("")
+    return measuring([d for d in Pool(settings.pool).devices() if d.usable], settings)
 
 
 def _report_file(junit_xml: Path | None, environ: dict[str, str]) -> Path | None:

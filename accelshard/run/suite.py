@@ -11,7 +11,7 @@ from accelshard.estimates.outcome import Outcome
 from accelshard.needs.need import Need
 from accelshard.run import launch, scratch
 from accelshard.run.environment import PYTEST_VARIABLE, for_shard, lease_variables
-from accelshard.run.order import ORDER_VARIABLE, Order
+from accelshard.run.order import ORDER_VARIABLE, Lesson, Order
 from accelshard.run.plugin_offer import LOAD_PLUGIN, plugin_variables
 from accelshard.run.settings import Settings
 from accelshard.run.supervise import Supervisor
@@ -56,11 +56,7 @@ def run_suite(
             )
         return status
     if tally.outcomes:
-        outcomes = [
-            Outcome(test=case, arch=arch, seconds=seconds, status=its_status)
-            for case, arch, seconds, its_status in tally.outcomes
-        ]
-        store.learn(estimates, outcomes)
+        store.learn(estimates, [Outcome(**Lesson(*each)._asdict()) for each in tally.outcomes])
     if tally.left_out:
         say(
             f"{counted(tally.selected, 'case')}: {tally.left_out} skipped for lack of hardware; "

@@ -78,6 +78,11 @@ class Supervisor:
         status = _TIMED_OUT if limit.is_exceeded else ended[self._test]
         return status, _end_leaks(self._relay, lease, self._spared)
 
+    def close(self) -> bool:
+        """For a process that will start another test. Gives whether it was asked to end."""
+        self._relay.close()
+        return bool(self._relay.stopped_by)
+
 
 def _end_leaks(relay: Relay, lease: HeldLease | None, spared: frozenset[int]) -> int:
     leaks: dict[int, str] = {}

@@ -42,25 +42,37 @@ def run_test(
 
         planned = PlannedTest(settings)
         settings, environ = planned.settings, environ | planned.variables
-    rules, need = settings.rules, settings.need()
     program = launch.find_program(command[0], environ)
-    by_value = {RULES_VARIABLE: encode_rules(rules)} if rules.path and rules.exclusions else {}
+    status = _attempt(program, command, settings, environ, admit, planned)
+    if planned and planned.must_retry:
+        environ |= planned.prepare_retry(environ)
+        status = _attempt(program, command, settings, environ, admit, planned)
+    return status
+
+
+def _attempt(
+    program: str,
+    command: list[str],
+    settings: Settings,
+    environ: dict[str, str],
+    admit: Callable[[], None],
+    planned: PlannedTest | None,
+) -> int:
+    need = settings.need()
     lease = take_lease(need, label_for(command, settings), settings, planned)
     admit()
-    environ = rules.masks | environ
-    environ |= lease_variables(need, lease, settings, environ)
-    offered = _offer_exclusions(settings, lease, command, environ)
-    environ |= by_value | (offered or {})
-    environ |= plugin_offer.plugin_variables(command, environ, excluding=offered is not None)
-    if receipt := plugin_offer.ask_for_receipt(command, environ, excluding=offered is not None):
-        environ[plugin_offer.RECEIPT_VARIABLE] = receipt
+    environ, receipt = _environment(need, lease, command, settings, environ)
     command = plugin_offer.with_plugin(command, environ)
-    shard = None
+    shard = watch = None
     if settings.owns_shard:
         from accelshard.run.bazel_shard import BazelShard
 
         shard = BazelShard(settings)
         environ |= shard.variables
+    if lease and settings.measures(need):
+        from accelshard.run.watch import Watch
+
+        watch = Watch(lease, need, settings, environ)
     # Bazel 7 names this file but never looks for it. One that is there already is an outer test's.
     flag = settings.premature_exit_file
     is_watched = flag and not os.path.exists(flag)
@@ -69,17 +81,40 @@ def run_test(
     if not supervisor.fork():
         launch.become(program, command, environ, lease.own.fd if lease else None)
     status, leaks = supervisor.wait(lease, limit)
+    out_of_memory = planned.ran_out_of_memory(status) if planned else None
     if receipt:
         plugin_offer.check_receipt(receipt)
     has_lost_cases = shard and shard.finish(status)
     if status == 0 and (has_lost_cases or (is_watched and os.path.exists(flag))):
         say("the test exited with 0 before its cases had run; look for a call to exit in the last")
         status = 1
+    verdict = watch.finish(status, out_of_memory) if watch else None
+    status = verdict.status if verdict else status
     if lease:
-        lease.release(status, leaks)
-    if planned and limit:
-        planned.finish(lease, status, limit.is_exceeded)
+        lease.release(status, leaks, verdict.peak if verdict else 0)
+    if planned:
+        planned.finish(lease, status, verdict, was_cancelled=supervisor.close())
     return status
+
+
+def _environment(
+    need: Need,
+    lease: HeldLease | None,
+    command: list[str],
+    settings: Settings,
+    environ: dict[str, str],
+) -> tuple[dict[str, str], str]:
+    """With the file that pytest's plugin should remove, or ""."""
+    rules = settings.rules
+    by_value = {RULES_VARIABLE: encode_rules(rules)} if rules.path and rules.exclusions else {}
+    environ = rules.masks | environ
+    environ |= lease_variables(need, lease, settings, environ)
+    offered = _offer_exclusions(settings, lease, command, environ)
+    environ |= by_value | (offered or {})
+    environ |= plugin_offer.plugin_variables(command, environ, excluding=offered is not None)
+    if receipt := plugin_offer.ask_for_receipt(command, environ, excluding=offered is not None):
+        environ[plugin_offer.RECEIPT_VARIABLE] = receipt
+    return environ, receipt
 
 
 def runs_on_cpu(need: Need, devices: list[Device]) -> bool:

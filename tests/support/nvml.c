@@ -2,12 +2,15 @@
    more than the slot for a MIG instance. `no_QUERY=CODE` makes a query fail. */
 #include "description.h"
 
+#include <dirent.h>
+#include <fcntl.h>
+
 #define GPU (handle & 255)
 #define MIG (handle >> 8)
 #define QUERY(name)                                                \
   if (number(GPU, "no_" name)) return number(GPU, "no_" name);     \
   if (number(GPU, "failing")) return number(GPU, "failing")
-enum { NOT_SUPPORTED = 3, NOT_FOUND = 6 };
+enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
 
 int nvmlInitWithFlags(unsigned flags) {
   load("nvml.txt");
@@ -102,4 +105,60 @@ int nvmlDeviceGetMigDeviceHandleByIndex(intptr_t handle, unsigned slot, intptr_t
 
 int nvmlDeviceGetGpuInstanceId(intptr_t handle, unsigned *id) {
   return *id = number(GPU, "one_gpu_instance") ? 1 : MIG, 0;
+}
+
+int nvmlSystemGetDriverVersion(char *version, unsigned size) {
+  return find(0, "version") ? text(0, "version", version) : (void)strcpy(version, "580.1.2"), 0;
+}
+
+/* What a process holds is the bytes that it has locked in the GPU's file: see vram.py. As from a
+   real driver, its pid is then the one in the caller's namespace, and an unseen one is left out. */
+struct process { unsigned pid; unsigned long long used; unsigned gpu_instance, compute_instance; };
+struct listing { struct process processes[256]; unsigned count; };
+
+static void list_locks(int file, off_t start, off_t end, struct listing *listing) {
+  struct flock lock = {.l_type = F_WRLCK, .l_start = start, .l_len = end - start};
+  if (start >= end || fcntl(file, F_GETLK, &lock) || lock.l_type == F_UNLCK) return;
+  if (lock.l_pid > 0)
+    listing->processes[listing->count++] = (struct process){lock.l_pid, lock.l_len << 20};
+  list_locks(file, start, lock.l_start, listing);
+  list_locks(file, lock.l_start + lock.l_len, end, listing);
+}
+
+static unsigned last_thread(unsigned pid) {
+  char path[64];
+  sprintf(path, "/proc/%u/task", pid);
+  DIR *tasks = opendir(path);
+  for (struct dirent *task; tasks && (task = readdir(tasks));) pid = atoi(task->d_name) ?: pid;
+  return tasks ? closedir(tasks), pid : pid;
+}
+
+static int exists(const char *name) {
+  FILE *file = open_beside(name, "r");
+  return file && !fclose(file);
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t handle, unsigned *count, struct process *out) {
+  QUERY("processes");
+  if (number(0, "fragile")) {
+    if (exists("memory/crash")) abort();
+    while (exists("memory/hang")) pause();
+  }
+  static FILE *files[256][8];
+  char name[32];
+  sprintf(name, "memory/%d", (int)(GPU - 1 + 100 * MIG));
+  FILE *file = files[GPU][MIG] = files[GPU][MIG] ?: open_beside(name, "r");
+  FILE *looks = out || !file ? NULL : open_beside("memory/looks", "a");
+  if (looks) fputc('.', looks), fclose(looks);
+  struct listing listing = {.count = 0};
+  if (file) list_locks(fileno(file), 0, INT64_MAX, &listing);
+  unsigned room = *count;
+  if ((*count = listing.count) > room) return INSUFFICIENT_SIZE;
+  for (unsigned n = 0; n < listing.count; n++) {
+    out[n] = listing.processes[n];
+    if (number(0, "names_threads")) out[n].pid = last_thread(out[n].pid);
+    out[n].pid += number(0, "pid_offset");
+    if (find(0, "every_figure")) out[n].used = number(0, "every_figure");
+  }
+  return 0;
 }

@@ -17,7 +17,7 @@ def compile_libraries(folder):
     symbols = set(re.findall(r"_libraries\['libamd_smi.so'\]\.(\w+)", wrapper.read_text()))
     stubs = folder / "stubs.c"
     stubs.write_text("".join(f"__attribute__((weak)) int {s}() {{ return 2; }}\n" for s in symbols))
-    for name, extra in (("nvml", []), ("amdsmi", [stubs]), ("no_locks", [])):
+    for name, extra in (("nvml", []), ("amdsmi", [stubs]), ("no_locks", []), ("drm", [])):
         output = folder / f"{name}.so"
         subprocess.run(
             ["cc", "-shared", "-fPIC", HERE / f"{name}.c", *extra, "-o", output, "-ldl"], check=True

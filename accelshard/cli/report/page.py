@@ -7,6 +7,7 @@ from html import escape
 from accelshard.cli.display import duration
 from accelshard.cli.report.tables import Table, headline, tables
 from accelshard.errors import outcome, printable
+from accelshard.memory.advice import size
 from accelshard.needs.need import WHOLE
 from accelshard.pool.history import Run
 from accelshard.pool.usage import Summary, Use
@@ -100,6 +101,8 @@ def _track(use: Use, runs: list[Run], start: float, span: float) -> str:
         kind = "failed" if run.status else "several" if len(run.shares) > 1 else "passed"
         ran = duration(run.ended - run.started)
         detail = f"{run.label}: {outcome(run.status)}, ran {ran}, waited {duration(run.waited)}"
+        if run.peak:
+            detail += f", peak {size(run.peak)}"
         caption = _text(run.label.rpartition(":")[2]) if tall >= 14 else ""
         bars.append(
             f'<div class="run {kind}" title="{_text(detail)}" style="top:{top:.1f}px;'

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from accelshard.cli.display import duration
 from accelshard.errors import counted, outcome
+from accelshard.memory.advice import size
 from accelshard.pool.history import Run
 from accelshard.pool.usage import Summary, Use
 
@@ -31,10 +32,11 @@ def tables(summary: Summary) -> Iterator[Table]:
     for title, runs in (
         ("Slowest", summary.slowest),
         ("Longest waits", summary.longest_waiting),
+        ("Most memory", summary.largest),
         ("Leaked processes", summary.leaking),
     ):
         if runs:
-            headings = ("Test", "Ran", "Waited", "Devices", "Leaks", "Result")
+            headings = ("Test", "Ran", "Waited", "Devices", "Peak", "Leaks", "Result")
             yield title, headings, [_run_row(run) for run in runs]
 
 
@@ -45,4 +47,5 @@ def _device_row(use: Use, span: float) -> Row:
 
 def _run_row(run: Run) -> Row:
     ran, waited = duration(run.ended - run.started), duration(run.waited)
-    return run.label, ran, waited, len(run.shares), run.leaks, outcome(run.status)
+    peak = size(run.peak) if run.peak else "unknown"
+    return run.label, ran, waited, len(run.shares), peak, run.leaks, outcome(run.status)

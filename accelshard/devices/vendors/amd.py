@@ -6,7 +6,7 @@ import errno
 import os
 
 from accelshard.devices import sysfs
-from accelshard.devices.device import NO_INDEX, Device
+from accelshard.devices.device import NO_INDEX, Device, DrmPlace
 from accelshard.errors import Error
 
 TYPE_CHECKING = False
@@ -24,6 +24,7 @@ MODELS = {
     "mi355x": ("AMD Instinct MI355X", "gfx950", 294896),
 }
 
+_NODES = "/sys/class/kfd/kfd/topology/nodes"
 _PCI_VENDOR = 0x1002
 _PCI_ACCELERATOR_CLASS = 0x12
 _DEVICE_HEAPS = (1, 2)
@@ -45,26 +46,40 @@ def _properties(directory: str) -> dict[str, int]:
     return parse_properties(sysfs.read(f"{directory}/properties"))
 
 
+def _topology(sysroot: str) -> list[tuple[Device, dict[str, int]]]:
+    """Each GPU or partition, with its node's properties."""
+    found: list[tuple[Device, dict[str, int]]] = []
+    for path in sysfs.numbered(sysroot + _NODES):
+        # A node that the device cgroup denies cannot be read, and ROCr skips it too.
+        if (node := _properties(path)).get("simd_count"):
+            device = _describe(path, node, sysroot)
+            if any(device.id == other.id for other, _ in found):
+                device = device.replace(id=f"{device.id}@{_address(node)}")
+            found.append((device, node))
+    return found
+
+
+def drm_places(sysroot: str) -> dict[str, DrmPlace]:
+    return {
+        device.id: DrmPlace(address=_gpus_address(node), node=_render_node(node), regions=("vram",))
+        for device, node in _topology(sysroot)
+    }
+
+
 def discover(sysroot: str) -> list[Device]:
-    # A node that the device cgroup denies cannot be read, and ROCr skips it too.
-    paths = sysfs.numbered(f"{sysroot}/sys/class/kfd/kfd/topology/nodes")
-    nodes = {path: node for path in paths if (node := _properties(path)).get("simd_count")}
-    if not paths:
+    if not sysfs.numbered(sysroot + _NODES):
         _refuse_driverless_cards(sysroot)
-    if not nodes:
+    if not (topology := _topology(sysroot)):
         return []
     # Under a sysroot, the /dev/kfd that ROCr opens is not the one that we see.
     lacks_kfd = not (_can_open(f"{sysroot}/dev/kfd") or sysroot)
     devices: list[Device] = []
     reports = None
-    for path, node in nodes.items():
-        device = _describe(path, node, sysroot)
-        if any(device.id == other.id for other in devices):
-            device = device.replace(id=f"{device.id}@{_address(node)}")
-        render_node = f"/dev/dri/renderD{node.get('drm_render_minor', 0)}"
+    for device, node in topology:
+        render_node = f"/dev/dri/{_render_node(node)}"
         if _can_open(sysroot + render_node):
             reports = _ask_amdsmi() if reports is None else reports
-            report = reports.get(_address(node)) or reports.get(_address(node)[:-1] + "0", {})
+            report = reports.get(_address(node)) or reports.get(_gpus_address(node), {})
             device = _joined(device, report)
             if lacks_kfd:
                 device = device.with_fault("/dev/kfd is missing (Docker: --device /dev/kfd)")
@@ -98,12 +113,21 @@ def _address(node: dict[str, int]) -> str:
     return f"{node.get('domain', 0):04x}:{bus:02x}:{slot:02x}.{function}"
 
 
+def _gpus_address(node: dict[str, int]) -> str:
+    """A partition has its number in place of the PCI function."""
+    return _address(node)[:-1] + "0"
+
+
+def _render_node(node: dict[str, int]) -> str:
+    return f"renderD{node.get('drm_render_minor', 0)}"
+
+
 def _describe(path: str, node: dict[str, int], sysroot: str) -> Device:
     uuid = f"GPU-{node['unique_id']:016x}" if node.get("unique_id") else ""
     partition = node.get("location_id", 0) & 7  # partitions share their GPU's UUID
     target = node.get("gfx_target_version", 0)
     arch = f"gfx{target // 10000}{target // 100 % 100:x}{target % 100:x}" if target else ""
-    drm = f"{sysroot}/sys/class/drm/renderD{node.get('drm_render_minor', 0)}/device"
+    drm = f"{sysroot}/sys/class/drm/{_render_node(node)}/device"
     banks = [_properties(bank) for bank in sysfs.numbered(f"{path}/mem_banks")]
     own_banks = [bank for bank in banks if bank.get("heap_type") in _DEVICE_HEAPS]
     vram = sysfs.read_number(f"{drm}/mem_info_vram_total")

@@ -4,7 +4,7 @@ import errno
 import os
 
 from accelshard.devices import sysfs
-from accelshard.devices.device import NO_INDEX, Device
+from accelshard.devices.device import NO_INDEX, Device, DrmPlace
 from accelshard.errors import Error
 
 MASK_VARIABLES = ("ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY", "ZE_ENABLE_PCI_ID_DEVICE_ORDER")
@@ -21,21 +21,41 @@ def simulate(device: Device, serial: str) -> Device:
     return device.replace(id=f"intel-{serial}", alias=f"{device.index}.0")
 
 
-def discover(sysroot: str) -> list[Device]:
-    cards = {
+def _cards(sysroot: str) -> dict[str, str]:
+    """Their paths, by PCI address."""
+    return {
         sysfs.link_name(f"{path}/device") or os.path.basename(path): path
         for path in sysfs.numbered(f"{sysroot}/sys/class/drm", "card")
         if sysfs.read_number(f"{path}/device/vendor") == _PCI_VENDOR
         and sysfs.link_name(f"{path}/device/driver") in ("i915", "xe")
     }
+
+
+def _render_node(card: str) -> str:
+    nodes = sysfs.numbered(f"{card}/device/drm", "renderD")
+    return os.path.basename(nodes[0]) if nodes else ""
+
+
+def drm_places(sysroot: str) -> dict[str, DrmPlace]:
+    """xe calls a tile's memory vram, and i915 calls it local."""
+    return {
+        tile.id: DrmPlace(
+            address=address, node=_render_node(card), regions=(f"vram{number}", f"local{number}")
+        )
+        for address, card in _cards(sysroot).items()
+        for number, tile in enumerate(_tiles(address, card))
+    }
+
+
+def discover(sysroot: str) -> list[Device]:
+    cards = _cards(sysroot)
     devices: list[Device] = []
     opened_cards = opened_tiles = 0
     for address in sorted(cards, key=lambda address: (address == _INTEGRATED_ADDRESS, address)):
-        nodes = sysfs.numbered(f"{cards[address]}/device/drm", "renderD")
-        node = f"/dev/dri/{os.path.basename(nodes[0])}" if nodes else ""
+        node = _render_node(cards[address])
         tiles = _tiles(address, cards[address])
-        if node and (refusal := sysfs.refusal(sysroot + node)):
-            reason = f"{node} is not available to this process"
+        if node and (refusal := sysfs.refusal(f"{sysroot}/dev/dri/{node}")):
+            reason = f"/dev/dri/{node} is not available to this process"
             denied = refusal == errno.EACCES and address != _INTEGRATED_ADDRESS
             devices += [tile.replace(reason=reason, faulty=denied) for tile in tiles]
             continue

@@ -63,12 +63,20 @@ def discover(sysroot: str) -> list[Device]:
     return devices
 
 
+def handles(nvml: Any) -> dict[str, Any]:
+    """Of the GPUs and their MIG instances, by the ids that `discover` gives them."""
+    found = {}
+    for gpu in (_Gpu(nvml, position) for position in range(nvml.nvmlDeviceGetCount())):
+        found[gpu.id] = gpu.handle
+        found |= {gpu.ask("UUID", of=handle): handle for handle in gpu.instance_handles()}
+    return found
+
+
 class _Gpu:
     """One physical GPU. Any query may be unsupported, or find that the GPU is gone."""
 
     def __init__(self, nvml: Any, position: int) -> None:
         self.nvml = nvml
-        self.position = position
         self.fault = ""
         self.forbidden = False
         self.handle = None
@@ -80,6 +88,8 @@ class _Gpu:
         self.uuid = self.ask("UUID") or ""
         pci = self.ask("PciInfo")
         self.address = (pci.domain, pci.bus, pci.device) if pci else ()
+        address = "{:04x}:{:02x}:{:02x}".format(*self.address) if self.address else ""
+        self.id = self.uuid or f"nvidia-{address or position}"
 
     def ask(self, query: str, *arguments: object, of: object = None) -> Any:
         nvml = self.nvml
@@ -96,9 +106,8 @@ class _Gpu:
         capability = self.ask("CudaComputeCapability")
         memory = self._memory(self.handle)
         mode = self.ask("ComputeMode")
-        address = "{:04x}:{:02x}:{:02x}".format(*self.address) if self.address else ""
         gpu = Device(
-            id=self.uuid or f"nvidia-{address or self.position}",
+            id=self.id,
             vendor="nvidia",
             index=index,
             alias=self.uuid,
@@ -143,9 +152,12 @@ class _Gpu:
                 return "it needs a reset"
         return self.fault
 
-    def _instances(self, gpu: Device) -> list[Device]:
+    def instance_handles(self) -> list[Any]:
         slots = range(self.ask("MaxMigDeviceCount") or 0)
-        handles = list(filter(None, (self.ask("MigDeviceHandleByIndex", slot) for slot in slots)))
+        return list(filter(None, (self.ask("MigDeviceHandleByIndex", slot) for slot in slots)))
+
+    def _instances(self, gpu: Device) -> list[Device]:
+        handles = self.instance_handles()
         owners = [self.ask("GpuInstanceId", of=handle) for handle in handles]
         instances = []
         for handle, owner in zip(handles, owners, strict=True):

@@ -5,6 +5,7 @@
 3. `staffing` asks the pool for leases, in the scheduler's order, and retires who is in the way.
 4. A crew's `piles` say which case each of its workers runs next.
 5. `outcomes` and `departures` enter what workers report, and how they end, against the roll.
+6. Workers mark their cases' `spans`, which give `footprints`. `attempts` acts on those.
 
 `takeover` hands pytest's main loop to the `controller`, which ends when the roll is accounted for.
 Only `nodes` knows how xdist and execnet start a process.

@@ -25,6 +25,7 @@ from accelshard.run.order import Order
 from accelshard.run.settings import Settings
 
 _XDISTS_VARIABLE = "PYTEST_XDIST_AUTO_NUM_WORKERS"
+_ASKS_A_SECOND = 40  # of the sampler, by all workers together
 _TOOLS_PREFIXES = ("PYTEST_", "ACCELSHARD_", "COV_", "COVERAGE_")
 
 
@@ -69,7 +70,9 @@ class Brief:
         self.runner, _ = session.begin(config)
         self.cap = _cap(config, settings)
         self.crews = Crews(pool, self.cap.number, config.option.accelshard_shard_by)
-        self.questions = questions_for(config, settings)
+        self.questions = questions_for(config, settings)._replace(
+            may_retry=settings.retry_oom, seconds_an_ask=self.cap.number / _ASKS_A_SECOND
+        )
         self.label = wrapper.label_for(["pytest"], settings)
         self._config = config
         self._own = InheritedLease.of(before_conftests) or InheritedLease()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -14,15 +15,19 @@ from accelshard.estimates.store import Estimates
 from accelshard.pool.jobs import cores
 from accelshard.pool.pool import HeldLease
 from accelshard.pytest_plugin import QUESTIONS
+from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite import survey
+from accelshard.pytest_plugin.suite.attempts import Attempts
 from accelshard.pytest_plugin.suite.brief import Brief
 from accelshard.pytest_plugin.suite.crews import Cause, Crew, Refusal, Worker
 from accelshard.pytest_plugin.suite.departures import Departures
+from accelshard.pytest_plugin.suite.footprints import Footprints
 from accelshard.pytest_plugin.suite.nodes import Event, Node, Nodes
 from accelshard.pytest_plugin.suite.outcomes import Outcomes
 from accelshard.pytest_plugin.suite.reports import Reports
 from accelshard.pytest_plugin.suite.roll import Roll
 from accelshard.pytest_plugin.suite.staffing import Staffing
+from accelshard.run.environment import rival_of_torch_cap
 from accelshard.run.order import Tally
 from accelshard.run.split import Case
 
@@ -33,7 +38,10 @@ class Controller:
     def __init__(self, config: pytest.Config, brief: Brief) -> None:
         self._config, self._brief, self._crews = config, brief, brief.crews
         self._nodes = Nodes(config, Path(brief.order.folder))
-        config.pluginmanager.register(self._nodes)
+        self._footprints = Footprints(brief)
+        self._attempts = Attempts(brief, self._footprints)
+        for plugin in (self._nodes, self._footprints, self._attempts):
+            config.pluginmanager.register(plugin)
         self._reports = Reports(config)
         self._staffing = Staffing(brief.pool, brief.crews, brief.cap.number, self)
         self._workers: dict[Node, Worker] = {}
@@ -47,11 +55,9 @@ class Controller:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._session = session
         brief = self._brief
-        try:
+        with reported():
             self._roll = Roll(self._config, brief.settings, brief.runner, self._crews, self._refuse)
-        except Error as error:
-            raise pytest.UsageError(f"accelshard: {error}") from None
-        self._outcomes = Outcomes(self._config, self._roll, self._reports)
+        self._outcomes = Outcomes(self._config, self._roll, self._reports, self._attempts)
         self._departures = Departures(session, self._roll, self._outcomes, self._reports)
         try:
             if names := brief.variables_set_here():
@@ -59,6 +65,8 @@ class Controller:
                     f"workers inherit {', '.join(names)} from pytest's main process, which sees no "
                     "device; set what depends on the devices only in workers"
                 )
+            if brief.settings.strict_memory and (warning := rival_of_torch_cap(dict(os.environ))):
+                self._reports.warn(warning)
             self._review()
             self._roll.estimates = Estimates.load(Path(brief.order.estimates))
             while self._workers or (not self._stop and any(map(self._wanted, self._crews.all))):
@@ -66,6 +74,7 @@ class Controller:
         finally:
             self._staffing.leave_queues()
             self._see_workers_out()
+            self._footprints.close()
         self._close()
         return True
 
@@ -130,12 +139,13 @@ class Controller:
         return f"{self._brief.label} {self._nodes.next_name}"
 
     def hire(self, crew: Crew, lease: HeldLease | None) -> None:
-        if lease and len(lease.devices) == len(crew.candidates):
+        if lease and len(lease.devices) == len(crew.base.candidates):
             lease.rotate(crew.hired)
         first = self._roll.first
         questions = self._brief.questions._replace(
             file=str(self._survey_file(self._nodes.next_name)),
             ignores_last_failed=bool(first and not first.is_retry),
+            samples=self._footprints.start_sampler() if lease else "",
         )
         charge = self._brief.charge(crew.need, lease)
         node = self._nodes.start(charge, {QUESTIONS: tuple(questions)})
@@ -175,7 +185,7 @@ class Controller:
                 worker.is_in_case = True
                 hook.pytest_runtest_logstart(**details)
             case "logfinish":
-                hook.pytest_runtest_logfinish(**details)
+                self._outcomes.finish(worker, details)
             case "runtest_protocol_complete":
                 worker.is_in_case = False
                 self._outcomes.completion(worker, details["duration"])
@@ -185,6 +195,8 @@ class Controller:
             case "warning_recorded":
                 hook.pytest_warning_recorded.call_historic(kwargs=details)
             case "started":
+                if worker.lease:
+                    worker.lease.assign(node.keepers_pid)
                 node.set_up()
             case "workerready":
                 node.introduce(details["workerinfo"])
@@ -205,6 +217,7 @@ class Controller:
                 node.close()
             case "gone":
                 del self._workers[node]
+                worker.peak = self._footprints.of_worker(worker.lease) if worker.lease else 0
                 self._departures.gone(worker, details["status"], is_stopping=bool(self._stop))
                 self._review_due = 0
 

@@ -11,14 +11,19 @@ from typing import TYPE_CHECKING, NamedTuple
 from accelshard.devices.device import Device
 from accelshard.errors import Error, counted
 from accelshard.needs.need import ALL, WHOLE, Need
-from accelshard.pool.placement import Ticket, left_out, place, ticket_for
+from accelshard.pool.placement import Ticket, check_fits, left_out, place, raised
 from accelshard.pool.pool import HeldLease, Pool
+from accelshard.pool.reserve import EVERYTHING, reserve_for
 from accelshard.pool.schedule import precedence
 from accelshard.pytest_plugin.suite.piles import Card, Hand, Piles
 from accelshard.run.wrapper import runs_on_cpu
 
 if TYPE_CHECKING:  # it imports xdist, which --collect-only does without
     from accelshard.pytest_plugin.suite.nodes import Node
+
+# Each size takes workers of its own, so what cases are expected to need is rounded up to few.
+_PARTS, _SIZES_IN_PARTS = 48, (2, 3, 4, 6, 8, 12, 16, 24, 36)
+_LAST = (1, 0.0, 0)  # as a precedence
 
 
 class Cause(Enum):
@@ -39,6 +44,9 @@ class Crew:
         self, need: Need, ticket: Ticket | None, devices: list[Device], cap: int, unit: str
     ) -> None:
         self.need, self.ticket = need, ticket
+        self.base = self  # the crew for its need, of which it may be a part with a larger share
+        self.reserve = 0
+        self.is_for_retries = False
         self.candidates = ticket.candidates(devices) if ticket else []
         self.count = ticket.count if ticket else 0
         self.share = max(ticket.acceptable.values()) if ticket else 0
@@ -83,7 +91,7 @@ class Crew:
 
     def _kind(self) -> str:
         is_choosy = self.need.vendor or self.need.min_capability
-        archs = dict.fromkeys(device.arch or device.vendor for device in self.candidates)
+        archs = dict.fromkeys(device.kind for device in self.candidates)
         return f"{' or '.join(archs)} device" if is_choosy else "device"
 
 
@@ -94,6 +102,7 @@ class Worker:
         self.is_leaving = False
         self.is_in_case = False
         self.has_failed = False
+        self.peak = 0  # bytes, once it has gone
         self.error = ""  # why xdist lost it
         self.hired_at = time.monotonic()
         self._places: dict[str, int] = {}
@@ -107,18 +116,26 @@ class Worker:
         return self.lease.own.entry.shares if self.lease else {}
 
     def has_enough_for(self, other: Crew) -> bool:
-        wanted = other.ticket.acceptable if other.ticket else self.shares
-        has_each = all(wanted.get(device, WHOLE + 1) <= its for device, its in self.shares.items())
+        """By its need, whatever an estimate has added."""
+        needed = self.crew.base.ticket.acceptable if self.crew.base.ticket else {}
+        own = {device: needed.get(device, share) for device, share in self.shares.items()}
+        wanted = other.ticket.acceptable if other.ticket else own
+        has_each = all(wanted.get(device, WHOLE + 1) <= its for device, its in own.items())
         return has_each and self.crew.count >= other.count
 
     def seat(self, places: dict[str, int]) -> None:
         self.hand, self._places = self.crew.piles.seat(), places
 
     def feed(self) -> None:
-        if self.hand and not self.is_leaving:
-            self._send(self.crew.piles.deal(self.hand, self.crew.coming, time.monotonic()))
-            if self.crew.piles.is_spent(self.hand):
-                self.retire()
+        if not self.hand or self.is_leaving:
+            return
+        piles = self.crew.piles
+        if self.crew.is_for_retries:  # in a fresh worker, so that nothing cached is in the way
+            self._send(piles.deal_one_pile(self.hand))
+        else:
+            self._send(piles.deal(self.hand, self.crew.coming, time.monotonic()))
+        if self.crew.is_for_retries or piles.is_spent(self.hand):
+            self.retire()
 
     def retire(self) -> None:
         if not self.is_leaving:
@@ -131,7 +148,7 @@ class Worker:
         self.crew.workers.remove(self)
         self.node.close()
         if self.lease:
-            self.lease.release(int(has_failed), self.node.leaks)
+            self.lease.release(int(has_failed), self.node.leaks, self.peak)
 
     def _send(self, cards: list[Card]) -> None:
         if cards:
@@ -140,7 +157,7 @@ class Worker:
 
 class Crews:
     def __init__(self, pool: Pool, cap: int, unit: str) -> None:
-        self._pool, self._cap, self._unit = pool, cap, unit
+        self._pool, self._cap, self.unit = pool, cap, unit
         self._by_kind: dict[object, Crew] = {}
         self._verdicts: dict[tuple[Need, int], Crew | Refusal] = {}
 
@@ -161,6 +178,29 @@ class Crews:
         if (need, least) not in self._verdicts:
             self._verdicts[need, least] = self._judge(need, least)
         return self._verdicts[need, least]
+
+    def for_peak(self, base: Crew, peak: int) -> Crew:
+        """The part of a crew that serves cases which are expected to reach `peak` bytes."""
+        if not (reserve := reserve_for(peak, base.need, base.candidates)):
+            return base
+        largest = max(device.memory_bytes for device in base.candidates)
+        sizes = (largest * parts // _PARTS for parts in _SIZES_IN_PARTS)
+        rounded = next((size for size in sizes if size >= reserve), largest or EVERYTHING)
+        return self._part_of(base, rounded, is_for_retries=False)
+
+    def for_retries(self, base: Crew) -> Crew:
+        crew = self._part_of(base, EVERYTHING, is_for_retries=True)
+        crew.precedence = _LAST  # so that no worker is retired for it
+        return crew
+
+    def _part_of(self, base: Crew, reserve: int, is_for_retries: bool) -> Crew:
+        if (kind := (base, reserve, is_for_retries)) not in self._by_kind:
+            assert base.ticket
+            ticket = raised(base.ticket, self.devices, reserve, {})
+            crew = Crew(base.need, ticket, self.devices, self._cap, self.unit)
+            crew.base, crew.reserve, crew.is_for_retries = base, reserve, is_for_retries
+            self._by_kind[kind] = crew
+        return self._by_kind[kind]
 
     def _judge(self, need: Need, least: int) -> Crew | Refusal:
         if need.count == 0 or runs_on_cpu(need, self.devices):
@@ -194,7 +234,7 @@ class Crews:
         )
         if kind not in self._by_kind:
             devices = self.devices if ticket else []
-            self._by_kind[kind] = Crew(need, ticket, devices, self._cap, self._unit)
+            self._by_kind[kind] = Crew(need, ticket, devices, self._cap, self.unit)
         return self._by_kind[kind]
 
 
@@ -210,7 +250,7 @@ def _seats(ticket: Ticket, devices: list[Device], cap: int) -> int:
 
 def _fits(need: Need, devices: list[Device]) -> bool:
     try:
-        ticket_for(need, devices)
+        check_fits(need, devices)
     except Error:
         return False
     return True

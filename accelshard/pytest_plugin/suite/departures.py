@@ -51,6 +51,7 @@ class Departures:
         if node.xdists and not has_finished:
             self._hook.pytest_testnodedown(node=node.xdists, error=how)
         self._outcomes.collection(worker, None)
+        self._outcomes.let_through(worker)
 
         has_crashed = worker.is_in_case or not has_finished
         has_run = bool(hand and hand.has_run)

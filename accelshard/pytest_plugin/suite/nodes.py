@@ -142,6 +142,10 @@ class Node:
                 os.kill(self._pid, signal.SIGKILL)
 
     @property
+    def keepers_pid(self) -> int:
+        return int(self._gateway._io.popen.pid)
+
+    @property
     def wants_a_core(self) -> bool:
         return not self._pid or ") R " in sysfs.read(f"/proc/{self._pid}/stat")
 

@@ -9,22 +9,27 @@ from typing import Any
 import pytest
 
 from accelshard.errors import counted
+from accelshard.estimates.outcome import arch_of
 from accelshard.pytest_plugin.bonds import AWAITED
+from accelshard.pytest_plugin.suite.attempts import Attempts
 from accelshard.pytest_plugin.suite.crews import Cause, Refusal, Worker
 from accelshard.pytest_plugin.suite.reports import Reports
-from accelshard.pytest_plugin.suite.roll import Roll, arch_of
+from accelshard.pytest_plugin.suite.roll import Roll
 from accelshard.pytest_plugin.suite.survey import Survey, node_id_of
+from accelshard.run.order import Lesson
 
 _MOST_NAMED = 5
 _MOST_SECONDS = 10**6  # a case that freezes the clock may seem to take years
 
 
 class Outcomes:
-    def __init__(self, config: pytest.Config, roll: Roll, reports: Reports) -> None:
+    def __init__(
+        self, config: pytest.Config, roll: Roll, reports: Reports, attempts: Attempts
+    ) -> None:
         self.config = config  # pytest-rerunfailures reads it, as of one of xdist's schedulers
-        self.learned: list[tuple[str, str, float, int]] = []
-        self._roll, self._reports = roll, reports
-        self._statuses: dict[Worker, int] = {}  # of its running case, once that has a report
+        self.learned: list[Lesson] = []
+        self._roll, self._reports, self._attempts = roll, reports, attempts
+        self._running: dict[Worker, list[pytest.TestReport]] = {}  # the reports of its case
         self._collecting: dict[Worker, list[pytest.CollectReport]] = defaultdict(list)
         self._skipped_collectors: dict[str, pytest.CollectReport] = {}
         self._pairings: dict[tuple[str, str], str] = {}  # by function and its parameters
@@ -60,24 +65,49 @@ class Outcomes:
                 "one need, and declare the dependency in a `dependency` marker"
             )
         sent = worker.hand.sent if worker.hand else ()
-        if sent and report.nodeid == node_id_of(sent[0].case.name):
-            self._statuses[worker] = int(report.failed or self._statuses.get(worker, 0))
-        self.config.hook.pytest_runtest_logreport(report=report)
+        if is_its_case := sent and report.nodeid == node_id_of(sent[0].case.name):
+            self._running.setdefault(worker, []).append(report)
+        if not (is_its_case and self._attempts.holds_back):
+            self.config.hook.pytest_runtest_logreport(report=report)
+
+    def finish(self, worker: Worker, details: dict[str, Any]) -> None:
+        if not (worker in self._running and self._attempts.holds_back):
+            self.config.hook.pytest_runtest_logfinish(**details)
+
+    def let_through(self, worker: Worker) -> None:
+        """Whatever was held back of a case that did not come to its end."""
+        self._release(self._running.pop(worker, []))
+
+    def _release(self, reports: list[pytest.TestReport]) -> None:
+        if reports and self._attempts.holds_back:
+            hook, last = self.config.hook, reports[-1]
+            for report in reports:
+                hook.pytest_runtest_logreport(report=report)
+            hook.pytest_runtest_logfinish(nodeid=last.nodeid, location=last.location)
 
     def completion(self, worker: Worker, seconds: float) -> None:
         assert worker.hand
         seconds = seconds if 0 <= seconds < _MOST_SECONDS else 0
-        case = worker.crew.piles.finish(worker.hand, seconds, time.monotonic()).case
-        status = self._statuses.pop(worker, None)
-        if status is None:
+        card = worker.crew.piles.finish(worker.hand, seconds, time.monotonic())
+        case = card.case
+        if not (reports := self._running.pop(worker, None)):
             reason = "its worker gave no report of it; look for a hook that drops or swaps cases"
             self._roll.refuse(case, Refusal(Cause.ERROR, reason))
             return
-        self._roll.open.remove(case.name)
-        self.learned.append((node_id_of(case.name), arch_of(worker.devices), seconds, status))
-        if status:
-            worker.has_failed = True
-            self._roll.note_failure(case.name)
+        traits = self._roll.listed[case.name].traits
+        reports, least, most = self._attempts.judge(worker, card, traits, reports)
+        has_failed = not reports or any(report.failed for report in reports)
+        worker.has_failed |= has_failed
+        ran = node_id_of(case.name), arch_of(worker.devices), seconds, int(has_failed)
+        self.learned.append(Lesson(*ran, least, most, worker.crew.is_for_retries))
+        if reports:
+            self._conclude(case.name, reports)
+
+    def _conclude(self, name: str, reports: list[pytest.TestReport]) -> None:
+        self._release(reports)
+        self._roll.open.remove(name)
+        if any(report.failed for report in reports):
+            self._roll.note_failure(name)
 
     def compare_parameters(self, digests: dict[str, list[str]]) -> None:
         for function, (values, pairing) in digests.items():
@@ -116,6 +146,9 @@ class Outcomes:
         return len(self._with_needs.intersection(skipped))
 
     def close_cases(self, was_stopped: bool) -> None:
+        for name, first_attempt in self._attempts.put_off.items():
+            if name in self._roll.open:  # the run stopped before its retry
+                self._conclude(name, first_attempt)
         unrun = [each.case for name, each in self._roll.listed.items() if name in self._roll.open]
         if unrun and was_stopped:
             names = [node_id_of(case.name) for case in unrun[:_MOST_NAMED]]

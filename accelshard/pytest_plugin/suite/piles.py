@@ -63,6 +63,18 @@ class Piles:
             piles[numbers[card.case.name]].append(card)
         self.unclaimed.extend(filter(None, piles))
 
+    def add_apart(self, card: Card, joins_file: bool) -> None:
+        """For `deal_one_pile`."""
+        of_its_file = (pile for pile in self.unclaimed if pile[0].case.file == card.case.file)
+        if pile := next(of_its_file, None) if joins_file else None:
+            pile.append(card)
+        else:
+            self.unclaimed.append([card])
+
+    def deal_one_pile(self, hand: Hand) -> list[Card]:
+        hand.sent.extend(self.unclaimed.popleft() if self.unclaimed else ())
+        return list(hand.sent)
+
     def take_out(self, is_unwanted: Callable[[Card], bool]) -> list[Card]:
         piles: list[Iterable[Card]] = [*self.unclaimed, *(hand.pile for hand in self._hands)]
         taken = [card for pile in piles for card in pile if is_unwanted(card)]

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 import pytest
 
-from accelshard.devices.device import Device
-from accelshard.estimates.outcome import CPU
+from accelshard.estimates.outcome import CPU, arch_of
 from accelshard.estimates.store import Estimates
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.suite.crews import Cause, Crew, Crews, Refusal, Worker
@@ -37,10 +36,6 @@ class Listing(NamedTuple):
     traits: Traits
     verdict: Crew | Refusal
     finder: Worker
-
-
-def arch_of(devices: list[Device]) -> str:
-    return devices[0].arch or devices[0].vendor if devices else CPU
 
 
 class Roll:
@@ -169,7 +164,7 @@ class Roll:
     def _is_selected(self, listing: Listing) -> bool:
         if not self._is_due(listing.case):
             return False
-        return not self._shard or self._shard.owns(listing.case, listing.finder.crew)
+        return not self._shard or self._shard.owns(listing.case, listing.finder.crew.base)
 
     def _assign(self, listings: list[Listing]) -> list[tuple[Case, Refusal]]:
         refusals = []
@@ -179,10 +174,26 @@ class Roll:
                 by_crew[home].append(listing)
             else:
                 refusals.append((listing.case, home))
-        for crew, its_own in by_crew.items():
-            archs = {arch_of([device]) for device in crew.candidates} or {CPU}
-            crew.add([Card(it.case, it.place, self._estimate(it.case, archs)) for it in its_own])
+        for home, its_own in by_crew.items():
+            archs = {device.kind for device in home.candidates} or {CPU}
+            cards = [Card(it.case, it.place, self._estimate(it.case, archs)) for it in its_own]
+            for crew, its_cards in self._by_peak(home, cards, archs).items():
+                crew.add(its_cards)
         return refusals
+
+    def _by_peak(self, home: Crew, cards: list[Card], archs: set[str]) -> dict[Crew, list[Card]]:
+        """Cases that stay together get what the largest of them is expected to need."""
+        by_name = {card.case.name: card for card in cards}
+        peaks = {n: self.estimates.peaks(node_id_of(n), archs).get("", 0) for n in by_name}
+        if self._crews.for_peak(home, max(peaks.values())) is home:
+            return {home: cards}
+        parted: dict[Crew, list[Card]] = defaultdict(list)
+        for block in blocks_of([card.case for card in cards], self._crews.unit):
+            names = [case.name for case in block]
+            crew = self._crews.for_peak(home, max(peaks[name] for name in names))
+            has_them = crew.common is None or crew.common.issuperset(names)
+            parted[crew if has_them else home] += [by_name[name] for name in names]
+        return parted
 
     def _estimate(self, case: Case, archs: set[str]) -> float | None:
         node_id = node_id_of(case.name)
@@ -196,7 +207,7 @@ class Roll:
             if isinstance(crew, Crew) and (crew.common is None or listing.case.name in crew.common):
                 return crew
         # Such as test_it[cpu], which a worker with no device has in place of test_it[cuda].
-        is_stand_in = finder.crew is not self.scouts and not finder.has_enough_for(own)
+        is_stand_in = finder.crew.base is not self.scouts and not finder.has_enough_for(own)
         if is_stand_in or listing.traits.is_placeholder:
             reason = f"it exists on {finder.crew.describe()}, but not on {own.describe()}"
             return Refusal(Cause.EXCLUDED, reason)
@@ -208,7 +219,7 @@ class Roll:
 
     def _homes(self, own: Crew, finder: Worker) -> Iterator[Crew | Refusal]:
         """Each crew is followed by the part of it whose devices are like the finder's."""
-        for crew in [own, finder.crew] if finder.has_enough_for(own) else [own]:
+        for crew in [own, finder.crew.base] if finder.has_enough_for(own) else [own]:
             yield crew
             if finder.devices and crew.ticket:
                 vendor, arch = finder.devices[0].vendor, arch_of(finder.devices)

@@ -59,12 +59,12 @@ class Staffing:
         """Gives whether the crew keeps a place in the pool's queue."""
         devices = self._pool.devices() if crew.ticket else []
         try:
-            ticket = self._pool.ticket(crew.need, devices) if crew.ticket else None
+            ticket = self._pool.ticket(crew.need, devices, crew.reserve) if crew.ticket else None
         except Error as error:  # a device was lost during the run
             if not crew.workers:
                 self._employer.abandon(crew, error.cause)
             return False
-        hint = Hint(run=self._run, rank=len(up_to_it))
+        hint = Hint(run=self._run, rank=len(up_to_it), reserve=crew.reserve)
         while not self._promised and self._hire(crew, ticket, devices, hint):
             if not wanted(crew):
                 return False

@@ -29,6 +29,9 @@ class Questions(NamedTuple):
     needs: list[tuple[tuple[str, ...], tuple[str, ...]]]  # each [[need]]'s cases and markers
     exclusions: list[tuple[str, ...]]  # each one's cases
     ignores_last_failed: bool = False
+    may_retry: bool = False  # so that only the main process knows which failures count
+    samples: str = ""  # the sampler's folder
+    seconds_an_ask: float = 0.0
 
 
 def case_exclusions(settings: Settings) -> list[Exclusion]:

@@ -95,7 +95,7 @@ class Surveyor:
 
     @pytest.hookimpl(tryfirst=True)  # before xdist names the cases to the main process
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._config.option.maxfail = self._maxfail
+        self._config.option.maxfail = 0 if self._questions.may_retry else self._maxfail
         if self._questions.file:
             session.testsfailed = 0
             found = self.survey(session.items)

@@ -1,0 +1,74 @@
+"""What the figures show, in words. Each line is about one test, which the caller names."""
+
+from __future__ import annotations
+
+from accelshard.devices.device import GIB, MIB, Device
+from accelshard.memory.trace import OUTSIDE, Neighbour
+from accelshard.needs.need import WHOLE
+from accelshard.pool.reserve import with_headroom
+
+RETRIED = "passed only on a retry, alone on its devices"
+UNCHECKED = "was not held to the memory that it states: its peak is unknown"
+_MOST_NAMED = 5
+
+
+def size(amount: int) -> str:
+    return f"{amount / GIB:.1f} GiB" if amount >= GIB else f"{-(-amount // MIB)} MiB"
+
+
+def share_bytes(shares: dict[str, int], devices: list[Device]) -> int:
+    """On the device where it is least. 0: unknown."""
+    return min(
+        (d.memory_bytes * shares[d.id] // WHOLE for d in devices if d.id in shares), default=0
+    )
+
+
+def on_size(peak: int, limit: int | None, shares: dict[str, int], devices: list[Device]) -> str:
+    """Empty if it kept to its shares, and to the `limit` of --strict-memory."""
+    if limit and peak > limit:
+        excess = f"the {size(limit)} that it states, and --strict-memory is set"
+    elif 0 < (share := share_bytes(shares, devices)) < peak:
+        excess = f"its share of {size(share)}"
+    else:
+        return ""
+    return f"used {size(peak)}, over {excess}; {_to_write(peak, devices)}"
+
+
+def _to_write(peak: int, devices: list[Device]) -> str:
+    wanted = with_headroom(peak)
+    step = GIB if wanted >= 2 * GIB else 64 * MIB
+    rounded = -(-wanted // step) * step
+    amount = f"{rounded // MIB}MiB" if rounded % GIB else f"{rounded // GIB}GiB"
+    fits = all(rounded <= device.memory_bytes for device in devices)
+    return f'write memory = "{amount}"' if fits else 'write memory = "100%"'
+
+
+def takes_too_much(neighbour: Neighbour, devices: list[Device]) -> bool:
+    return neighbour.held > _share_of(neighbour, devices)
+
+
+def beside(neighbours: list[Neighbour], devices: list[Device], user: str) -> str:
+    """`user` is the reader, who need not be named."""
+    where = ", ".join(device.title for device in devices)
+    if not neighbours:
+        return f"on {where}, where no neighbour was seen"
+    named = [_describe(neighbour, devices, user) for neighbour in neighbours[:_MOST_NAMED]]
+    more = f"; and {len(neighbours) - _MOST_NAMED} more" if neighbours[_MOST_NAMED:] else ""
+    return f"on {where}, beside {'; '.join(named)}{more}"
+
+
+def _describe(neighbour: Neighbour, devices: list[Device], user: str) -> str:
+    holder = neighbour.holder
+    if holder.lease == OUTSIDE:
+        return f"processes outside the pool, which held {size(neighbour.held)}"
+    name = holder.label if holder.user == user else f"{holder.label} (of {holder.user})"
+    if not neighbour.held:
+        return f"{name}, whose memory is unknown"
+    text = f"{name}, which held {size(neighbour.held)}"
+    if takes_too_much(neighbour, devices) and (share := _share_of(neighbour, devices)):
+        text += f" on a share of {size(share)}"
+    return text
+
+
+def _share_of(neighbour: Neighbour, devices: list[Device]) -> int:
+    return share_bytes(neighbour.holder.shares, [d for d in devices if d.id == neighbour.device])

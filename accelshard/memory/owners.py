@@ -1,0 +1,107 @@
+"""Whose lease a process is under: the ledger names a process for each, and /proc the ancestors.
+
+In a sandbox every wrapper has the same pid, so a process is known by its pid namespace too.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from accelshard.devices import sysfs
+from accelshard.pool.ledger import LEASE, NESTED, Entry, Ledger, pid_namespace
+
+_DESCRIPTION = ".info"
+_Identity = tuple[int, int]  # a pid namespace, and a pid in it
+
+
+class Owner(NamedTuple):
+    leases: tuple[str, ...] = ()  # those whose shares it uses, innermost first
+    takers: tuple[str, ...] = ()  # the leases of the tests that took these beside their own
+
+
+class _Process(NamedTuple):
+    pid: int
+    lineage: tuple[_Identity, ...]  # itself first
+
+
+class Owners:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._namespace = pid_namespace()
+        self._versions: dict[str, int] = {}  # the inode of each lease's description
+        self._leases: dict[str, Entry] = {}
+        self._by_root: dict[_Identity, str] = {}
+        self._owners: dict[_Process, Owner] = {}
+        # A pid may be used again, so a process is forgotten after one look that does not meet it.
+        self._met: dict[int, _Process] = {}
+        self._met_before: dict[int, _Process] = {}
+
+    def refresh(self) -> dict[str, Entry]:
+        """Begin a look. Gives the host's leases, as the same object if they have not changed."""
+        self._met_before, self._met = self._met, {}
+        if (versions := self._list_versions()) != self._versions:
+            self._read_leases(versions)
+        return self._leases
+
+    def _list_versions(self) -> dict[str, int]:
+        self._ledger.state.reattach()
+        with os.scandir(self._ledger.state.fd) as files:
+            return {
+                file.name.removesuffix(_DESCRIPTION): file.inode()
+                for file in files
+                if file.name.endswith(_DESCRIPTION)
+                and file.name.startswith((f"{LEASE}.", f"{NESTED}."))
+            }
+
+    def _read_leases(self, versions: dict[str, int]) -> None:
+        unchanged = {name for name, _ in versions.items() & self._versions.items()}
+        entries = {n: self._leases[n] if n in unchanged else self._ledger.read(n) for n in versions}
+        self._leases = {name: entry for name, entry in entries.items() if entry}
+        # One that is still being published is read again.
+        self._versions = {name: versions[name] for name in self._leases}
+        self._by_root = {
+            (entry.pid_namespace, entry.pid if entry.worker is None else entry.worker): name
+            for name, entry in self._leases.items()
+        }
+        self._owners = {}
+
+    def of_each(self, amounts: dict[int, int]) -> Iterator[tuple[Owner, int]]:
+        """Some drivers name a thread, and each thread of a process has the whole of its figure."""
+        by_process: dict[_Process, int] = {}
+        for task, amount in amounts.items():
+            process = self._process(task)
+            by_process[process] = max(amount, by_process.get(process, 0))
+        return ((self._owner(process), amount) for process, amount in by_process.items())
+
+    def leased_processes(self) -> list[int]:
+        pids = map(int, filter(str.isdecimal, os.listdir("/proc")))
+        return [pid for pid in pids if self._owner(self._process(pid)).leases]
+
+    def _owner(self, process: _Process) -> Owner:
+        if process not in self._owners:
+            names = [self._by_root[each] for each in process.lineage if each in self._by_root]
+            on_host = [place for place, name in enumerate(names) if name.startswith(LEASE)]
+            own = on_host[0] + 1 if on_host else len(names)
+            self._owners[process] = Owner(tuple(names[:own]), tuple(names[own:]))
+        return self._owners[process]
+
+    def _process(self, task: int) -> _Process:
+        if task not in self._met:
+            self._met[task] = self._met_before.get(task) or self._read_process(task)
+        return self._met[task]
+
+    def _read_process(self, task: int) -> _Process:
+        lines = sysfs.read(f"/proc/{task}/status").splitlines()
+        status = {key: value for key, _, value in (line.partition(":") for line in lines)}
+        if not status:
+            return _Process(task, ())
+        pids = list(map(int, status.get("NStgid", status["Tgid"]).split()))  # outermost first
+        namespace = self._namespace if len(pids) == 1 else 0
+        with suppress(OSError):  # another user's sandbox
+            namespace = namespace or os.stat(f"/proc/{task}/ns/pid").st_ino
+        parent = int(status["PPid"])
+        ancestors = self._process(parent).lineage if parent else ()
+        return _Process(pids[0], ((namespace, pids[-1]), *ancestors))

@@ -1,0 +1,100 @@
+"""The sampler's process. It looks as often as a fixed part of one core allows."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import select
+import signal
+import time
+from contextlib import suppress
+
+from accelshard.devices.device import Device
+from accelshard.memory import trace
+from accelshard.memory.census import Census
+from accelshard.pool.ledger import Ledger
+from accelshard.record import Record
+from accelshard.statedir import StateDir, host_time
+
+TASK = "task"
+_PR_SET_PDEATHSIG = 1
+_SHORTEST_INTERVAL = 0.05
+_CORE_FOR_LOOKS, _CORE_FOR_ASKS = 0.012, 0.004
+_BURST_FOR_ASKS = 0.1  # seconds of a core
+_LATENESS = 1.0  # that a busy host may cause
+
+
+class Task(Record):
+    state_dir: str = ""
+    sysroot: str = ""
+    parent: int = 0
+    devices: tuple[str, ...] = ()
+
+
+def run(folder: str) -> None:
+    # The kernel ends it with its parent, even if it hangs in a driver.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGKILL, 0, 0, 0)))
+    with open(f"{folder}/{TASK}") as file:
+        task = Task.decode(file.read())
+    if os.getppid() == task.parent:
+        devices = list(map(Device.decode, task.devices))
+        _Sampler(folder, Census(Ledger(StateDir(task.state_dir)), devices, task.sysroot)).run()
+
+
+class _Sampler:
+    def __init__(self, folder: str, census: Census) -> None:
+        self._folder, self._census = folder, census
+        self._trace = os.open(f"{folder}/{trace.TRACE}", os.O_WRONLY | os.O_APPEND)
+        self._asks = os.open(f"{folder}/{trace.ASKS}", os.O_RDWR)
+        self._written = 0
+        self._interval = _SHORTEST_INTERVAL
+        self._cost = 0.0  # of a look, in seconds of a core; smoothed
+        self._due = 0.0
+        self._asks_paid_off = 0.0  # when the whole burst is available again
+
+    def run(self) -> None:
+        # What it costs to meet every process for the first time sets no pace.
+        self._look(*((trace.DOUBT, *doubt) for doubt in self._census.doubts.items()))
+        spent = time.process_time()
+        while self._written < trace.MAX_BYTES:
+            askers = self._wait()
+            is_due = time.monotonic() >= self._due
+            if looks := is_due or self._may_look_for_ask():
+                self._look()
+            for asker in askers:
+                self._answer(asker, trace.HAS_LOOKED if looks else trace.IS_BUSY)
+            if looks:
+                spent, before = time.process_time(), spent
+                self._cost += (spent - before - self._cost) / 8
+                self._interval = max(_SHORTEST_INTERVAL, self._cost / _CORE_FOR_LOOKS)
+
+    def _wait(self) -> list[str]:
+        """Until the next look is due, or someone asks for one. Gives who did."""
+        if select.select([self._asks], [], [], max(0, self._due - time.monotonic()))[0]:
+            return os.read(self._asks, 1 << 16).decode().split()
+        return []
+
+    def _may_look_for_ask(self) -> bool:
+        now = time.monotonic()
+        paid_off = max(self._asks_paid_off, now) + self._cost / _CORE_FOR_ASKS
+        if is_affordable := (paid_off - now) * _CORE_FOR_ASKS <= _BURST_FOR_ASKS:
+            self._asks_paid_off = paid_off
+        return is_affordable
+
+    def _look(self, *first_lines: tuple[str, ...]) -> None:
+        began = time.monotonic()
+        changes = self._census.changes()
+        took = time.monotonic() - began
+        self._due = began + took + self._interval
+        next_look_by = host_time() + self._interval + 2 * took + _LATENESS
+        lines = [*first_lines, *changes, (trace.LOOKED, f"{next_look_by:.2f}")]
+        text = "".join("\t".join(fields) + "\n" for fields in lines)
+        self._written += os.write(self._trace, text.encode())
+
+    def _answer(self, asker: str, answer: bytes) -> None:
+        with suppress(OSError):  # it has ended
+            fifo = os.open(f"{self._folder}/{asker}", os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.write(fifo, answer)
+            finally:
+                os.close(fifo)

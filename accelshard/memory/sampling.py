@@ -1,0 +1,54 @@
+"""Starting a run's sampler, and ending it. The run never waits for it."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from accelshard import own_python
+from accelshard.devices.device import Device
+from accelshard.errors import say
+from accelshard.memory import sampler
+from accelshard.memory.trace import ASKS, TRACE
+from accelshard.pool.pool import PoolSettings
+
+
+@contextmanager
+def sampling(devices: list[Device], pool: PoolSettings, folder: Path) -> Iterator[str]:
+    """Gives the name of `folder`, which must not exist yet, or "" if nothing is sampled."""
+    child = None
+    try:
+        if devices:
+            child = _start(devices, pool, folder)
+    except OSError as error:
+        say(f"warning: memory is not measured: cannot start the sampler: {error.strerror}")
+    try:
+        yield str(folder) if child else ""
+    finally:
+        if child:
+            child.kill()
+            with suppress(subprocess.TimeoutExpired):  # it may be stuck in the driver for good
+                child.wait(0.2)
+
+
+def _start(devices: list[Device], pool: PoolSettings, folder: Path) -> subprocess.Popen[bytes]:
+    folder.mkdir(0o700)
+    (folder / TRACE).touch()
+    os.mkfifo(folder / ASKS)
+    task = sampler.Task(
+        state_dir=pool.state_dir,
+        sysroot=pool.sysroot,
+        parent=os.getpid(),
+        devices=tuple(device.encode() for device in devices),
+    )
+    (folder / sampler.TASK).write_text(task.encode())
+    return subprocess.Popen(
+        own_python.command(sampler.run, str(folder)),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,  # vendors' libraries print
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # out of reach of the signals that are meant for the test
+    )

@@ -1,0 +1,152 @@
+"""The trace: what each lease held on each device, look by look. Only the sampler writes it.
+
+A moment is the file's length at that moment, so no clock that a test may freeze has a part in it.
+"""
+
+from __future__ import annotations
+
+import os
+from bisect import bisect_right
+
+from accelshard.record import Record
+from accelshard.statedir import host_time, keep_trying
+
+TRACE, ASKS = "trace", "asks"  # in the sampler's folder
+MAX_BYTES = 1 << 30
+OUTSIDE = "outside"  # in place of a lease's name, for the processes that have none
+# The kinds of line. Their fields follow, after tabs.
+CAME = "came"  # a Holder
+WENT = "went"  # a lease
+HOLDS = "holds"  # a lease, a device and bytes
+LOOKED = "looked"  # ends a look: the time by which a live sampler will have looked again
+DOUBT = "doubt"  # a device, and why its peaks may be unknown
+HAS_LOOKED, IS_BUSY = b"y", b"n"  # the answers to an ask
+_NEVER = 1 << 62
+_PATIENCE_FOR_A_LOOK = 0.5
+
+
+class Holder(Record):
+    lease: str = ""
+    label: str = ""
+    user: str = ""
+    shares: dict[str, int] = {}
+    around: str = ""  # the outermost lease around a nested one
+
+
+class Neighbour(Record):
+    holder: Holder = Holder()
+    device: str = ""
+    held: int = 0  # at most; 0: unknown
+
+
+class Series:
+    """What one lease held on one device."""
+
+    def __init__(self) -> None:
+        self._moments = [-1]
+        self._amounts = [0]
+
+    def add(self, moment: int, amount: int) -> None:
+        self._moments.append(moment)
+        self._amounts.append(amount)
+
+    def at(self, moment: int) -> int:
+        return self._amounts[bisect_right(self._moments, moment) - 1]
+
+    def most(self, start: int, end: int) -> int:
+        first, last = (bisect_right(self._moments, moment) for moment in (start, end))
+        return max(self._amounts[first - 1 : last])
+
+
+def now_in(folder: str) -> int:
+    """Here and below, a `folder` of "" stands for no sampler."""
+    try:
+        return os.stat(folder and f"{folder}/{TRACE}").st_size
+    except OSError:
+        return 0
+
+
+class Trace:
+    def __init__(self, folder: str, start: int = 0) -> None:
+        self.end = start  # of what has been read
+        self.holders: dict[str, Holder] = {OUTSIDE: Holder(lease=OUTSIDE)}
+        self.doubts: dict[str, str] = {}
+        self._path = folder and f"{folder}/{TRACE}"
+        self._series: dict[str, dict[str, Series]] = {}  # by lease, then by device
+        self._came: dict[str, int] = {}
+        self._went: dict[str, int] = {}
+        self._looks: list[int] = []
+        self._next_look_by = 0.0
+
+    def catch_up(self) -> None:
+        try:
+            with open(self._path, "rb") as file:
+                file.seek(self.end)
+                lines = file.read().split(b"\n")[:-1]
+        except OSError:
+            return
+        for line in lines:
+            self.end += len(line) + 1
+            try:
+                self._note(line.decode().split("\t"))
+            except ValueError:
+                continue  # reading began in the middle of it
+
+    def _note(self, fields: list[str]) -> None:
+        kind, subject, *rest = fields
+        if kind == LOOKED:
+            self._looks.append(self.end)
+            self._next_look_by = float(subject)
+        elif kind == HOLDS:
+            device, amount = rest
+            series = self._series.setdefault(subject, {})
+            series.setdefault(device, Series()).add(self.end, int(amount))
+        elif kind == CAME:
+            holder = Holder.decode(subject)
+            self.holders[holder.lease] = holder
+            self._came.setdefault(holder.lease, self.end)
+            self._went.pop(holder.lease, None)
+        elif kind == WENT:
+            self._went[subject] = self.end
+        elif kind == DOUBT:
+            [self.doubts[subject]] = rest
+
+    @property
+    def is_current(self) -> bool:
+        """If not, the sampler has hung or died, and may have missed a peak."""
+        return host_time() < self._next_look_by
+
+    def look_after(self, moment: int) -> int:
+        """The end of the next look, or a moment that never comes."""
+        later = bisect_right(self._looks, moment)
+        return self._looks[later] if later < len(self._looks) else _NEVER
+
+    def await_look_after(self, moment: int) -> None:
+        def has_looked() -> bool:
+            self.catch_up()
+            return self.look_after(moment) < _NEVER or not self.is_current
+
+        keep_trying(has_looked, _PATIENCE_FOR_A_LOOK)
+
+    def series_of(self, lease: str) -> list[Series]:
+        return list(self._series.get(lease, {}).values())
+
+    def peak(self, lease: str) -> int:
+        """On any one device. 0: none was seen."""
+        return max((series.most(0, self.end) for series in self.series_of(lease)), default=0)
+
+    def neighbours(self, lease: str, devices: list[str], start: int, end: int) -> list[Neighbour]:
+        """The largest first. A test can fail between two looks, so the next one counts too."""
+        end = self.look_after(end)
+        around = self.holders.get(lease, Holder()).around
+        found = []
+        for name, holder in self.holders.items():
+            overlaps = self._came.get(name, 0) <= end and self._went.get(name, _NEVER) > start
+            # A nested lease's memory is in the figures of those around it too.
+            is_beside = name not in (lease, around) and holder.around in ("", around)
+            for device in devices if overlaps and is_beside else ():
+                series = self._series.get(name, {}).get(device)
+                held = series.most(start, end) if series else 0
+                if held or device in holder.shares:
+                    found.append(Neighbour(holder=holder, device=device, held=held))
+        return sorted(found, key=lambda neighbour: -neighbour.held)
