@@ -6,6 +6,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from accelshard.run.plan_file import canonical
 from accelshard.run.planned import RETRY_WARNING
@@ -62,7 +63,7 @@ class Events:
             self.targets = [label_from_bazel(child["label"]) for child in children if child]
         elif kind == "targetCompleted" and event.get("aborted", {}).get("reason") == "SKIPPED":
             self._note_result(subject, "SKIPPED")
-        elif RETRY_WARNING in event.get("testResult", {}).get("warning", ()):
+        elif any(map(_warns_of_retry, event.get("testResult", {}).get("testActionOutput", ()))):
             self.retried.add(label_from_bazel(subject["label"]))
         elif "testSummary" in event:
             self._note_result(subject, event["testSummary"].get("overallStatus", "NO_STATUS"))
@@ -80,6 +81,15 @@ class Events:
     def is_on(self, switch: str, *, default: bool = False) -> bool:
         given = [word for word in self.options if word in (f"--{switch}", f"--no{switch}")]
         return given[-1] == f"--{switch}" if given else default
+
+
+def _warns_of_retry(output: dict[str, str]) -> bool:
+    """A file that stays in a remote cache cannot be read."""
+    if output.get("name") == "test.warnings":
+        with suppress(OSError):
+            path = unquote(from_bazel(output.get("uri", ""))).removeprefix("file://")
+            return RETRY_WARNING.encode() in Path(path).read_bytes()
+    return False
 
 
 def _texts(message: dict[str, list[str]], field: str) -> list[str]:

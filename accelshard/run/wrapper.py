@@ -166,9 +166,10 @@ def label_for(command: list[str], settings: Settings) -> str:
 
 def _announcement(need: Need, lease: HeldLease) -> str:
     first = lease.devices[0]
-    share = need.share(first)
+    share = lease.own.entry.shares[first.id]
+    is_raised = share > need.share(first)
     portion = "all" if share == WHOLE else f"1/{WHOLE // share}"
-    if need.states_memory and share < WHOLE:
+    if (need.states_memory or is_raised) and share < WHOLE:
         portion = f"{100 * share / WHOLE:.3g}%"
     notes = [*dict.fromkeys(device.name for device in lease.devices)]
     notes += ["simulated"] * first.simulated

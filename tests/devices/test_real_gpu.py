@@ -1,5 +1,6 @@
 """On a host with a real NVIDIA GPU, PyTorch and JAX. Skipped anywhere else."""
 
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -41,13 +42,47 @@ MASKS = (
 )
 CUPY = "import cupy; a = cupy.ones(1 << 30, 'int8'); print('fits'); cupy.ones(2 << 30, 'int8')"
 STAY = "import sys; sys.stdin.read()"
+# Each holds so many bytes.
+HOLD = {
+    "torch": "import torch; x = torch.ones({}, dtype=torch.int8, device='cuda'); x[0].item()",
+    "jax": "import jax; x = jax.numpy.ones({}, 'int8').block_until_ready()",
+}
+COLLIDING = """
+import os, time
+
+def meet(mine, theirs):
+    open(mine, "w").close()
+    deadline = time.monotonic() + 120
+    while "COLLIDE" in os.environ and not os.path.exists(theirs):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+def test_hog():
+    {hog}
+    time.sleep(1)  # for the sampler
+    meet("full", "tried")
+
+def test_victim():
+    meet("ready", "full")
+    try:
+        {victim}
+        time.sleep(1)
+    finally:
+        open("tried", "w").close()
+"""
 
 
 @pytest.fixture
 def host(machine):
     machine.env = os.environ | {"ACCELSHARD_STATE_DIR": str(machine.state)}
+    machine.env["ACCELSHARD_ESTIMATES"] = str(machine.folder / "estimates.json")
     machine.env.pop("XLA_PYTHON_CLIENT_PREALLOCATE", None)
     return machine
+
+
+def used_mib():
+    query = ["--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=0"]
+    return json.loads(subprocess.check_output(["nvidia-smi", *query]))
 
 
 def test_devices_agree_with_nvidia_smi(host):
@@ -110,8 +145,7 @@ def test_a_leaked_process_has_left_the_gpu_when_the_lease_ends(host):
     fill = "import torch, time; x = torch.ones(8 << 30, dtype=torch.int8, device='cuda')"
     script = f'(setsid "$0" -c "{fill}; print(flush=True); time.sleep(600)" &) | head -n 1'
     assert "leaked" in host.run("exec", "--", "sh", "-c", script, sys.executable).stderr
-    query = ["--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=0"]
-    assert json.loads(subprocess.check_output(["nvidia-smi", *query])) < 1024
+    assert used_mib() < 1024
 
 
 def test_a_gpu_filled_from_outside_is_noticed(host):
@@ -158,3 +192,54 @@ def test_a_suite_gives_each_case_what_it_asks_for(host):
         """,
     )
     assert "3 passed, 1 skipped" in host.ok("pytest", CUDA_VISIBLE_DEVICES="0")
+
+
+@pytest.mark.parametrize("framework", HOLD)
+def test_a_peak_is_a_known_allocation_and_the_context(host, framework):
+    # JAX's default allocator takes more than it is asked for.
+    host.env |= {"CUDA_VISIBLE_DEVICES": "0", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    idle = used_mib()
+    empty = host.spawn(
+        sys.executable, "-c", f"{HOLD[framework].format(8)}; print(flush=True);{STAY}"
+    )
+    read_line(empty.stdout)
+    context = (used_mib() - idle) << 20
+    empty.stdin.close()
+    assert empty.wait(PATIENCE) == 0
+    code = HOLD[framework].format(2 << 30) + "; import time; time.sleep(1)"
+    host.ok("exec", "--measure", "--", sys.executable, "-c", code)
+    assert host.runs()[0]["peak_memory_bytes"] == pytest.approx((2 << 30) + context, rel=0.1)
+
+
+@pytest.mark.parametrize(("hog", "victim"), [("torch", "jax"), ("jax", "torch")])
+def test_a_suite_that_overflows_fails_then_passes_on_retry_then_passes(host, hog, victim):
+    def run(*options, **variables):
+        for event in ("full", "tried"):
+            (host.cwd / event).unlink(missing_ok=True)
+        result = host.run("pytest", "-n2", *options, **variables)
+        return result.returncode, result.stdout
+
+    host.env["CUDA_VISIBLE_DEVICES"] = "0"
+    most = host.devices()[0]["memory_bytes"] * 6 // 10
+    holds = {"hog": HOLD[hog].format(most), "victim": HOLD[victim].format(most)}
+    host.write("test_gpu.py", COLLIDING.format(**holds))
+    status, output = run(COLLIDE="1", ACCELSHARD_ESTIMATES="elsewhere.json")
+    assert status == 1, output
+    assert (
+        "test_victim ran out of memory on nvidia:0, beside test_gpu.py::test_hog, which" in output
+    )
+    status, output = run("--retry-oom", COLLIDE="1")
+    assert (status, "1 passed on retry" in output) == (0, True), output
+    status, output = run()
+    assert (status, "2 passed" in output, "device memory" in output) == (0, True, False), output
+
+
+def test_strict_memory_stops_pytorch(host):
+    code = HOLD["torch"].format(6 << 30) + "; import time; time.sleep(1)"
+    command = ["--memory", "4GiB", "--", sys.executable, "-c", code]
+    assert host.run("exec", *command).returncode == 0
+    result = host.run("exec", "--strict-memory", *command)
+    version = importlib.metadata.version("torch").split(".")
+    is_capped = (int(version[0]), int(version[1])) >= (2, 10)
+    assert result.returncode == 1
+    assert ("out of memory" if is_capped else "that it states") in result.stderr

@@ -7,6 +7,7 @@ import pytest
 
 from accelshard.estimates import store
 from accelshard.estimates.outcome import Outcome
+from accelshard.pool.reserve import EVERYTHING
 
 
 @pytest.fixture
@@ -39,6 +40,47 @@ def test_what_runs_teach(file, outcomes, expected):
     for outcome in outcomes:
         store.learn(file, [outcome])
     assert known(file) == expected
+
+
+def used(least, most=None, **fields):
+    return ran(1, least_peak=least, most_peak=least if most is None else most, **fields)
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "expected"),
+    [
+        ([used(9), used(4)], 4),
+        ([used(9, status=1)], 9),
+        ([used(9), used(4, status=1)], 9),
+        ([used(2, most=9)], 2),
+        ([used(6), used(2, most=9)], 6),
+        ([used(12), used(2, most=9)], 9),
+        ([used(9), *[used(0)] * 9], 9),
+        ([used(9), *[used(0)] * 10], None),
+        ([used(0, is_retry=True)], EVERYTHING),
+        ([used(0, is_retry=True), used(4)], 4),
+        ([used(0, is_retry=True, status=1)], None),
+    ],
+)
+def test_what_runs_teach_of_memory(file, outcomes, expected):
+    for outcome in outcomes:
+        store.learn(file, [outcome])
+    assert store.Estimates.load(file).peaks("//:t", ["sm90"]).get("") == expected
+
+
+def test_of_one_runs_attempts_the_largest_peak_counts(file):
+    store.learn(file, [used(9), used(4)])
+    assert store.Estimates.load(file).peaks("//:t", ["sm90"]) == {"": 9}
+
+
+@pytest.mark.parametrize("peak", [-1, "9GiB", None, 1e400, 10**30])
+def test_a_damaged_peak_is_passed_over(file, peak):
+    store.learn(file, [used(9), used(9, test="//:u")])
+    document = json.loads(file.read_text())
+    document["estimates"][0]["peak_bytes"] = peak
+    file.write_text(json.dumps(document))
+    estimates = store.Estimates.load(file)
+    assert [estimates.peaks(test, ["sm90"]) for test in ("//:t", "//:u")] == [{}, {"": 9}]
 
 
 def test_on_a_mixed_host_the_slowest_architecture_counts(file):

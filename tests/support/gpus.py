@@ -5,7 +5,11 @@ import sys
 import textwrap
 from pathlib import Path
 
-MIB, GIB = 1 << 20, 1 << 30
+from accelshard.needs.need import WHOLE
+from accelshard.pool import history
+from accelshard.statedir import StateDir
+
+MIB = 1 << 20
 SIZE_MIB = 16384
 
 
@@ -34,9 +38,17 @@ class Gpus:
         peaks = {run["label"]: run["peak_memory_bytes"] for run in self.machine.runs()}
         return {label: peak and peak // MIB for label, peak in peaks.items()}
 
+    def leased(self):
+        """In MiB, by label, of the latest runs."""
+        runs = history.read(StateDir(str(self.machine.state)))
+        return {run.label: round(max(run.shares.values()) * SIZE_MIB / WHOLE) for run in runs}
+
     def tell(self, event):
         (self.folder / event).touch()
 
-    def forget(self, *events):
-        for event in events:
+    def collide(self, should=True):
+        """Whether the next run's `hog` and `victim` wait for each other."""
+        for event in ("collide", "full", "tried"):
             (self.folder / event).unlink(missing_ok=True)
+        if should:
+            self.tell("collide")

@@ -1,14 +1,12 @@
 """For tests that accelshard runs: device memory that the stand-in NVML reports, and that runs out.
 
 A process holds a MiB for each byte that it has locked in its GPU's file, so the kernel frees it.
-`python vram.py MIB` holds so much until it is seen.
 """
 
 import fcntl
 import os
 import random
 import struct
-import sys
 import time
 from contextlib import contextmanager
 from functools import cache
@@ -83,6 +81,18 @@ def happened(event):
     return (FOLDER / event).exists()
 
 
-if __name__ == "__main__":
-    allocate(int(sys.argv[1]), *sys.argv[2:])
-    seen()
+def hog(mib):
+    """While "collide" has happened, it holds on until the victim has tried."""
+    with holding(mib):
+        tell("full")
+        until(lambda: happened("tried") or not happened("collide"))
+
+
+def victim(mib):
+    until(lambda: happened("full") or not happened("collide"))
+    try:
+        with holding(mib):
+            pass
+    finally:
+        seen()
+        tell("tried")

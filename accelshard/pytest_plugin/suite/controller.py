@@ -130,7 +130,8 @@ class Controller:
             worker.retire()
 
     def _give_up(self, error: Error) -> None:
-        status = pytest.ExitCode.TESTS_FAILED if self._session.testsfailed else error.status
+        has_failed = self._session.testsfailed or self._attempts.put_off
+        status = pytest.ExitCode.TESTS_FAILED if has_failed else error.status
         self._stop_with(pytest.exit.Exception(f"accelshard: {error}", status))
 
     # What staffing and the roll ask for.

@@ -1,0 +1,124 @@
+"""`accelshard pytest --retry-oom`: what is retried, and that no failure is lost on the way."""
+
+import pytest
+
+ONCE = """
+    def out_of_memory_once(name="once"):
+        if not os.path.exists(name):
+            open(name, "w").close()
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+"""
+
+
+@pytest.fixture
+def suite(suite, machine):
+    machine.simulate("1xh100", slots=4)
+    return suite
+
+
+def attempts(suite):
+    return sorted(call.name for call in suite.calls())
+
+
+def test_only_what_ran_out_of_memory_while_sharing_is_retried_and_once(suite):
+    suite.write(
+        """
+        def out_of_memory(): raise RuntimeError("HIP out of memory. Tried to allocate 1 GiB")
+        def test_again(): out_of_memory()
+        def test_in_a_child():
+            subprocess.run("echo CUDA_ERROR_OUT_OF_MEMORY; false", shell=True, check=True)
+        def test_other(): assert False
+        def test_mentions_it():
+            "Nothing says CUDA out of memory here."
+            assert False
+        @needs(exclusive=True)
+        def test_alone(): out_of_memory()
+        @needs(gpus=0)
+        def test_cpu(): out_of_memory()
+        @pytest.fixture
+        def bad_end(): yield; out_of_memory()
+        def test_failed_before(bad_end): assert False
+        """
+    )
+    output = suite.run("--retry-oom", status=1)
+    twice = ["test_again", "test_in_a_child"]
+    assert attempts(suite) == sorted([*set(attempts(suite)), *twice])
+    assert "7 failed, 1 error in" in output
+    assert "test_again failed on its retry too" in output
+
+
+def test_without_the_option_nothing_is_retried(suite):
+    suite.write(ONCE + "    def test_it(): out_of_memory_once()")
+    assert "test_it ran out of memory on nvidia:0" in suite.run(status=1)
+
+
+def test_a_retry_has_the_same_caps_and_with_no_peak_teaches_to_run_alone(suite):
+    suite.write(ONCE + "    def test_it(): out_of_memory_once()\n    def test_other(): pass")
+    assert "PASSED ON RETRY test_it.py::test_it" in suite.run("--retry-oom", "-x", "-v")
+    retry = suite.calls()[-1]
+    assert (retry.name, retry.env["XLA_PYTHON_CLIENT_PREALLOCATE"]) == ("test_it", "false")
+    assert "1 case on all of 1 device" in suite.run()
+
+
+@pytest.mark.parametrize(
+    "end", ["pytest.skip()", "pytest.xfail()", "os._exit(0)", "assert False", "pytest.exit('x', 0)"]
+)
+def test_a_retry_that_does_not_pass_fails_the_run(suite, machine, end):
+    suite.write(ONCE + f"    def test_it(): out_of_memory_once(); {end}")
+    assert machine.run("pytest", "--retry-oom", "--junitxml=r.xml").returncode in (1, 2)
+    assert suite.outcomes()["test_it"] in ("failure", "error")
+
+
+def test_a_run_that_stops_first_still_reports_the_failure(suite):
+    suite.write(
+        ONCE + "    def test_it(): out_of_memory_once()\n    def test_other(): assert False"
+    )
+    suite.run("--retry-oom", "-x", "-n1", status=1)
+    assert suite.outcomes() == {"test_it": "failure", "test_other": "failure"}
+
+
+def test_a_retry_that_gets_no_device_fails_the_run(suite, machine):
+    suite.write(ONCE + "    def test_it(): out_of_memory_once()")
+    machine.hold()
+    assert "CUDA out of memory" in suite.run("--retry-oom", "--wait=0", status=1)
+    assert suite.outcomes() == {"test_it": "failure"}
+
+
+def test_a_case_that_others_wait_for_is_not_retried(suite):
+    suite.load("pytest_dependency")
+    suite.write(
+        ONCE
+        + """
+    @pytest.mark.dependency()
+    def test_first(): out_of_memory_once()
+    @pytest.mark.dependency(depends=["test_first"])
+    def test_second(): assert False
+    """
+    )
+    assert "was not retried, since other cases are tied" in suite.run("--retry-oom", status=1)
+
+
+def test_the_cases_of_a_fixture_that_failed_are_all_retried(suite):
+    suite.write(
+        ONCE
+        + """
+    @pytest.fixture(scope="module")
+    def model(): out_of_memory_once()
+    @pytest.mark.parametrize("n", range(5))
+    def test_it(model, n): pass
+    """
+    )
+    assert "5 passed on retry in" in suite.run("--retry-oom", "-n1", "--dist=loadfile")
+    assert {call.worker for call in suite.calls()} == {"gw1"}
+
+
+def test_reports_that_were_held_back_survive_a_crash(suite):
+    suite.write(
+        """
+        @pytest.fixture
+        def fatal(): yield; os._exit(0)
+        def test_it(fatal): assert "first cause" == ""
+        """
+    )
+    output = suite.run("--retry-oom", status=1)
+    assert ("first cause" in output, "crashed while running" in output) == (True, True)

@@ -1,0 +1,213 @@
+"""Measuring and packing under `accelshard pytest`."""
+
+import pytest
+
+COLLIDING = """
+    import vram
+    def test_hog(): vram.hog(12288)
+    def test_victim(): vram.victim(6144)
+"""
+
+
+def said(output):
+    section = output.partition("= device memory =")[2].partition("\n=")[0]
+    return [line.removeprefix("accelshard: ") for line in section.splitlines()[1:]]
+
+
+def shares(suite, gpus):
+    """In MiB, by case."""
+    leased = gpus.leased()
+    return {name: leased[f"pytest {call.worker}"] for name, call in suite.ran().items()}
+
+
+def test_a_suite_that_overflows_fails_then_passes_on_retry_then_passes(suite, gpus):
+    suite.write(COLLIDING)
+    gpus.collide()
+    first = suite.run("-n2", status=1, ACCELSHARD_ESTIMATES="elsewhere.json")
+    assert said(first) == [
+        'test_it.py::test_hog used 12.0 GiB, over its share of 2.0 GiB; write memory = "14GiB"',
+        "test_it.py::test_victim ran out of memory on nvidia:0, beside test_it.py::test_hog, "
+        "which held 12.0 GiB on a share of 2.0 GiB",
+    ]
+    assert set(gpus.peaks().values()) == {12288, None}
+
+    gpus.collide()
+    second = suite.run("-n2", "--retry-oom")
+    assert said(second)[-1].endswith("test_victim passed only on a retry, alone on its devices")
+    assert "1 passed, 1 passed on retry in" in second
+    assert suite.outcomes() == {"test_hog": "passed", "test_victim": "properties"}
+    assert gpus.leased()["pytest gw2"] == 16384
+
+    gpus.collide(False)
+    third = suite.run("-n2")
+    assert (said(third), "2 passed in" in third) == ([], True)
+    assert shares(suite, gpus) == {"test_hog": 16384, "test_victim": 8192}
+
+
+def test_an_estimate_keeps_the_environment_and_falls_again(suite, gpus):
+    def environment():
+        varying = ("ACCELSHARD_LEASE", "ACCELSHARD_SLOT", "PYTEST_XDIST")
+        return {k: v for k, v in suite.ran()["test_it"].env.items() if not k.startswith(varying)}
+
+    suite.write(
+        """
+        import vram
+        def test_it():
+            with vram.holding(300 if vram.happened("shrunk") else 15000): pass
+        """
+    )
+    suite.run()
+    before = environment()
+    gpus.tell("shrunk")
+    suite.run()
+    assert (shares(suite, gpus), environment()) == ({"test_it": 16384}, before)
+    suite.run()
+    assert shares(suite, gpus) == {"test_it": 2048}
+
+
+def test_what_a_case_leaves_cached_is_not_charged_to_later_ones(suite, gpus):
+    suite.write(
+        """
+        import vram
+        def test_quick_and_greedy(): vram.allocate(6000)
+        def test_idle(): vram.seen()
+        def test_small():
+            with vram.holding(1000): pass
+        def test_large():
+            with vram.holding(3000): pass
+        """
+    )
+    lines = said(suite.run("-n1"))
+    assert [line.partition(",")[0] for line in lines] == [
+        "test_it.py::test_quick_and_greedy used 5.9 GiB",
+        "test_it.py::test_large used 2.9 GiB",
+    ]
+    suite.run("-n1")
+    expected = {"test_quick_and_greedy": 8192, "test_large": 4096}
+    assert shares(suite, gpus) == expected | {"test_idle": 2048, "test_small": 2048}
+
+
+def test_a_case_that_may_have_used_the_cache_keeps_its_estimate(suite, gpus):
+    suite.write(
+        """
+        import vram
+        cached = []
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(n):
+            cached or cached.append(vram.allocate(6000))
+        """
+    )
+    for arguments in (["-k", "0"], ["-k", "1"], [], []):
+        suite.run("-n1", *arguments)
+    assert shares(suite, gpus) == {"test_it[0]": 8192, "test_it[1]": 8192}
+
+
+def test_a_shared_fixture_and_an_import_count_for_each_case_that_uses_them(suite):
+    suite.write(
+        """
+        import vram
+        vram.allocate(1024)
+        @pytest.fixture(scope="module")
+        def model(): vram.allocate(4096)
+        def test_first(model): pass
+        def test_second(model): pass
+        def test_without(): pass
+        """
+    )
+    assert [line.partition(",")[0] for line in said(suite.run("-n1"))] == [
+        "test_it.py::test_first used 5.0 GiB",
+        "test_it.py::test_second used 5.0 GiB",
+    ]
+
+
+def test_a_worker_that_hoards_is_named_and_replaced_once_it_causes_a_failure(suite, gpus):
+    suite.write(
+        """
+        import vram
+        def test_hoards(): vram.allocate(12000)
+        def test_victim(): vram.allocate(6000)
+        @pytest.mark.parametrize("n", range(40))
+        def test_later(n): pass
+        """
+    )
+    blame = said(suite.run("-n1", status=1))[-1]
+    assert blame.endswith("its own worker kept 11.7 GiB from earlier cases")
+    assert suite.ran()["test_later[39]"].worker != "gw0"
+
+
+def test_tied_cases_stay_together_and_a_stated_size_is_kept(suite, gpus):
+    suite.write(
+        """
+        import vram
+        @pytest.mark.xdist_group("g")
+        def test_large():
+            with vram.holding(6000): pass
+        @pytest.mark.xdist_group("g")
+        def test_tied(): pass
+        @needs(memory="1GiB")
+        def test_stated():
+            with vram.holding(3000): pass
+        """
+    )
+    suite.run()
+    suite.run()
+    assert shares(suite, gpus) == {"test_large": 8192, "test_tied": 8192, "test_stated": 1024}
+
+
+def test_estimates_do_not_move_cases_between_shards(suite):
+    suite.write(
+        """
+        import vram
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n):
+            with vram.holding(1000 * n + 1): pass
+        """
+    )
+    suite.run("-n1", "--shard=0/2")
+    before = set(suite.ran())
+    suite.run("-n1", "--shard=0/2")
+    assert set(suite.ran()) == before
+
+
+def test_strict_memory_fails_the_case_that_is_over_what_it_states(suite):
+    suite.write(
+        """
+        import vram
+        @needs(memory="2GiB")
+        def test_over(): vram.allocate(3000)
+        @needs(memory="2GiB")
+        def test_after_it():
+            assert os.environ["PYTORCH_ALLOC_CONF"] == "per_process_memory_fraction:0.125"
+        @needs(memory="2GiB")
+        @pytest.mark.xfail
+        def test_expected_to_fail(): vram.allocate(3000); assert False
+        def test_unstated(): vram.allocate(3000)
+        """
+    )
+    output = suite.run("-n1", "--strict-memory", status=1)
+    assert suite.outcomes() == {
+        "test_over": "failure",
+        "test_after_it": "passed",
+        "test_expected_to_fail": "failure",
+        "test_unstated": "passed",
+    }
+    assert "the case used 2.9 GiB, over the 2.0 GiB that it states" in output
+
+
+@pytest.mark.parametrize("mishap", ["hang", "crash"])
+def test_a_sampler_that_hangs_or_dies_costs_only_figures(suite, gpus, mishap):
+    gpus.install(fragile=1)
+    suite.write(
+        f"""
+        import vram
+        def test_first(): vram.seen(); vram.tell({mishap!r})
+        @needs(memory="1GiB")
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(n):
+            vram.until(lambda: vram.happened({mishap!r})); vram.allocate(2000); assert n
+        """
+    )
+    (gpus.folder / "0").touch()
+    output = suite.run("-n2", "--strict-memory", status=1)
+    assert "1 failed, 3 passed" in output
+    assert said(output) == ["warning: --strict-memory has no peak for 3 cases"]
