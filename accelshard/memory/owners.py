@@ -42,6 +42,8 @@ class Owners:
     def refresh(self) -> dict[str, Entry]:
         """Begin a look. Gives the host's leases, as the same object if they have not changed."""
         self._met_before, self._met = self._met, {}
+        if len(self._owners) > 2 * len(self._met_before):
+            self._owners = {}  # most are of processes that have ended
         if (versions := self._list_versions()) != self._versions:
             self._read_leases(versions)
         return self._leases

@@ -61,6 +61,9 @@ class Need(Record):
             return -(-self.memory_bytes * WHOLE // device.memory_bytes)
         return self.memory_share or WHOLE // self.slots(device)
 
+    def shares(self, devices: list[Device]) -> dict[str, int]:
+        return {device.id: self.share(device) for device in devices}
+
     def stated_bytes(self, devices: list[Device]) -> int:
         """The memory that it states, on the smallest of these. 0: none, or unknown."""
         smallest = min(device.memory_bytes for device in devices)

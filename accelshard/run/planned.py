@@ -47,14 +47,14 @@ class PlannedTest:
             RULES_VARIABLE: encode_rules(rules),
             "TEST_TIMEOUT": str(self._assignment.timeout),
         }
-        self.must_retry = self._is_retry = self._is_out_of_memory = False
+        self.must_retry = self.is_retry = self._is_out_of_memory = False
 
     def line_up(self) -> Hint:
         """A run's first tests come in a race, and ranks order only those that have come."""
         assignment = self._assignment
         seconds = assignment.milliseconds.get(self._shard, 0) / 1000
         hint = Hint(run=self._heading.run, rank=assignment.rank, seconds=seconds)
-        if self._is_retry:
+        if self.is_retry:
             return hint.replace(reserve=EVERYTHING)
         self._logbook.add(Arrival(rank=assignment.rank, time=host_time()))
         while assignment.leaders and self._should_await_leaders():
@@ -102,12 +102,12 @@ class PlannedTest:
             timed_out=self._limit.is_exceeded,
             least_peak=verdict.peak,
             most_peak=verdict.peak,
-            is_retry=self._is_retry,
+            is_retry=self.is_retry,
             size_note=verdict.size_note,
             blame=verdict.blame,
         )
         self._logbook.add(outcome)
-        if self._is_retry and not status:
+        if self.is_retry and not status:
             say(f"the test {advice.RETRIED}")
             self._warn_bazel()
         has_another_cause = outcome.timed_out or verdict.is_over_stated or was_cancelled
@@ -127,7 +127,7 @@ class PlannedTest:
     def prepare_retry(self, environ: dict[str, str]) -> dict[str, str]:
         """Put the first attempt's files out of the way. Gives the variables that change."""
         say("--retry-oom: running the test once more, alone on its devices")
-        self._is_retry, self._came = True, host_time()
+        self.is_retry, self._came = True, host_time()
         for file in (self.settings.xml_file, self.settings.premature_exit_file):
             if os.path.isfile(file):
                 os.unlink(file)

@@ -29,7 +29,7 @@ class Watch:
         self, lease: HeldLease, need: Need, settings: Settings, environ: dict[str, str]
     ) -> None:
         """Made just before the test starts. Where its run has no sampler, it starts one."""
-        self._lease = lease
+        self._lease, self._need = lease, need
         self._limit = need.strict_limit(lease.devices) if settings.strict_memory else None
         if self._limit is not None and (warning := rival_of_torch_cap(environ)):
             say(f"warning: {warning}")
@@ -44,14 +44,15 @@ class Watch:
             self._folder = self._own_sampler.enter_context(measuring(lease.candidates, settings))
         self._start = now_in(self._folder)
 
-    def finish(self, status: int, out_of_memory: bool | None) -> Verdict:
+    def finish(self, status: int, out_of_memory: bool | None, is_retry: bool = False) -> Verdict:
         """`out_of_memory` is None where the test's output cannot be read."""
         trace, lease = Trace(self._folder, self._start), self._lease
         trace.catch_up()
         seen = trace.peak(lease.own.name)
         peak = seen if trace.is_current else 0
         is_over_stated = seen > (self._limit or seen)
-        size_note = advice.on_size(seen, self._limit, lease.own.entry.shares, lease.devices)
+        shares = self._need.shares(lease.devices) if is_retry else lease.own.entry.shares
+        size_note = advice.on_size(seen, self._limit, shares, lease.devices)
         if self._limit is not None and not (status or size_note or (self._limit and peak)):
             size_note = advice.UNCHECKED
         may_blame = status and out_of_memory is not False and lease.is_shared

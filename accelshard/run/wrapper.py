@@ -88,7 +88,8 @@ def _attempt(
     if status == 0 and (has_lost_cases or (is_watched and os.path.exists(flag))):
         say("the test exited with 0 before its cases had run; look for a call to exit in the last")
         status = 1
-    verdict = watch.finish(status, out_of_memory) if watch else None
+    is_retry = bool(planned and planned.is_retry)
+    verdict = watch.finish(status, out_of_memory, is_retry) if watch else None
     status = verdict.status if verdict else status
     if lease:
         lease.release(status, leaks, verdict.peak if verdict else 0)

@@ -84,6 +84,13 @@ def test_a_retry_that_gets_no_device_fails_the_run(suite, machine):
     assert suite.outcomes() == {"test_it": "failure"}
 
 
+@pytest.mark.parametrize(("outer", "status"), [("--exclusive", 0), ("--memory=50%", 1)])
+def test_inside_a_lease_a_retry_takes_whole_devices_or_none(suite, machine, outer, status):
+    suite.write(ONCE + "    def test_it(): out_of_memory_once()")
+    output = suite.run("--retry-oom", status=status, **machine.hold(outer).variables())
+    assert ("the lease around the run is shared" in output) == bool(status)
+
+
 def test_a_case_that_others_wait_for_is_not_retried(suite):
     suite.load("pytest_dependency")
     suite.write(

@@ -46,6 +46,9 @@ def test_a_suite_that_overflows_fails_then_passes_on_retry_then_passes(tests, wo
     gpus.collide()
     second = workspace.drives(AGAIN, "--retry-oom", "//...")
     assert "//:victim passed only on a retry, alone on its devices" in said(second)
+    assert '//:victim used 6.0 GiB, over its share of 2.0 GiB; write memory = "7GiB"' in said(
+        second
+    )
     assert "accelshard: PASSED ON RETRY //:victim" in second.output
     assert second.output.endswith("3 tests: 2 passed, 1 passed on retry\n")
     assert gpus.leased() == {"//:hog": 2048, "//:victim": 16384, "//:small": 2048}

@@ -34,6 +34,7 @@ def test_a_suite_that_overflows_fails_then_passes_on_retry_then_passes(suite, gp
     gpus.collide()
     second = suite.run("-n2", "--retry-oom")
     assert said(second)[-1].endswith("test_victim passed only on a retry, alone on its devices")
+    assert "test_victim used 6.0 GiB, over its share of 2.0 GiB" in second
     assert "1 passed, 1 passed on retry in" in second
     assert suite.outcomes() == {"test_hog": "passed", "test_victim": "properties"}
     assert gpus.leased()["pytest gw2"] == 16384

@@ -45,7 +45,7 @@ class Attempts:
         if self._settings.strict_memory:
             limit = need_of(traits, self._settings)[0].strict_limit(lease.devices)
         is_victim = lease.is_shared and not first_attempt and _ran_out_of_memory(reports)
-        if excess := self._footprints.judge(found, lease, limit):
+        if excess := self._footprints.judge(found, worker, limit):
             _fail(reports, f"accelshard: the case {excess}")
         if first_attempt:
             reports = self._after_retry(worker, found, first_attempt, reports)
@@ -64,16 +64,17 @@ class Attempts:
                 worker.retire()
 
     def _put_off(self, worker: Worker, card: Card, reports: Reports) -> bool:
+        case = node_id_of(card.case.name)
         # Those that wait for it would be skipped, and the run would pass without them.
         if not all(map(is_only_for_xdist, card.case.bonds)):
-            case = node_id_of(card.case.name)
             self._footprints.note(case, "was not retried, since other cases are tied to it")
+            return False
+        if not (crew := self._crews.for_retries(worker.crew.base)):
+            self._footprints.note(case, "was not retried, since the lease around the run is shared")
             return False
         self.put_off[card.case.name] = reports
         # A shared fixture that fails does so for all its cases, and they can share a worker too.
-        self._crews.for_retries(worker.crew.base).piles.add_apart(
-            card, joins_file=reports[0].failed
-        )
+        crew.piles.add_apart(card, joins_file=reports[0].failed)
         return True
 
     def _after_retry(

@@ -117,8 +117,7 @@ class Worker:
 
     def has_enough_for(self, other: Crew) -> bool:
         """By its need, whatever an estimate has added."""
-        needed = self.crew.base.ticket.acceptable if self.crew.base.ticket else {}
-        own = {device: needed.get(device, share) for device, share in self.shares.items()}
+        own = self.crew.need.shares(self.devices)
         wanted = other.ticket.acceptable if other.ticket else own
         has_each = all(wanted.get(device, WHOLE + 1) <= its for device, its in own.items())
         return has_each and self.crew.count >= other.count
@@ -188,7 +187,10 @@ class Crews:
         rounded = next((size for size in sizes if size >= reserve), largest or EVERYTHING)
         return self._part_of(base, rounded, is_for_retries=False)
 
-    def for_retries(self, base: Crew) -> Crew:
+    def for_retries(self, base: Crew) -> Crew | None:
+        """None inside a lease that has no whole devices to offer."""
+        if min(self._pool.scope(self.devices).parent.shares.values(), default=WHOLE) < WHOLE:
+            return None
         crew = self._part_of(base, EVERYTHING, is_for_retries=True)
         crew.precedence = _LAST  # so that no worker is retired for it
         return crew

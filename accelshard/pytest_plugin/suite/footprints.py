@@ -13,6 +13,7 @@ from accelshard.memory.sampling import sampling
 from accelshard.memory.trace import Neighbour, Trace
 from accelshard.pool.pool import HeldLease
 from accelshard.pytest_plugin.suite.brief import Brief
+from accelshard.pytest_plugin.suite.crews import Worker
 from accelshard.pytest_plugin.suite.spans import Span
 
 
@@ -85,12 +86,14 @@ class Footprints:
         earlier.append(found)
         return found
 
-    def judge(self, found: Footprint, lease: HeldLease, limit: int | None) -> str:
+    def judge(self, found: Footprint, worker: Worker, limit: int | None) -> str:
         """Gives why the case fails, if it is over the `limit` of --strict-memory."""
         self._unchecked += limit is not None and not (limit and found.most)
         if not found.least:
             return ""
-        if note := advice.on_size(found.least, limit, lease.own.entry.shares, lease.devices):
+        crew, devices = worker.crew, worker.devices
+        shares = crew.need.shares(devices) if crew.is_for_retries else worker.shares
+        if note := advice.on_size(found.least, limit, shares, devices):
             self._sizes[found.case] = note
         return note if limit and found.least > limit else ""
 
