@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from accelshard.devices.device import GIB, Device
 from accelshard.errors import Error
 from accelshard.needs.need import ALL, WHOLE, Need
-from accelshard.pool.placement import place, seats, ticket_for
+from accelshard.pool.placement import place, raised, seats, ticket_for
+from accelshard.pool.reserve import EVERYTHING
 
 hosts = st.lists(
     st.builds(
@@ -96,3 +97,25 @@ def test_as_many_tests_as_the_capacity_never_wait(devices, need, random):
         running.append(place(ticket, devices, loads))
         assert running[-1]
         charge(loads, ticket, running[-1])
+
+
+@given(hosts, needs, st.sampled_from([1, 3 * GIB, 20 * GIB, EVERYTHING]))
+def test_a_reserve_only_raises_shares_and_never_makes_a_need_unfit(devices, need, reserve):
+    try:
+        ticket = ticket_for(need, devices)
+    except Error:
+        assume(False)
+    larger = raised(ticket, devices, reserve, {})
+    assert all(ticket.acceptable[id] <= share <= WHOLE for id, share in larger.acceptable.items())
+    chosen = place(larger, devices, {})
+    assert len(chosen) == ticket.count
+    for device in chosen:
+        assert larger.acceptable[device.id] * device.memory_bytes >= WHOLE * min(
+            reserve, device.memory_bytes
+        )
+
+
+def test_a_reserve_avoids_devices_that_are_too_small():
+    devices = [Device(id=str(size), memory_bytes=size * GIB) for size in (16, 80)]
+    ticket = ticket_for(Need(), devices)
+    assert raised(ticket, devices, 20 * GIB, {}).acceptable == {"80": WHOLE // 4}
