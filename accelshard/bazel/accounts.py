@@ -106,7 +106,7 @@ class Accounts:
     def show_memory(self) -> None:
         for label in self._results:
             # Of a test's attempts and runs, the one that took most speaks for its size.
-            by_peak = sorted(self._outcomes.get(label, []), key=lambda each: each.least_peak)
+            by_peak = sorted(self._outcomes.get(label, []), key=lambda each: each.peak)
             sizes = [outcome.size_note for outcome in by_peak if outcome.size_note]
             blames = dict.fromkeys(outcome.blame for outcome in by_peak if outcome.blame)
             retried = [advice.RETRIED] * (self._results[label] == _RETRIED)

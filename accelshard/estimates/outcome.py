@@ -22,9 +22,10 @@ class Outcome(Record):
     waited: float = 0.0
     status: int = 0
     timed_out: bool = False
-    # Bytes on any one device, or 0. They differ where a case may have used what others left cached.
-    least_peak: int = 0
-    most_peak: int = 0
+    was_skipped: bool = False
+    peak: int = 0  # the bytes that it was seen to use, on any one device
+    cached: int = 0  # by earlier cases in its worker; it may have used these too
+    is_measured: bool = False  # if not, its true peak may be any higher one
     is_retry: bool = False  # with whole devices, after it ran out of memory
     # For the summary, where each goes on from the test's name.
     size_note: str = ""

@@ -13,13 +13,13 @@ from typing import Any
 from accelshard import files
 from accelshard.errors import Error, say
 from accelshard.estimates.outcome import Outcome
+from accelshard.estimates.peaks import GUESSED, Peak, next_peak
 from accelshard.pool.reserve import EVERYTHING
 
 VERSION = 1
 MAX_ESTIMATES = 100_000  # past this, the ones that were learned longest ago go
 MAX_FILE_BYTES = 128 << 20
 _MAX_SECONDS = 10**7
-_UNMEASURED_PASSES = 10  # after which a peak is forgotten, since the test may have shrunk
 
 Entry = dict[str, Any]  # kept whole, so that the keys which a later release adds survive
 Entries = dict[tuple[str, str], dict[str, Entry]]  # by test and architecture, then by shard
@@ -59,6 +59,11 @@ class Estimates:
         """In bytes, by shard, likewise."""
         return self._largest("peak_bytes", test, archs)
 
+    def is_guess(self, test: str, archs: Iterable[str]) -> bool:
+        """Whether a case's peak has yet to be seen with no cache in the way."""
+        entries = (self._entries.get((test, arch), {}).get("", {}) for arch in archs)
+        return any(entry.get("basis") == GUESSED for entry in entries)
+
     def _largest(self, key: str, test: str, archs: Iterable[str]) -> dict[str, Any]:
         largest: dict[str, Any] = {}
         for arch in archs:
@@ -68,7 +73,7 @@ class Estimates:
         return largest
 
 
-def learn(path: Path, outcomes: list[Outcome]) -> None:
+def learn(path: Path, outcomes: list[Outcome], run_overflowed: bool = False) -> None:
     def updated() -> bytes:
         try:
             entries = _read(path)
@@ -77,8 +82,8 @@ def learn(path: Path, outcomes: list[Outcome]) -> None:
             say(f"moved what was in {path} to {aside}")
             entries = {}
         # Of a test's several runs, the one that took most has the last word.
-        for outcome in sorted(outcomes, key=lambda outcome: outcome.least_peak):
-            _note(entries, outcome)
+        for outcome in sorted(outcomes, key=lambda outcome: outcome.peak):
+            _note(entries, outcome, run_overflowed)
         return _encode(entries)
 
     try:
@@ -87,11 +92,13 @@ def learn(path: Path, outcomes: list[Outcome]) -> None:
         say(f"warning: this run's durations are not kept: {error}")
 
 
-def _note(entries: Entries, outcome: Outcome) -> None:
+def _note(entries: Entries, outcome: Outcome, run_overflowed: bool) -> None:
     shards = entries.setdefault((outcome.test, outcome.arch), {})
     known = shards.get(outcome.shard, {})
-    seconds, (peak, unmeasured) = _seconds(known, outcome), _peak(known, outcome)
-    if not (seconds or peak):
+    seconds = _seconds(known, outcome)
+    known_peak = Peak(**{key: known[key] for key in Peak._fields if key in known})
+    peak = next_peak(known_peak, outcome, run_overflowed)
+    if not (seconds or peak.peak_bytes):
         return
     for shard in [shard for shard in shards if _total(shard) != _total(outcome.shard)]:
         del shards[shard]
@@ -101,7 +108,7 @@ def _note(entries: Entries, outcome: Outcome) -> None:
         "arch": outcome.arch,
         "learned": int(time.time()),
     }
-    for key, figure in (("seconds", seconds), ("peak_bytes", peak), ("unmeasured", unmeasured)):
+    for key, figure in [("seconds", seconds), *zip(Peak._fields, peak, strict=True)]:
         if figure:
             entry[key] = figure
         else:
@@ -114,18 +121,6 @@ def _seconds(known: Entry, outcome: Outcome) -> float:
         return seconds
     # It may have stopped early, so it says only how long it takes at least.
     return max(seconds, known.get("seconds", 0)) if "seconds" in known or outcome.timed_out else 0
-
-
-def _peak(known: Entry, outcome: Outcome) -> tuple[int, int]:
-    """With the number of passes since it was last measured."""
-    peak, unmeasured = known.get("peak_bytes", 0), known.get("unmeasured", 0)
-    if outcome.status:
-        return max(peak, outcome.least_peak), unmeasured
-    if outcome.most_peak:
-        return max(min(peak, outcome.most_peak), outcome.least_peak), 0
-    if outcome.is_retry:
-        return EVERYTHING, 0
-    return (peak, unmeasured + 1) if peak and unmeasured + 1 < _UNMEASURED_PASSES else (0, 0)
 
 
 def _total(shard: str) -> str:

@@ -23,9 +23,9 @@ def share_bytes(shares: dict[str, int], devices: list[Device]) -> int:
     )
 
 
-def on_size(peak: int, limit: int | None, shares: dict[str, int], devices: list[Device]) -> str:
+def on_size(peak: int, limit: int, shares: dict[str, int], devices: list[Device]) -> str:
     """Empty if it kept to its shares, and to the `limit` of --strict-memory."""
-    if limit and peak > limit:
+    if 0 < limit < peak:
         excess = f"the {size(limit)} that it states, and --strict-memory is set"
     elif 0 < (share := share_bytes(shares, devices)) < peak:
         excess = f"its share of {size(share)}"

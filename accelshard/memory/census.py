@@ -65,13 +65,17 @@ class Census:
             for device, amounts in gauge.read(leased).items():
                 for owner, amount in self._owners.of_each(amounts):
                     keys = [(lease, device) for lease in owner.leases or [trace.OUTSIDE]]
-                    # A test's xdist worker has a share of its own, so the two are not added up.
-                    keys += [(lease, f"{device} {owner.leases[-1]}") for lease in owner.takers]
+                    keys += [(lease, _apart(device, owner.leases[-1])) for lease in owner.takers]
                     for key in keys:
                         held[key] += amount
                     if not amount:
                         incomplete.update(keys)
         return {key: self._held.get(key, 0) if key in incomplete else held[key] for key in held}
+
+
+def _apart(device: str, worker: str) -> str:
+    """A test's xdist worker has a share of its own, so it counts like one more device."""
+    return f"{device} {worker}"
 
 
 def _holder(name: str, entry: Entry) -> str:

@@ -22,6 +22,8 @@ _MESSAGES = (
     r"Failed to CUDA calloc",
 )
 _ANY_MESSAGE = re.compile("|".join(_MESSAGES))
+# Lines of code in pytest's and Python's tracebacks, which may only mention a message.
+_QUOTED_CODE = re.compile(r"^[> ]   (?!Which is: ).*", re.MULTILINE)
 
 
 def says_out_of_memory(text: str) -> bool:
@@ -33,6 +35,7 @@ def log_says_out_of_memory(path: str, start: int) -> bool:
     try:
         with open(path, "rb") as log:
             log.seek(max(start, log.seek(0, 2) - _TAIL_BYTES))
-            return says_out_of_memory(log.read().decode(errors="replace"))
+            text = log.read().decode(errors="replace")
     except OSError:
         return False
+    return says_out_of_memory(_QUOTED_CODE.sub("", text))

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from accelshard.devices.device import Device
 from accelshard.memory import trace
+from accelshard.memory.budget import Budget
 from accelshard.memory.census import Census
 from accelshard.pool.ledger import Ledger
 from accelshard.record import Record
@@ -50,7 +51,8 @@ class _Sampler:
         self._interval = _SHORTEST_INTERVAL
         self._cost = 0.0  # of a look, in seconds of a core; smoothed
         self._due = 0.0
-        self._asks_paid_off = 0.0  # when the whole burst is available again
+        self._next_look_by = float("inf")
+        self._for_asks = Budget(_CORE_FOR_ASKS, _BURST_FOR_ASKS)
 
     def run(self) -> None:
         # What it costs to meet every process for the first time sets no pace.
@@ -59,7 +61,7 @@ class _Sampler:
         while self._written < trace.MAX_BYTES:
             askers = self._wait()
             is_due = time.monotonic() >= self._due
-            if looks := is_due or self._may_look_for_ask():
+            if looks := is_due or self._for_asks.spend(self._cost):
                 self._look()
             for asker in askers:
                 self._answer(asker, trace.HAS_LOOKED if looks else trace.IS_BUSY)
@@ -74,20 +76,15 @@ class _Sampler:
             return os.read(self._asks, 1 << 16).decode().split()
         return []
 
-    def _may_look_for_ask(self) -> bool:
-        now = time.monotonic()
-        paid_off = max(self._asks_paid_off, now) + self._cost / _CORE_FOR_ASKS
-        if is_affordable := (paid_off - now) * _CORE_FOR_ASKS <= _BURST_FOR_ASKS:
-            self._asks_paid_off = paid_off
-        return is_affordable
-
     def _look(self, *first_lines: tuple[str, ...]) -> None:
         began = time.monotonic()
         changes = self._census.changes()
         took = time.monotonic() - began
         self._due = began + took + self._interval
-        next_look_by = host_time() + self._interval + 2 * took + _LATENESS
-        lines = [*first_lines, *changes, (trace.LOOKED, f"{next_look_by:.2f}")]
+        if (lateness := host_time() - self._next_look_by) > 0:
+            changes.append((trace.LATE, f"{lateness:.2f}"))
+        self._next_look_by = host_time() + self._interval + 2 * took + _LATENESS
+        lines = [*first_lines, *changes, (trace.LOOKED, f"{self._next_look_by:.2f}")]
         text = "".join("\t".join(fields) + "\n" for fields in lines)
         self._written += os.write(self._trace, text.encode())
 

@@ -19,6 +19,7 @@ CAME = "came"  # a Holder
 WENT = "went"  # a lease
 HOLDS = "holds"  # a lease, a device and bytes
 LOOKED = "looked"  # ends a look: the time by which a live sampler will have looked again
+LATE = "late"  # by how many seconds this look came after that time
 DOUBT = "doubt"  # a device, and why its peaks may be unknown
 HAS_LOOKED, IS_BUSY = b"y", b"n"  # the answers to an ask
 _NEVER = 1 << 62
@@ -53,9 +54,10 @@ class Series:
     def at(self, moment: int) -> int:
         return self._amounts[bisect_right(self._moments, moment) - 1]
 
-    def most(self, start: int, end: int) -> int:
+    def between(self, start: int, end: int) -> list[int]:
+        """From what it held at `start`."""
         first, last = (bisect_right(self._moments, moment) for moment in (start, end))
-        return max(self._amounts[first - 1 : last])
+        return self._amounts[first - 1 : last]
 
 
 def now_in(folder: str) -> int:
@@ -77,6 +79,7 @@ class Trace:
         self._went: dict[str, int] = {}
         self._looks: list[int] = []
         self._next_look_by = 0.0
+        self._last_late = 0
 
     def catch_up(self) -> None:
         try:
@@ -108,13 +111,17 @@ class Trace:
             self._went.pop(holder.lease, None)
         elif kind == WENT:
             self._went[subject] = self.end
+        elif kind == LATE:
+            self._last_late = self.end
         elif kind == DOUBT:
             [self.doubts[subject]] = rest
 
-    @property
-    def is_current(self) -> bool:
+    def has_watched_since(self, moment: int) -> bool:
         """If not, the sampler has hung or died, and may have missed a peak."""
-        return host_time() < self._next_look_by
+        return self._last_late <= moment and host_time() < self._next_look_by
+
+    def came(self, lease: str) -> int:
+        return self._came.get(lease, 0)
 
     def look_after(self, moment: int) -> int:
         """The end of the next look, or a moment that never comes."""
@@ -124,7 +131,7 @@ class Trace:
     def await_look_after(self, moment: int) -> None:
         def has_looked() -> bool:
             self.catch_up()
-            return self.look_after(moment) < _NEVER or not self.is_current
+            return self.look_after(moment) < _NEVER or not self.has_watched_since(self.end)
 
         keep_trying(has_looked, _PATIENCE_FOR_A_LOOK)
 
@@ -133,7 +140,9 @@ class Trace:
 
     def peak(self, lease: str) -> int:
         """On any one device. 0: none was seen."""
-        return max((series.most(0, self.end) for series in self.series_of(lease)), default=0)
+        return max(
+            (max(series.between(0, self.end)) for series in self.series_of(lease)), default=0
+        )
 
     def neighbours(self, lease: str, devices: list[str], start: int, end: int) -> list[Neighbour]:
         """The largest first. A test can fail between two looks, so the next one counts too."""
@@ -141,12 +150,12 @@ class Trace:
         around = self.holders.get(lease, Holder()).around
         found = []
         for name, holder in self.holders.items():
-            overlaps = self._came.get(name, 0) <= end and self._went.get(name, _NEVER) > start
+            overlaps = self.came(name) <= end and self._went.get(name, _NEVER) > start
             # A nested lease's memory is in the figures of those around it too.
             is_beside = name not in (lease, around) and holder.around in ("", around)
             for device in devices if overlaps and is_beside else ():
                 series = self._series.get(name, {}).get(device)
-                held = series.most(start, end) if series else 0
+                held = max(series.between(start, end)) if series else 0
                 if held or device in holder.shares:
                     found.append(Neighbour(holder=holder, device=device, held=held))
         return sorted(found, key=lambda neighbour: -neighbour.held)

@@ -69,10 +69,6 @@ class Need(Record):
         smallest = min(device.memory_bytes for device in devices)
         return self.memory_bytes or smallest * self.memory_share // WHOLE
 
-    def strict_limit(self, devices: list[Device]) -> int | None:
-        """What --strict-memory holds it to, if anything. Whole devices are not capped."""
-        return self.stated_bytes(devices) if self.states_memory and not self.exclusive else None
-
     def objection(self, device: Device) -> str:
         """Why a healthy device can never serve this need, or ""."""
         if self.vendor and device.vendor != self.vendor:

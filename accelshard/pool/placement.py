@@ -50,13 +50,22 @@ def raised(ticket: Ticket, devices: list[Device], reserve: int, ceilings: dict[s
     if not reserve:
         return ticket
     candidates = ticket.candidates(devices)
-    large = [device for device in candidates if device.memory_bytes >= reserve]
     acceptable = {}
-    for device in large if best_of(ticket.count, large, {}) else candidates:
+    for device in _large_enough(ticket.count, candidates, reserve):
         wanted = -(-reserve * WHOLE // (device.memory_bytes or 1))
         wanted = min(wanted, ceilings.get(device.id, WHOLE))
         acceptable[device.id] = max(wanted, ticket.acceptable[device.id])
     return ticket.replace(acceptable=acceptable)
+
+
+def _large_enough(count: int, candidates: list[Device], reserve: int) -> list[Device]:
+    """Or, if too few are, the largest and those that are nearly as large."""
+    sizes = sorted({device.memory_bytes for device in candidates}, reverse=True)
+    for least in (reserve, *(min(reserve, size * 9 // 10) for size in sizes)):
+        large = [device for device in candidates if device.memory_bytes >= least]
+        if best_of(count, large, {}):
+            return large
+    return candidates
 
 
 def check_fits(need: Need, devices: list[Device]) -> None:

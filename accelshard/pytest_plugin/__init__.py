@@ -124,7 +124,7 @@ def pytest_configure(config: pytest.Config) -> None:
             config.pluginmanager.register(Surveyor(config, asked))
             if asked.samples:
                 worker = getattr(config, "workerinput", {})["workerid"]
-                config.pluginmanager.register(Spans(asked.samples, worker, asked.seconds_an_ask))
+                config.pluginmanager.register(Spans(asked.samples, worker, asked.asks_a_second))
             if "pytest_dependency" in sys.modules:
                 config.pluginmanager.register(AwaitedCases())
 

@@ -106,7 +106,7 @@ def lease_for_session(config: pytest.Config, settings: Settings) -> None:
         _fork_under_supervisor(lease)
     elif lease:
         config.pluginmanager.register(_SessionLease(config, lease))
-    if lease and settings.strict_memory and need.states_memory:
+    if lease and settings.is_strict_with(need):
         from accelshard.run.watch import Watch
 
         watch = Watch(lease, need, settings, environ)

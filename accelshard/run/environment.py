@@ -21,11 +21,13 @@ def lease_variables(
     """What to add to `environ`, which the test inherits."""
     pool = settings.pool
     if lease:
-        memory = _memory_variables(need, lease.devices, settings.scripts_memory_limit)
+        is_strict = settings.is_strict_with(need)
+        is_capped = is_strict or not need.exclusive
+        memory = _memory_variables(need, lease.devices, settings) if is_capped else {}
         if environ.get("XLA_CLIENT_MEM_FRACTION"):  # having both names is an error in JAX
             memory.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
         variables = lease.mask | {k: v for k, v in memory.items() if k not in environ}
-        if settings.strict_memory and not rival_of_torch_cap(environ):
+        if is_strict and not rival_of_torch_cap(environ):
             variables |= _torch_cap(need, lease.devices, environ.get(_TORCH_SETTINGS, ""))
         variables["ACCELSHARD_SLOT"] = str(lease.own.entry.slot)
     else:
@@ -52,9 +54,8 @@ def lease_variables(
     return variables | {LEASE_VARIABLE: inherited.encode()}
 
 
-def _memory_variables(need: Need, devices: list[Device], scripts_limit: str) -> dict[str, str]:
-    if need.exclusive:
-        return {}
+def _memory_variables(need: Need, devices: list[Device], settings: Settings) -> dict[str, str]:
+    scripts_limit = settings.scripts_memory_limit
     variables = {"TF_PER_DEVICE_MEMORY_LIMIT_MB": scripts_limit} if scripts_limit else {}
     share = min(need.share(device) for device in devices)
     if share < WHOLE or need.states_memory:
@@ -74,7 +75,7 @@ def _stated_fraction(need: Need, devices: list[Device]) -> str:
 
 
 def _torch_cap(need: Need, devices: list[Device], users: str) -> dict[str, str]:
-    if need.strict_limit(devices) is None or _TORCH_FRACTION in users:
+    if _TORCH_FRACTION in users:
         return {}
     cap = f"{_TORCH_FRACTION}:{_stated_fraction(need, devices)}"
     return {_TORCH_SETTINGS: ",".join(filter(None, [users.strip().rstrip(", "), cap]))}

@@ -20,9 +20,11 @@ class Lesson(NamedTuple):
     arch: str
     seconds: float
     status: int
-    least_peak: int
-    most_peak: int
+    was_skipped: bool
     is_retry: bool
+    peak: int
+    cached: int
+    is_measured: bool
 
 
 class Tally(NamedTuple):
@@ -31,6 +33,7 @@ class Tally(NamedTuple):
     selected: int
     left_out: int  # for lack of hardware
     outcomes: list[Lesson]
+    overflowed: bool = False  # a case ran out of memory on a shared device
 
 
 class Order(Record):

@@ -95,8 +95,11 @@ class Settings(Record):
         )
         return need.replace(gpus=rules.all) if need.gpus == ALL and rules.all else need
 
+    def is_strict_with(self, need: Need) -> bool:
+        return self.strict_memory and need.states_memory
+
     def measures(self, need: Need) -> bool:
-        return self.measure or (self.strict_memory and need.states_memory)
+        return self.measure or self.is_strict_with(need)
 
 
 def read_settings(

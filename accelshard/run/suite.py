@@ -56,7 +56,8 @@ def run_suite(
             )
         return status
     if tally.outcomes:
-        store.learn(estimates, [Outcome(**Lesson(*each)._asdict()) for each in tally.outcomes])
+        outcomes = [Outcome(**Lesson(*each)._asdict()) for each in tally.outcomes]
+        store.learn(estimates, outcomes, tally.overflowed)
     if tally.left_out:
         say(
             f"{counted(tally.selected, 'case')}: {tally.left_out} skipped for lack of hardware; "

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from accelshard.errors import say
+import os
+
+from accelshard.errors import Error, say
 from accelshard.memory import advice
 from accelshard.memory.trace import Trace, now_in
 from accelshard.needs.need import Need
@@ -18,7 +20,8 @@ if TYPE_CHECKING:
 
 class Verdict(Record):
     status: int = 0
-    peak: int = 0  # 0: unknown
+    seen: int = 0  # the most bytes that the sampler saw
+    peak: int = 0  # the same if it was watching throughout, or else 0
     is_over_stated: bool = False
     size_note: str = ""
     blame: str = ""
@@ -30,8 +33,8 @@ class Watch:
     ) -> None:
         """Made just before the test starts. Where its run has no sampler, it starts one."""
         self._lease, self._need = lease, need
-        self._limit = need.strict_limit(lease.devices) if settings.strict_memory else None
-        if self._limit is not None and (warning := rival_of_torch_cap(environ)):
+        self._is_strict, self._xml = settings.is_strict_with(need), settings.xml_file
+        if self._is_strict and (warning := rival_of_torch_cap(environ)):
             say(f"warning: {warning}")
         self._folder = settings.samples or ""
         self._own_sampler: ExitStack | None = None
@@ -49,12 +52,16 @@ class Watch:
         trace, lease = Trace(self._folder, self._start), self._lease
         trace.catch_up()
         seen = trace.peak(lease.own.name)
-        peak = seen if trace.is_current else 0
-        is_over_stated = seen > (self._limit or seen)
+        peak = seen if trace.has_watched_since(self._start) else 0
+        limit = self._need.stated_bytes(lease.devices) if self._is_strict else 0
+        is_over_stated = 0 < limit < seen
         shares = self._need.shares(lease.devices) if is_retry else lease.own.entry.shares
-        size_note = advice.on_size(seen, self._limit, shares, lease.devices)
-        if self._limit is not None and not (status or size_note or (self._limit and peak)):
+        size_note = advice.on_size(seen, limit, shares, lease.devices)
+        is_unchecked = self._is_strict and not (limit and peak)
+        if is_unchecked and not (status or size_note):
             size_note = advice.UNCHECKED
+        if is_over_stated and os.path.isfile(self._xml):
+            _add_failure(self._xml, f"accelshard: the test {size_note}")
         may_blame = status and out_of_memory is not False and lease.is_shared
         blame = self._blame(trace.end, bool(out_of_memory)) if may_blame else ""
         self.close()
@@ -62,6 +69,7 @@ class Watch:
             say(f"the test {note}")
         return Verdict(
             status=status or int(is_over_stated),
+            seen=seen,
             peak=peak,
             is_over_stated=is_over_stated,
             size_note=size_note,
@@ -82,3 +90,18 @@ class Watch:
             return f"ran out of memory {advice.beside(neighbours, devices, user)}"
         greedy = [each for each in neighbours if advice.takes_too_much(each, devices)]
         return f"failed {advice.beside(greedy, devices, user)}" if greedy else ""
+
+
+def _add_failure(xml_file: str, message: str) -> None:
+    """The test's own report knows nothing of it, and is what many CI pages show."""
+    from pathlib import Path
+
+    from accelshard.run.reports import junit
+    from accelshard.run.reports.journal import Result
+
+    try:
+        suites, _ = junit.read(Path(xml_file))
+        failure = {"--strict-memory": Result(outcome="failed", message=message)}
+        junit.write(Path(xml_file), [*suites, junit.suite_of("accelshard", failure)])
+    except (OSError, Error) as error:
+        say(f"warning: {xml_file} does not show this failure: {error}")

@@ -42,8 +42,8 @@ def test_what_runs_teach(file, outcomes, expected):
     assert known(file) == expected
 
 
-def used(least, most=None, **fields):
-    return ran(1, least_peak=least, most_peak=least if most is None else most, **fields)
+def used(peak, cached=0, **fields):
+    return ran(1, peak=peak, cached=cached, is_measured=bool(peak)).replace(**fields)
 
 
 @pytest.mark.parametrize(
@@ -52,9 +52,11 @@ def used(least, most=None, **fields):
         ([used(9), used(4)], 4),
         ([used(9, status=1)], 9),
         ([used(9), used(4, status=1)], 9),
-        ([used(2, most=9)], 2),
-        ([used(6), used(2, most=9)], 6),
-        ([used(12), used(2, most=9)], 9),
+        ([used(2, cached=7)], 2),
+        ([used(6), used(2, cached=7)], 6),
+        ([used(12), used(2, cached=7)], 9),
+        ([used(9), used(4, was_skipped=True)], 9),
+        ([used(9), used(4, is_measured=False)], 9),
         ([used(9), *[used(0)] * 9], 9),
         ([used(9), *[used(0)] * 10], None),
         ([used(0, is_retry=True)], EVERYTHING),
@@ -66,6 +68,18 @@ def test_what_runs_teach_of_memory(file, outcomes, expected):
     for outcome in outcomes:
         store.learn(file, [outcome])
     assert store.Estimates.load(file).peaks("//:t", ["sm90"]).get("") == expected
+
+
+def test_after_an_overflow_a_case_behind_a_cache_is_guessed_to_need_it_until_it_is_seen(file):
+    def after(outcome, overflowed):
+        store.learn(file, [outcome], overflowed)
+        estimates = store.Estimates.load(file)
+        return estimates.peaks("//:t", ["sm90"])[""], estimates.is_guess("//:t", ["sm90"])
+
+    behind = used(1, cached=6 << 30)
+    assert after(behind, False) == (1, False)
+    assert after(behind, True) == after(behind, False) == (1 + (6 << 30), True)
+    assert after(used(2), False) == after(behind, True) == (2, False)
 
 
 def test_of_one_runs_attempts_the_largest_peak_counts(file):

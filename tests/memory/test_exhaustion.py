@@ -1,6 +1,6 @@
 import pytest
 
-from accelshard.memory.exhaustion import says_out_of_memory
+from accelshard.memory.exhaustion import log_says_out_of_memory, says_out_of_memory
 
 TENSORFLOW = (
     "OOM when allocating tensor with shape[9,9] and type float on /device:{} by allocator {}"
@@ -48,3 +48,19 @@ def test_a_devices_messages_are_known(line):
 )
 def test_others_are_not_taken_for_them(line):
     assert not says_out_of_memory(line)
+
+
+@pytest.mark.parametrize(
+    ("start", "counts"),
+    [
+        ("", True),
+        ("E       ", True),
+        ("    Which is: ", True),
+        ("        ", False),
+        (">   ", False),
+    ],
+)
+def test_in_a_log_code_that_a_traceback_quotes_does_not_count(tmp_path, start, counts):
+    (log := tmp_path / "log").write_bytes(b"\xff\n" + f"{start}CUDA out of memory\n".encode())
+    assert log_says_out_of_memory(str(log), 0) == counts
+    assert not log_says_out_of_memory(str(log), log.stat().st_size)

@@ -182,6 +182,16 @@ def test_a_sampler_that_hangs_or_dies_costs_only_the_figure(gpus, mishap):
     assert measure(gpus, "pass").returncode == 0
 
 
+def test_a_sampler_that_hangs_for_a_while_gives_no_figure_either(gpus):
+    gpus.install(fragile=1)
+    code = """
+        allocate(500); seen(); tell("hang")
+        allocate(5000); time.sleep(3); allocate(-5000)  # long enough to count as late
+        os.unlink(FOLDER / "hang"); seen()
+        """
+    assert (measure(gpus, code).returncode, gpus.peaks()) == (0, {"t": None})
+
+
 def test_only_a_measured_test_has_a_sampler_and_it_ends_with_the_wrapper(gpus, machine):
     assert not samplers(machine.hold().process)
     gpus.install(fragile=1)

@@ -47,6 +47,13 @@ def test_only_what_ran_out_of_memory_while_sharing_is_retried_and_once(suite):
     assert "test_again failed on its retry too" in output
 
 
+def test_a_subtest_that_ran_out_of_memory_is_retried(suite):
+    suite.write(
+        ONCE + "    def test_it(subtests):\n        with subtests.test(): out_of_memory_once()"
+    )
+    assert "1 passed on retry" in suite.run("--retry-oom")
+
+
 def test_without_the_option_nothing_is_retried(suite):
     suite.write(ONCE + "    def test_it(): out_of_memory_once()")
     assert "test_it ran out of memory on nvidia:0" in suite.run(status=1)

@@ -1,5 +1,7 @@
 """--strict-memory outside the two front ends, and PyTorch's cap."""
 
+from xml.etree import ElementTree
+
 import pytest
 
 from support.machine import assert_refused
@@ -16,7 +18,7 @@ STRICT = ("--strict-memory", "--memory=4GiB")
         (("--strict-memory", "--memory=25%"), 4097, 1),
         (("--measure", "--memory=4GiB"), 5000, 0),
         (("--measure", "--strict-memory"), 5000, 0),
-        (("--measure", "--exclusive", *STRICT), 5000, 0),
+        (("--exclusive", *STRICT), 5000, 1),
     ],
 )
 def test_only_a_stated_size_is_enforced_and_only_on_request(gpus, machine, options, mib, status):
@@ -28,6 +30,19 @@ def test_only_a_stated_size_is_enforced_and_only_on_request(gpus, machine, optio
 def test_a_test_that_failed_keeps_its_own_status(gpus, machine):
     command = gpus.program("allocate(5000); seen(); sys.exit(9)")
     assert machine.run("exec", *STRICT, "--", *command).returncode == 9
+
+
+def test_the_tests_own_report_gains_the_failure(gpus, machine):
+    report = machine.write("r.xml", '<testsuite tests="1"><testcase name="own"/></testsuite>')
+    command = gpus.program("allocate(5000); seen()")
+    machine.run("exec", *STRICT, "--", *command, XML_OUTPUT_FILE=str(report))
+    cases = ElementTree.parse(report).iter("testcase")
+    assert [(case.get("name"), len(case)) for case in cases] == [("own", 0), ("--strict-memory", 1)]
+
+
+def test_an_exclusive_test_gets_its_caps_only_when_it_is_held_to_them(gpus, machine):
+    assert "XLA_PYTHON_CLIENT_PREALLOCATE" in machine.environment("--exclusive", *STRICT)
+    assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in machine.environment("--exclusive", STRICT[1])
 
 
 def test_the_variable_serves_the_short_form_and_the_plugin(gpus, suite, machine):

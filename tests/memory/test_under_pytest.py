@@ -88,6 +88,101 @@ def test_what_a_case_leaves_cached_is_not_charged_to_later_ones(suite, gpus):
     assert shares(suite, gpus) == expected | {"test_idle": 2048, "test_small": 2048}
 
 
+def test_a_case_that_empties_the_cache_is_charged_with_all_that_it_takes(suite):
+    suite.write(
+        """
+        import vram
+        def test_first(): vram.allocate(1900)
+        def test_second(): vram.allocate(-1900); vram.seen(); vram.allocate(3072)
+        """
+    )
+    [line] = said(suite.run("-n1"))
+    assert line.startswith("test_it.py::test_second used 3.0 GiB")
+
+
+def test_equal_cases_that_hide_in_a_cache_do_not_overflow_again(suite, gpus):
+    suite.write(
+        """
+        import vram
+        cached = []
+        @pytest.mark.parametrize("n", range(8))
+        def test_large(n):
+            cached or cached.append(vram.allocate(6000))
+            if vram.happened("collide"): until(lambda: vram.happened("tried"))
+        @pytest.fixture(autouse=True)
+        def tried():
+            yield
+            cached or vram.tell("tried")
+        """
+    )
+    gpus.collide()
+    assert "passed on retry" in suite.run("-n3", "--retry-oom")
+    gpus.collide(False)
+    for _ in range(2):
+        suite.run("-n3")
+        assert set(shares(suite, gpus).values()) == {8192}
+
+
+def test_a_small_case_that_was_guessed_to_be_large_is_cleared_by_the_next_run(suite, gpus):
+    suite.write(
+        """
+        import vram
+        vram.allocate(100)
+        def test_hoards(): vram.allocate(9000)
+        def test_small(): pass
+        def test_victim(): vram.happened("mended") or vram.allocate(9000)
+        """
+    )
+    suite.run("-n1", status=1)
+    gpus.tell("mended")
+    for expected in (12288, 2048):
+        suite.run("-n1")
+        assert shares(suite, gpus)["test_small"] == expected
+
+
+def test_a_skip_does_not_lower_an_estimate(suite, gpus):
+    suite.write(
+        """
+        import vram
+        vram.allocate(100)
+        @pytest.mark.skipif("SKIP" in os.environ, reason="slow")
+        def test_it(): vram.allocate(6000)
+        """
+    )
+    for variables in ({}, {"SKIP": "1"}, {}):
+        suite.run("-n1", **variables)
+    assert shares(suite, gpus) == {"test_it": 8192}
+
+
+def test_after_many_quick_cases_a_large_one_is_still_caught(suite):
+    suite.write(
+        """
+        import vram
+        pytestmark = needs(memory="1GiB")
+        @pytest.mark.parametrize("n", range(300))
+        def test_quick(n): pass
+        def test_large(): vram.allocate(3000); vram.seen()
+        """
+    )
+    suite.run("-n1", "--strict-memory", status=1)
+    assert suite.outcomes()["test_large"] == "failure"
+
+
+@pytest.mark.parametrize("mocked", ["time.monotonic", "select.select", "os.write"])
+def test_a_suites_mocks_do_not_break_its_worker(suite, mocked):
+    suite.write(
+        f"""
+        from unittest import mock
+        @pytest.fixture(scope="module", autouse=True)
+        def mocks():
+            with mock.patch({mocked!r}): yield
+        def test_first(): pass
+        def test_second(): pass
+        """
+    )
+    assert "2 passed" in suite.run("-n1")
+
+
 def test_a_case_that_may_have_used_the_cache_keeps_its_estimate(suite, gpus):
     suite.write(
         """

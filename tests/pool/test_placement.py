@@ -119,3 +119,4 @@ def test_a_reserve_avoids_devices_that_are_too_small():
     devices = [Device(id=str(size), memory_bytes=size * GIB) for size in (16, 80)]
     ticket = ticket_for(Need(), devices)
     assert raised(ticket, devices, 20 * GIB, {}).acceptable == {"80": WHOLE // 4}
+    assert raised(ticket, devices, EVERYTHING, {}).acceptable == {"80": WHOLE}

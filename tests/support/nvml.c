@@ -142,7 +142,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t handle, unsigned *count, st
   QUERY("processes");
   if (number(0, "fragile")) {
     if (exists("memory/crash")) abort();
-    while (exists("memory/hang")) pause();
+    while (exists("memory/hang")) usleep(10000);
   }
   static FILE *files[256][8];
   char name[32];

@@ -5,15 +5,17 @@ Under either option a case's reports are held back until it has ended.
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 import pytest
 
 from accelshard.memory import advice
 from accelshard.memory.exhaustion import says_out_of_memory
+from accelshard.needs.need import Need
 from accelshard.pytest_plugin.bonds import is_only_for_xdist
 from accelshard.pytest_plugin.suite.brief import Brief
-from accelshard.pytest_plugin.suite.crews import Worker
+from accelshard.pytest_plugin.suite.crews import Role, Worker
 from accelshard.pytest_plugin.suite.footprints import Footprint, Footprints
 from accelshard.pytest_plugin.suite.needs import need_of
 from accelshard.pytest_plugin.suite.piles import Card
@@ -21,13 +23,15 @@ from accelshard.pytest_plugin.suite.spans import SPAN, Span
 from accelshard.pytest_plugin.suite.survey import Traits, node_id_of
 
 _RETRIED = "accelshard_retried_oom"  # on a report, and as a property in JUnit files
+_ONLY_SUBTESTS = re.compile(r"contains \d+ failed subtests?")  # as pytest says of their case
 Reports = list[pytest.TestReport]
 
 
 class Judgement(NamedTuple):
     reports: Reports  # those that count; none if the case is to run again
-    least_peak: int = 0
-    most_peak: int = 0
+    peak: int = 0
+    cached: int = 0
+    is_measured: bool = False
 
 
 class Attempts:
@@ -41,11 +45,8 @@ class Attempts:
         if not (lease := worker.lease):
             return Judgement(first_attempt or reports)
         found = self._footprints.measure(node_id_of(card.case.name), lease, _span_of(reports))
-        limit = None
-        if self._settings.strict_memory:
-            limit = need_of(traits, self._settings)[0].strict_limit(lease.devices)
         is_victim = lease.is_shared and not first_attempt and _ran_out_of_memory(reports)
-        if excess := self._footprints.judge(found, worker, limit):
+        if excess := self._footprints.judge(found, worker, self._strict_need(traits)):
             _fail(reports, f"accelshard: the case {excess}")
         if first_attempt:
             reports = self._after_retry(worker, found, first_attempt, reports)
@@ -54,13 +55,23 @@ class Attempts:
             self._replace_hoarders_beside(worker)
             if self._settings.retry_oom and not excess and self._put_off(worker, card, reports):
                 reports = []
-        return Judgement(reports, found.least, found.most)
+        if worker.crew.role is Role.GUESSES and found.left > 0:
+            own_shares = worker.crew.need.shares(lease.devices)
+            if self._footprints.holds_more_than(own_shares, lease):
+                worker.retire()  # its cache would hide the next case's needs again
+        return Judgement(reports, found.peak, found.cached, found.is_measured)
+
+    def _strict_need(self, traits: Traits) -> Need | None:
+        """The case's own, since its worker's may be that of a case which is tied to it."""
+        need = need_of(traits, self._settings)[0] if self._settings.strict_memory else None
+        return need if need and need.states_memory else None
 
     def _replace_hoarders_beside(self, victim: Worker) -> None:
         """What a worker has cached is freed only by its end, and would fail case after case."""
         for worker in self._crews.workers:
             is_beside = worker.hand and worker.shares.keys() & victim.shares.keys()
-            if is_beside and worker.lease and self._footprints.holds_too_much(worker.lease):
+            lease = worker.lease
+            if is_beside and lease and self._footprints.holds_more_than(worker.shares, lease):
                 worker.retire()
 
     def _put_off(self, worker: Worker, card: Card, reports: Reports) -> bool:
@@ -84,7 +95,7 @@ class Attempts:
         if any(report.failed for report in reports):
             self._footprints.note(found.case, "failed on its retry too, alone on its devices")
             return reports
-        if not (call and call.passed and worker.crew.is_for_retries):
+        if not (call and call.passed and worker.crew.role is Role.RETRIES):
             self._footprints.note(found.case, "did not run to its end on its retry")
             return first_attempt
         self._footprints.note(found.case, advice.RETRIED)
@@ -111,7 +122,7 @@ def _call_in(reports: Reports) -> pytest.TestReport | None:
 
 
 def _ran_out_of_memory(reports: Reports) -> bool:
-    failures = [report for report in reports if report.failed]
+    failures = [r for r in reports if r.failed and not _ONLY_SUBTESTS.fullmatch(str(r.longrepr))]
     return bool(failures) and all(says_out_of_memory(_words_of(each)) for each in failures)
 
 

@@ -71,7 +71,7 @@ class Brief:
         self.cap = _cap(config, settings)
         self.crews = Crews(pool, self.cap.number, config.option.accelshard_shard_by)
         self.questions = questions_for(config, settings)._replace(
-            may_retry=settings.retry_oom, seconds_an_ask=self.cap.number / _ASKS_A_SECOND
+            may_retry=settings.retry_oom, asks_a_second=_ASKS_A_SECOND / self.cap.number
         )
         self.label = wrapper.label_for(["pytest"], settings)
         self._config = config

@@ -267,7 +267,8 @@ class Controller:
                 self._reports.warn(line)
         cases = sum(refusal.cause is Cause.HARDWARE for refusal in roll.refused.values())
         left_out = 0 if brief.settings.require_all else cases + modules
-        brief.order.write_tally(Tally(len(roll.listed) + modules, left_out, self._outcomes.learned))
+        learned, overflowed = self._outcomes.learned, self._footprints.overflowed
+        brief.order.write_tally(Tally(len(roll.listed) + modules, left_out, learned, overflowed))
         if self._stop:
             raise self._stop
 

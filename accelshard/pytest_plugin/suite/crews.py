@@ -32,6 +32,12 @@ class Cause(Enum):
     ERROR = auto()
 
 
+class Role(Enum):
+    ORDINARY = auto()
+    GUESSES = auto()  # for cases whose peaks have yet to be seen with no cache in the way
+    RETRIES = auto()
+
+
 class Refusal(NamedTuple):
     """Why a case does not run."""
 
@@ -46,7 +52,7 @@ class Crew:
         self.need, self.ticket = need, ticket
         self.base = self  # the crew for its need, of which it may be a part with a larger share
         self.reserve = 0
-        self.is_for_retries = False
+        self.role = Role.ORDINARY
         self.candidates = ticket.candidates(devices) if ticket else []
         self.count = ticket.count if ticket else 0
         self.share = max(ticket.acceptable.values()) if ticket else 0
@@ -129,11 +135,11 @@ class Worker:
         if not self.hand or self.is_leaving:
             return
         piles = self.crew.piles
-        if self.crew.is_for_retries:  # in a fresh worker, so that nothing cached is in the way
+        if is_retry := self.crew.role is Role.RETRIES:  # each in a fresh worker, with no cache
             self._send(piles.deal_one_pile(self.hand))
         else:
             self._send(piles.deal(self.hand, self.crew.coming, time.monotonic()))
-        if self.crew.is_for_retries or piles.is_spent(self.hand):
+        if is_retry or piles.is_spent(self.hand):
             self.retire()
 
     def retire(self) -> None:
@@ -178,29 +184,29 @@ class Crews:
             self._verdicts[need, least] = self._judge(need, least)
         return self._verdicts[need, least]
 
-    def for_peak(self, base: Crew, peak: int) -> Crew:
+    def for_peak(self, base: Crew, peak: int, role: Role = Role.ORDINARY) -> Crew:
         """The part of a crew that serves cases which are expected to reach `peak` bytes."""
         if not (reserve := reserve_for(peak, base.need, base.candidates)):
             return base
         largest = max(device.memory_bytes for device in base.candidates)
         sizes = (largest * parts // _PARTS for parts in _SIZES_IN_PARTS)
-        rounded = next((size for size in sizes if size >= reserve), largest or EVERYTHING)
-        return self._part_of(base, rounded, is_for_retries=False)
+        rounded = next((size for size in sizes if size >= reserve), EVERYTHING)
+        return self._part_of(base, rounded, role)
 
     def for_retries(self, base: Crew) -> Crew | None:
         """None inside a lease that has no whole devices to offer."""
         if min(self._pool.scope(self.devices).parent.shares.values(), default=WHOLE) < WHOLE:
             return None
-        crew = self._part_of(base, EVERYTHING, is_for_retries=True)
+        crew = self._part_of(base, EVERYTHING, Role.RETRIES)
         crew.precedence = _LAST  # so that no worker is retired for it
         return crew
 
-    def _part_of(self, base: Crew, reserve: int, is_for_retries: bool) -> Crew:
-        if (kind := (base, reserve, is_for_retries)) not in self._by_kind:
+    def _part_of(self, base: Crew, reserve: int, role: Role) -> Crew:
+        if (kind := (base, reserve, role)) not in self._by_kind:
             assert base.ticket
             ticket = raised(base.ticket, self.devices, reserve, {})
             crew = Crew(base.need, ticket, self.devices, self._cap, self.unit)
-            crew.base, crew.reserve, crew.is_for_retries = base, reserve, is_for_retries
+            crew.base, crew.reserve, crew.role = base, reserve, role
             self._by_kind[kind] = crew
         return self._by_kind[kind]
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import ExitStack
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from accelshard.errors import counted, printable
 from accelshard.memory import advice
 from accelshard.memory.sampling import sampling
-from accelshard.memory.trace import Neighbour, Trace
+from accelshard.memory.trace import Neighbour, Series, Trace
+from accelshard.needs.need import Need
 from accelshard.pool.pool import HeldLease
 from accelshard.pytest_plugin.suite.brief import Brief
-from accelshard.pytest_plugin.suite.crews import Worker
+from accelshard.pytest_plugin.suite.crews import Role, Worker
 from accelshard.pytest_plugin.suite.spans import Span
 
 
@@ -22,9 +24,20 @@ class Footprint(NamedTuple):
 
     case: str
     span: Span
-    least: int = 0  # without what earlier cases left cached
-    most: int = 0  # with it, since the case may have used it
+    peak: int = 0
+    cached: int = 0  # by earlier cases, on top of that
     left: int = 0  # cached for those after it
+    is_measured: bool = False
+
+
+def _own_peak(series: Series, span: Span, first_start: int) -> int:
+    """What a worker held before its first case, and in a case's fixtures, is no cache."""
+    in_use = series.at(first_start)
+    in_use += sum(max(0, series.at(end) - series.at(start)) for start, end in span.fixtures)
+    levels = series.between(span.start, span.end)
+    # The case may empty the cache, so at each look that is no more than the lowest level so far.
+    caches = (max(0, lowest - in_use) for lowest in accumulate(levels, min))
+    return max(level - cache for level, cache in zip(levels, caches, strict=True))
 
 
 class Footprints:
@@ -55,47 +68,49 @@ class Footprints:
         self._stack.close()
 
     def of_worker(self, lease: HeldLease) -> int:
-        self._trace.catch_up()
-        return self._trace.peak(lease.own.name) if self._trace.is_current else 0
+        trace, name = self._trace, lease.own.name
+        trace.catch_up()
+        return trace.peak(name) if trace.has_watched_since(trace.came(name)) else 0
 
-    def holds_too_much(self, lease: HeldLease) -> bool:
+    def holds_more_than(self, shares: dict[str, int], lease: HeldLease) -> bool:
         self._trace.catch_up()
         held = [series.at(self._trace.end) for series in self._trace.series_of(lease.own.name)]
-        share = advice.share_bytes(lease.own.entry.shares, lease.devices)
-        return 0 < share < max(held, default=0)
+        return 0 < advice.share_bytes(shares, lease.devices) < max(held, default=0)
 
     def measure(self, case: str, lease: HeldLease, span: Span) -> Footprint:
         trace, earlier = self._trace, self._by_lease[lease.own.name]
         if span.end > trace.end:
             trace.catch_up()
+        span = span if earlier else span._replace(is_sharp=True)  # no other case can be meant
         found = Footprint(case, span)
-        first_look = trace.look_after(span.start)
-        for series in trace.series_of(lease.own.name) if first_look <= span.end else ():
-            before, after = series.at(span.start), series.at(span.end)
-            if not span.is_sharp:  # the case before it may have grown since the last look
-                before = max(before, min(series.at(first_look), after))
-            # What the worker held before its first case, and its fixtures, is every user's.
-            in_use = series.at(earlier[0].span.start if earlier else span.start)
-            in_use += sum(max(0, series.at(end) - series.at(start)) for start, end in span.fixtures)
-            most = series.most(span.start, span.end)
-            found = found._replace(
-                least=max(found.least, most - max(0, before - in_use)),
-                most=max(found.most, most if trace.is_current else 0),
-                left=max(found.left, after - before),
-            )
+        first_start = earlier[0].span.start if earlier else span.start
+        if trace.look_after(span.start) <= span.end and (each := trace.series_of(lease.own.name)):
+            peak = max(_own_peak(series, span, first_start) for series in each)
+            held = max(max(series.between(span.start, span.end)) for series in each)
+            left = max(series.at(span.end) - series.at(span.start) for series in each)
+            is_measured = bool(held) and trace.has_watched_since(span.start)
+            found = Footprint(case, span, peak, held - peak, left, is_measured)
         earlier.append(found)
         return found
 
-    def judge(self, found: Footprint, worker: Worker, limit: int | None) -> str:
-        """Gives why the case fails, if it is over the `limit` of --strict-memory."""
-        self._unchecked += limit is not None and not (limit and found.most)
-        if not found.least:
-            return ""
+    def judge(self, found: Footprint, worker: Worker, strict_need: Need | None) -> str:
+        """Gives why the case fails, if it is over what `strict_need` states."""
         crew, devices = worker.crew, worker.devices
-        shares = crew.need.shares(devices) if crew.is_for_retries else worker.shares
-        if note := advice.on_size(found.least, limit, shares, devices):
+        limit = strict_need.stated_bytes(devices) if strict_need else 0
+        if strict_need and not (limit and found.is_measured):
+            self._unchecked += 1
+        if not found.peak:
+            return ""
+        shares = crew.need.shares(devices) if crew.role is Role.RETRIES else worker.shares
+        if note := advice.on_size(found.peak, limit, shares, devices):
+            if not found.span.is_sharp:
+                note += " (unless a case just before it took that)"
             self._sizes[found.case] = note
-        return note if limit and found.least > limit else ""
+        return note if 0 < limit < found.peak else ""
+
+    @property
+    def overflowed(self) -> bool:
+        return bool(self._victims)
 
     def note_victim(self, found: Footprint, lease: HeldLease) -> None:
         """Its neighbours are named at the end, when their own cases are known."""
@@ -122,8 +137,8 @@ class Footprints:
         found = self._trace.neighbours(lease.own.name, devices, victim.span.start, victim.span.end)
         neighbours = [self._by_its_case(neighbour, victim.span) for neighbour in found]
         text = f"ran out of memory {advice.beside(neighbours, lease.devices, lease.own.entry.user)}"
-        if cached := max(0, victim.most - victim.least) if victim.most else 0:
-            text += f"; its own worker kept {advice.size(cached)} from earlier cases"
+        if victim.cached:
+            text += f"; its own worker kept {advice.size(victim.cached)} from earlier cases"
         return text
 
     def _by_its_case(self, neighbour: Neighbour, during: Span) -> Neighbour:
@@ -131,7 +146,7 @@ class Footprints:
         suspects = []
         for each in self._by_lease.get(neighbour.holder.lease, ()):
             if each.span.start <= during.end and each.span.end >= during.start:
-                suspects.append((each.least, each.case))
+                suspects.append((each.peak, each.case))
             elif each.span.end < during.start and each.left > 0:
                 suspects.append((each.left, f"the worker that had run {each.case}"))
         if not suspects:

@@ -12,7 +12,7 @@ from accelshard.errors import counted
 from accelshard.estimates.outcome import arch_of
 from accelshard.pytest_plugin.bonds import AWAITED
 from accelshard.pytest_plugin.suite.attempts import Attempts
-from accelshard.pytest_plugin.suite.crews import Cause, Refusal, Worker
+from accelshard.pytest_plugin.suite.crews import Cause, Refusal, Role, Worker
 from accelshard.pytest_plugin.suite.reports import Reports
 from accelshard.pytest_plugin.suite.roll import Roll
 from accelshard.pytest_plugin.suite.survey import Survey, node_id_of
@@ -95,11 +95,21 @@ class Outcomes:
             self._roll.refuse(case, Refusal(Cause.ERROR, reason))
             return
         traits = self._roll.listed[case.name].traits
-        reports, least, most = self._attempts.judge(worker, card, traits, reports)
+        reports, peak, cached, is_measured = self._attempts.judge(worker, card, traits, reports)
         has_failed = not reports or any(report.failed for report in reports)
         worker.has_failed |= has_failed
-        ran = node_id_of(case.name), arch_of(worker.devices), seconds, int(has_failed)
-        self.learned.append(Lesson(*ran, least, most, worker.crew.is_for_retries))
+        lesson = Lesson(
+            test=node_id_of(case.name),
+            arch=arch_of(worker.devices),
+            seconds=seconds,
+            status=int(has_failed),
+            was_skipped=any(report.skipped for report in reports),
+            is_retry=worker.crew.role is Role.RETRIES,
+            peak=peak,
+            cached=cached,
+            is_measured=is_measured,
+        )
+        self.learned.append(lesson)
         if reports:
             self._conclude(case.name, reports)
 

@@ -16,7 +16,7 @@ import pytest
 from accelshard.estimates.outcome import CPU, arch_of
 from accelshard.estimates.store import Estimates
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.pytest_plugin.suite.crews import Cause, Crew, Crews, Refusal, Worker
+from accelshard.pytest_plugin.suite.crews import Cause, Crew, Crews, Refusal, Role, Worker
 from accelshard.pytest_plugin.suite.judge import Judge
 from accelshard.pytest_plugin.suite.piles import Card
 from accelshard.pytest_plugin.suite.selection import (
@@ -185,12 +185,14 @@ class Roll:
         """Cases that stay together get what the largest of them is expected to need."""
         by_name = {card.case.name: card for card in cards}
         peaks = {n: self.estimates.peaks(node_id_of(n), archs).get("", 0) for n in by_name}
-        if self._crews.for_peak(home, max(peaks.values())) is home:
+        if home is not home.base or self._crews.for_peak(home, max(peaks.values())) is home:
             return {home: cards}
         parted: dict[Crew, list[Card]] = defaultdict(list)
         for block in blocks_of([card.case for card in cards], self._crews.unit):
             names = [case.name for case in block]
-            crew = self._crews.for_peak(home, max(peaks[name] for name in names))
+            is_guess = any(self.estimates.is_guess(node_id_of(name), archs) for name in names)
+            role = Role.GUESSES if is_guess else Role.ORDINARY
+            crew = self._crews.for_peak(home, max(peaks[name] for name in names), role)
             has_them = crew.common is None or crew.common.issuperset(names)
             parted[crew if has_them else home] += [by_name[name] for name in names]
         return parted
@@ -224,6 +226,8 @@ class Roll:
             if finder.devices and crew.ticket:
                 vendor, arch = finder.devices[0].vendor, arch_of(finder.devices)
                 yield self._crews.serving(crew.need.replace(vendor=vendor, archs=(arch,)))
+        if finder.crew.base is own and finder.crew.role is not Role.RETRIES:
+            yield finder.crew  # an estimate may have sent it to devices of another size
 
 
 def _crews_of(listings: Iterable[Listing]) -> dict[str, Crew]:

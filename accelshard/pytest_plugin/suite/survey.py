@@ -31,7 +31,7 @@ class Questions(NamedTuple):
     ignores_last_failed: bool = False
     may_retry: bool = False  # so that only the main process knows which failures count
     samples: str = ""  # the sampler's folder
-    seconds_an_ask: float = 0.0
+    asks_a_second: float = 0.0
 
 
 def case_exclusions(settings: Settings) -> list[Exclusion]:
