@@ -43,6 +43,8 @@ def run_test(
         planned = PlannedTest(settings)
         settings, environ = planned.settings, environ | planned.variables
     program = launch.find_program(command[0], environ)
+    if settings.rules.path and settings.rules.exclusions:  # here, so that a refusal does not wait
+        environ = environ | {RULES_VARIABLE: encode_rules(settings.rules)}
     status = _attempt(program, command, settings, environ, admit, planned)
     if planned and planned.must_retry:
         environ |= planned.prepare_retry(environ)
@@ -106,12 +108,10 @@ def _environment(
     environ: dict[str, str],
 ) -> tuple[dict[str, str], str]:
     """With the file that pytest's plugin should remove, or ""."""
-    rules = settings.rules
-    by_value = {RULES_VARIABLE: encode_rules(rules)} if rules.path and rules.exclusions else {}
-    environ = rules.masks | environ
+    environ = settings.rules.masks | environ
     environ |= lease_variables(need, lease, settings, environ)
     offered = _offer_exclusions(settings, lease, command, environ)
-    environ |= by_value | (offered or {})
+    environ |= offered or {}
     environ |= plugin_offer.plugin_variables(command, environ, excluding=offered is not None)
     if receipt := plugin_offer.ask_for_receipt(command, environ, excluding=offered is not None):
         environ[plugin_offer.RECEIPT_VARIABLE] = receipt
