@@ -65,10 +65,11 @@ class Judge:
         verdict = self._fit_on(host.devices, tags, stated)
         if isinstance(verdict, Fit):
             return verdict
-        faulty = [device for device in host.found if device.faulty]
+        faulty = [device for device in host.found if device.trouble]
+        sound = [device for device in host.devices if not device.trouble]
         mended = [device.mended(_least_capability(tags, stated)) for device in faulty]
-        if faulty and isinstance(fit := self._fit_on(host.devices + mended, tags, stated), Fit):
-            faults = "; ".join(f"{device.title} is faulty: {device.reason}" for device in faulty)
+        if faulty and isinstance(fit := self._fit_on(sound + mended, tags, stated), Fit):
+            faults = "; ".join(f"{device.title} is faulty: {device.trouble}" for device in faulty)
             return LeftOut(Cause.FAULT, faults, fit.devices)
         if not host.devices:
             return LeftOut(Cause.HARDWARE, f"this host has no GPU{left_out(UNSTATED, host.found)}")

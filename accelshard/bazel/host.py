@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -69,6 +70,10 @@ class Host:
                     "describe the workers, as in --simulate 4xh100",
                 )
             return simulate(pool.simulate) if pool.simulate else []
+        if self.settings.forgoes_devices:
+            with suppress(Error):
+                return Pool(pool).devices(fresh=True)
+            return []
         devices = Pool(pool).devices(fresh=True)
         if any(device.faulty for device in devices):
             check_fits(UNSTATED, devices)  # with every device bad, say why; it is no CPU host

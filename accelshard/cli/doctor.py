@@ -15,20 +15,26 @@ _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
 @click.command("doctor")
+@click.option(
+    "--verify", is_flag=True, help="Ask the vendor's runtime which devices each lease shows."
+)
 @options.settings("simulate")
-def command(**values: Any) -> int:
+def command(verify: bool, **values: Any) -> int:
     """Check this host and workspace, and say how to mend what is wrong.
 
     The exit status is 1 if a finding would break a run.
 
     \b
-    Example:
+    Examples:
       accelshard doctor
+      accelshard doctor --verify
     """
-    findings = examine(options.given(values), dict(os.environ))
-    for finding in findings:
+    status = 0
+    for finding in examine(options.given(values), dict(os.environ), verify):
+        if finding.level == "error":
+            status = 1
         level = click.style(f"{finding.level:<8}", fg=_COLOURS[finding.level])
         click.echo(f"{level}{finding.subject}: {printable(finding.text)}")
         if finding.fix:
             click.echo(f"{'':<8}fix: {printable(finding.fix)}")
-    return int(any(finding.level == "error" for finding in findings))
+    return status

@@ -23,17 +23,23 @@ class Device(Record):
     vendor: str = ""
     index: int = NO_INDEX  # as the vendor's runtime counts, with no mask
     alias: str = ""  # what else a mask may call it, such as a UUID
+    address: str = ""  # on the PCI bus, as the vendor's runtime tells it
     name: str = ""
     arch: str = ""
     memory_bytes: int = 0  # 0: unknown
+    memory_error: str = ""  # why the driver, which should know the size, did not say
     island: str = ""  # devices on one island have a fast link
+    card: str = ""  # shared by the partitions or tiles of one GPU
+    position: int = NO_INDEX  # in a mesh, where a test's devices must form an aligned block
     slice_of: str = ""  # a process cannot use a slice together with another device
     one_process: bool = False
     integrated: bool = False
     crowded: bool = False  # mostly filled by a process outside the pool
     simulated: bool = False
     assumed: bool = False  # not detected: only the scripts' variables say that it exists
+    unlisted: bool = False  # only its device node was seen
     reason: str = ""  # why it is left out
+    fix: str = ""  # for that reason, where the user has one
     masked: bool = False  # left out only because the inherited mask hides it
     faulty: bool = False  # left out, yet its presence forbids falling back to the CPU
 
@@ -55,8 +61,15 @@ class Device(Record):
     def title(self) -> str:
         return self.id if self.slice_of or self.index == NO_INDEX else f"{self.vendor}:{self.index}"
 
-    def with_fault(self, reason: str) -> Device:
-        return self.replace(reason=reason, faulty=True)
+    @property
+    def trouble(self) -> str:
+        """What may keep it from serving a test that it should, or ""."""
+        if self.usable and self.memory_error:
+            return f"its memory is unknown: {self.memory_error}"
+        return self.reason if self.faulty else ""
+
+    def with_fault(self, reason: str, fix: str = "reset or repair it") -> Device:
+        return self.replace(reason=reason, fix=fix, faulty=True)
 
     def mended(self, capability: int) -> Device:
         """A device that is lost cannot say what it is, so it may be just what a test needs."""

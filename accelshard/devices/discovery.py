@@ -1,21 +1,15 @@
-"""Asking every vendor for its devices, in a child process: their libraries hang and crash."""
+"""Asking every vendor for its devices."""
 
 from __future__ import annotations
 
-import os
-import subprocess
 from collections.abc import Callable
 
-from accelshard import own_python
+from accelshard.devices import child
 from accelshard.devices.device import Device
 from accelshard.devices.turn import out_of_time
 from accelshard.devices.vendors import vendor, vendor_names
 from accelshard.errors import Error
 from accelshard.record import Record
-from accelshard.statedir import keep_trying
-
-TIME_LIMIT = 20
-_TICK = 0.25
 
 
 class _Answer(Record):
@@ -26,57 +20,35 @@ class _Answer(Record):
 
 def discover(sysroot: str, patience: float, beat: Callable[[], None]) -> list[Device]:
     """`beat` is called often while the driver is waited for."""
-    child = subprocess.Popen(
-        own_python.command(report, sysroot),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-    )
-    assert child.stdout
-    assert child.stderr
-    output = noise = b""
-    has_ended = False
-    with child.stdout, child.stderr:
-        for pipe in (child.stdout, child.stderr):
-            os.set_blocking(pipe.fileno(), False)
-        # Ticks are counted, not time, so that a wrapper that was stopped does not blame the driver.
-        for _ in range(round(min(patience, TIME_LIMIT) / _TICK)):
-            has_ended = keep_trying(lambda: child.poll() is not None, _TICK)
-            output += child.stdout.read() or b""
-            noise += child.stderr.read() or b""
-            if has_ended:
-                break
-            beat()
-    if not has_ended:
-        child.kill()  # and no wait: it may be stuck in the driver for good
-        if patience < TIME_LIMIT:
-            raise out_of_time()
+    reply = child.ask(report, sysroot, patience=patience, beat=beat)
+    if reply is None and patience < child.TIME_LIMIT:
+        raise out_of_time()
+    if reply is None:
         raise Error(
-            f"the driver did not answer in {TIME_LIMIT} s", "a device may be hung, so look at dmesg"
+            f"the driver did not answer in {child.TIME_LIMIT} s",
+            "a device may be hung, so look at dmesg",
         )
-    if child.returncode or not output.endswith(b"\n"):
-        words = noise.decode(errors="replace").strip().rpartition("\n")[2] or "no message"
+    if reply.crash:
         raise Error(
-            f"device discovery crashed with status {child.returncode}: {words}",
+            f"device discovery {reply.crash}",
             "see what the vendor's own tool says, such as nvidia-smi",
         )
-    answer = _Answer.decode(output[:-1].decode())
+    answer = _Answer.decode(reply.line)
     if answer.cause:
         raise Error(answer.cause, answer.fix)
     return [Device.decode(line) for line in answer.devices]
 
 
 def report(sysroot: str) -> None:
-    """The child's side."""
-    with open(os.dup(1), "w") as output:
-        os.dup2(2, 1)  # the libraries print
-        try:
-            devices = [d for name in vendor_names() for d in vendor(name).discover(sysroot)]
-            answer = _Answer(devices=tuple(d.encode() for d in _prefer_discrete(devices)))
-        except Error as error:
-            answer = _Answer(cause=error.cause, fix=error.fix)
-        print(answer.encode(), file=output)
-    os._exit(0)  # a library's exit handlers can hang too
+    child.reply(lambda: _ask_vendors(sysroot))
+
+
+def _ask_vendors(sysroot: str) -> _Answer:
+    try:
+        devices = [d for name in vendor_names() for d in vendor(name).discover(sysroot)]
+    except Error as error:
+        return _Answer(cause=error.cause, fix=error.fix)
+    return _Answer(devices=tuple(device.encode() for device in _prefer_discrete(devices)))
 
 
 def _prefer_discrete(devices: list[Device]) -> list[Device]:

@@ -16,7 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Container
 
-_FORMAT = 2  # in the file's name, so that releases never read each other's
+_FORMAT = 3  # in the file's name, so that releases never read each other's
 LIFETIME = 30
 # After failed tests, health is read again at most this often, once a burst is spent.
 RECHECK_INTERVAL = 3

@@ -1,10 +1,13 @@
 """Masks across vendors: reading those that were inherited, and writing a lease's."""
 
+import os
+
 from accelshard.devices.device import Device
 from accelshard.devices.vendors import vendor, vendor_names
 
 # Listed here, so that a test need not import the vendors that its host lacks.
 _MASK_PREFIXES = ("CUDA_", "HIP_", "ROCR_", "TPU_", "ZE_")
+_MPS_PIPES = "/tmp/nvidia-mps"
 
 
 def mask_variables() -> list[str]:
@@ -14,6 +17,12 @@ def mask_variables() -> list[str]:
 def masks_in(environ: dict[str, str]) -> dict[str, str]:
     """All that the vendors' modules read of an environment."""
     return {name: value for name, value in environ.items() if name.startswith(_MASK_PREFIXES)}
+
+
+def implied_masks(sysroot: str) -> dict[str, str]:
+    """CUDA joins an MPS daemon on its default pipe just as if the variable named it."""
+    has_daemon = any(os.path.exists(f"{root}{_MPS_PIPES}/control") for root in {"", sysroot})
+    return {"CUDA_MPS_PIPE_DIRECTORY": _MPS_PIPES} if has_daemon else {}
 
 
 def describe_masks(variables: tuple[str, ...], masks: dict[str, str]) -> str:

@@ -3,6 +3,8 @@
 import errno
 import os
 
+WSL_NODE = "/dev/dxg"  # stands for all the GPUs of the Windows host, whoever made them
+
 
 def read(path: str) -> str:
     try:

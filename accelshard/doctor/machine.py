@@ -12,10 +12,12 @@ from collections.abc import Iterable, Iterator
 import psutil
 
 from accelshard.devices import sysfs
+from accelshard.devices.device import Device
 from accelshard.devices.masks import describe_masks, mask_variables
 from accelshard.doctor import memory
 from accelshard.doctor.finding import Finding
-from accelshard.errors import counted
+from accelshard.errors import Error, counted
+from accelshard.needs.need import Need
 from accelshard.pool.ledger import NESTED, Entry, Ledger
 from accelshard.pool.placement import check_fits
 from accelshard.pool.pool import Pool, PoolSettings, check_min_devices
@@ -89,17 +91,21 @@ def _is_private_to_container(path: str, root: str) -> bool:
 
 def check_devices(settings: Settings) -> Iterator[Finding]:
     need = settings.need()
-    devices = Pool(settings.pool).devices(fresh=True)
+    pool = Pool(settings.pool)
+    try:
+        devices = pool.devices(fresh=True)
+    except Error as error:
+        if not settings.forgoes_devices:
+            raise
+        text = f"{error.cause}, but with ACCELSHARD_GPUS=0 tests run on the CPU"
+        yield Finding("warning", "devices", text, "none is needed if that is meant")
+        return
     usable = [device for device in devices if device.usable]
     for (name, simulated), count in Counter((d.name, d.simulated) for d in usable).items():
         yield Finding("ok", "devices", f"{count} x {name}{' (simulated)' * simulated}")
     for device in devices:
-        if device.faulty:
-            fix = "reset or repair it; it rejoins the pool by itself"
-            yield Finding("warning", "devices", f"{device.title} is left out: {device.reason}", fix)
-        elif device.crowded and device.usable:
-            text = f"{device.title} is mostly filled by a process outside the pool"
-            yield Finding("warning", "devices", text, "end it, or start it under `accelshard exec`")
+        for problem, fix in _device_problems(device, need):
+            yield Finding("warning", "devices", f"{device.title} {problem}", fix)
     yield from memory.check(usable, settings)
     masks = describe_masks(tuple(mask_variables()), settings.pool.masks)
     hidden = [device for device in devices if device.masked]
@@ -113,3 +119,23 @@ def check_devices(settings: Settings) -> Iterator[Finding]:
         check_fits(need, devices)
     elif not usable:
         yield Finding("ok", "devices", "no accelerator in use; tests run on the CPU")
+
+
+def _device_problems(device: Device, need: Need) -> Iterator[tuple[str, str]]:
+    if device.faulty or device.unlisted:
+        rejoins = "" if device.unlisted else "; it rejoins the pool by itself"
+        yield f"is left out: {device.reason}", device.fix + rejoins
+    if not device.usable:
+        return
+    if device.crowded:
+        yield (
+            "is mostly filled by a process outside the pool",
+            "end it, or start it under `accelshard exec`",
+        )
+    if device.memory_error:
+        one_slot = "" if need.slots_per_device or device.one_process else "has one slot, and "
+        yield (
+            f"{one_slot}serves no test that states bytes, since {device.trouble}",
+            "see what the vendor's own tool says; meanwhile set `slots-per-device` in "
+            "accelshard.toml, and state memory as a percentage",
+        )

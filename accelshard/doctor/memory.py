@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from accelshard.devices.child import TIME_LIMIT
 from accelshard.devices.device import Device
-from accelshard.devices.discovery import TIME_LIMIT
 from accelshard.doctor.finding import Finding
 from accelshard.memory.census import MEASURED_VENDORS
 from accelshard.memory.trace import Trace

@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from accelshard.devices import sysfs
 from accelshard.devices.device import Device
 from accelshard.devices.vendors import nvidia
 from accelshard.pool.ledger import pid_namespace
@@ -24,7 +25,7 @@ class NvmlGauge:
         self._nvml = pynvml
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
-            self._open(nvidia.handles(pynvml), is_wsl=os.path.exists(f"{sysroot}/dev/dxg"))
+            self._open(nvidia.handles(pynvml), is_wsl=os.path.exists(sysroot + sysfs.WSL_NODE))
 
     def _open(self, handles: dict[str, Any], is_wsl: bool) -> None:
         version = self._driver_version()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from accelshard.devices.device import Device
+from accelshard.devices.device import NO_INDEX, Device
 from accelshard.errors import Error, counted
 from accelshard.needs.need import ALL, WHOLE, Need
 from accelshard.record import Record
+
+BLOCK_SIZES = (1, 2, 4, 8)  # of the chips in a mesh that one process can have
 
 
 class Ticket(Record):
@@ -39,7 +41,7 @@ def ticket_for(need: Need, devices: list[Device]) -> Ticket:
     count = max(widest(suited), 1) if need.gpus == ALL else need.count
     need = need.replace(gpus=count)
     groups = _grouped([d for d in suited if not need.objection(d)], "vendor")
-    candidates = [device for group in groups if len(group) >= count for device in group]
+    candidates = [device for group in groups for team in _teams(count, group) for device in team]
     if not candidates:
         raise _never_fits(need, devices, max(map(len, groups), default=0))
     return Ticket(count=count, acceptable={device.id: need.share(device) for device in candidates})
@@ -83,18 +85,48 @@ def place(ticket: Ticket, devices: list[Device], loads: dict[str, int]) -> list[
 
 
 def best_of(count: int, devices: list[Device], loads: dict[str, int]) -> list[Device]:
-    """Uncrowded devices first; then linked ones, then ones alike; then the least loaded."""
+    """Uncrowded devices; then linked ones, then ones alike; then fewest cards; then least load."""
     ranked = sorted(devices, key=lambda device: (device.crowded, loads.get(device.id, 0)))
     choices = []
     for looseness, traits in enumerate((("island", "arch"), ("arch",), ())):
         for group in _grouped(ranked, "vendor", *traits):
-            chosen = group[:count]
-            if len(chosen) == count and (looseness or count == 1 or chosen[0].island):
-                crowded = sum(device.crowded for device in chosen)
-                load = sum(loads.get(device.id, 0) for device in chosen)
-                choices.append(((crowded, looseness, load), chosen))
+            for team in _teams(count, group):
+                chosen = _on_fewest_cards(count, team, loads)
+                if looseness or count == 1 or chosen[0].island:
+                    crowded = sum(device.crowded for device in chosen)
+                    cards = len({device.card for device in chosen})
+                    load = sum(loads.get(device.id, 0) for device in chosen)
+                    choices.append(((crowded, looseness, cards, load), chosen))
     best = {device.id for device in min(choices, key=lambda c: c[0])[1]} if choices else set()
     return [device for device in devices if device.id in best]
+
+
+def _teams(count: int, devices: list[Device]) -> list[list[Device]]:
+    """Of one vendor's devices, the sets from which a test may have any `count`."""
+    if devices[0].position == NO_INDEX:
+        return [devices] if len(devices) >= count else []
+    if count not in BLOCK_SIZES:
+        return []
+
+    def block(size: int, member: Device) -> list[Device]:
+        return [d for d in devices if d.position // size == member.position // size]
+
+    firsts = [d for d in devices if d.position % count == 0 and len(block(count, d)) == count]
+    # First those with the fewest neighbours to spare, which leaves large blocks whole.
+    firsts.sort(key=lambda first: [len(block(size, first)) for size in BLOCK_SIZES])
+    return [block(count, first) for first in firsts]
+
+
+def _on_fewest_cards(count: int, ranked: list[Device], loads: dict[str, int]) -> list[Device]:
+    if count == 1:
+        return ranked[:1]
+
+    def merit(card: list[Device]) -> tuple[bool, int, int, int]:
+        load = sum(loads.get(device.id, 0) for device in card[:count])
+        return card[0].crowded, -len(card[:count]), load, len(card)
+
+    cards = sorted(_grouped(ranked, "crowded", "card"), key=merit)
+    return [device for card in cards for device in card][:count]
 
 
 def seats(ticket: Ticket, devices: list[Device]) -> int:
@@ -112,7 +144,8 @@ def seats(ticket: Ticket, devices: list[Device]) -> int:
 def widest(devices: list[Device]) -> int:
     """The most of these devices that one test can have."""
     groups = _grouped([device for device in devices if not device.slice_of], "vendor")
-    return max(map(len, groups), default=min(len(devices), 1))
+    counts = [n for group in groups for n in (len(group), *BLOCK_SIZES) if _teams(n, group)]
+    return max(counts, default=min(len(devices), 1))
 
 
 def _grouped(devices: list[Device], *traits: str) -> list[list[Device]]:
@@ -126,13 +159,19 @@ def _never_fits(need: Need, devices: list[Device], most: int) -> Error:
     needs = f"the test needs {counted(need.count, 'device')}"
     if not devices:
         return Error(f"{needs}, but this host has no accelerator", "see `accelshard doctor`")
+    if need.count not in BLOCK_SIZES and most >= need.count:
+        return Error(f"a process cannot have {need.count} TPU chips", "ask for 1, 2, 4 or 8")
+    if most >= need.count:
+        return Error(
+            f"{needs}, but no {need.count} of the TPU chips that can serve it form an aligned block"
+            + left_out(need, devices),
+            f"ask for fewer, or make chips 0 to {need.count - 1} available",
+        )
     if most and len(_grouped(devices, "vendor")) > 1:
         needs += " of one vendor"
     cause = f"{needs}, but this host has {most or 'none'} that can serve it"
-    return Error(
-        cause + left_out(need, devices),
-        "ask for less, or for what `accelshard devices` lists as usable",
-    )
+    fix = "ask for less, or for what `accelshard devices` lists as usable"
+    return Error(cause + left_out(need, devices), next((d.fix for d in devices if d.unlisted), fix))
 
 
 def left_out(need: Need, devices: list[Device]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from accelshard.devices.device import Device
+from accelshard.devices.device import NO_INDEX, Device
 from accelshard.devices.inventory import Inventory
 from accelshard.devices.masks import apply_masks, assume_devices, write_masks
 from accelshard.errors import GAVE_UP, Error, counted, say
@@ -79,7 +79,7 @@ class HeldLease:
     def rotate(self, steps: int) -> None:
         """Show another device first: processes that share them all would crowd on the default."""
         steps %= len(self.devices)
-        if self.devices[0].vendor != "google":  # a TPU chip's place is its place in the topology
+        if self.devices[0].position == NO_INDEX:  # a mesh fixes the order
             self.shown = self.devices[steps:] + self.devices[:steps]
             self.mask = self._pool.mask_for(self.shown)
 
@@ -139,7 +139,8 @@ class Pool:
 
     def _in_this_pool(self) -> list[Device]:
         size, masks = self.settings.pool_size, self.settings.masks
-        if size and not any(device.usable or device.faulty for device in self._found):
+        listed = [device for device in self._found if not device.unlisted]
+        if size and not any(device.usable or device.faulty for device in listed):
             # An inherited mask may name any index.
             self._found = assume_devices(max(size, 64))
         devices = apply_masks(self._found, masks)

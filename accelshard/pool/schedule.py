@@ -10,7 +10,7 @@
 
 from __future__ import annotations
 
-from accelshard.devices.device import Device
+from accelshard.devices.device import NO_INDEX, Device
 from accelshard.needs.need import WHOLE
 from accelshard.pool.placement import Ticket, place
 from accelshard.record import Record
@@ -138,6 +138,8 @@ def _candidates(ticket: Ticket, devices: list[Device]) -> list[Device]:
     """A ticket from another container may accept devices that this one cannot see."""
     seen = ticket.candidates(devices)
     unseen = sorted(ticket.acceptable.keys() - {device.id for device in seen})
+    if unseen or not ticket.backfills:  # its blocks are unknown, or its release knows of none
+        seen = [device.replace(position=NO_INDEX) for device in seen]
     return seen + [Device(id=name, vendor=seen[0].vendor if seen else "") for name in unseen]
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+
 import accelshard
+from accelshard.devices import sysfs
 from accelshard.devices.device import MIB, Device
 from accelshard.devices.masks import write_masks
 from accelshard.needs.need import WHOLE, Need
@@ -31,7 +34,9 @@ def lease_variables(
             variables |= _torch_cap(need, lease.devices, environ.get(_TORCH_SETTINGS, ""))
         variables["ACCELSHARD_SLOT"] = str(lease.own.entry.slot)
     else:
-        variables = {} if need.count else write_masks([], [], pool.masks, pool.ids)
+        # On WSL2 there may be a GPU that discovery cannot see, and it must not be used unleased.
+        must_hide = not need.count or os.path.exists(pool.sysroot + sysfs.WSL_NODE)
+        variables = write_masks([], [], pool.masks, pool.ids) if must_hide else {}
     if pool.simulate:
         variables["ACCELSHARD_SIMULATE"] = pool.simulate
     replaced = {name: environ[name] for name in [*variables, LEASE_VARIABLE] if name in environ}

@@ -6,7 +6,7 @@ import os
 
 from accelshard import values
 from accelshard.devices.inventory import LOADER_VARIABLES
-from accelshard.devices.masks import masks_in
+from accelshard.devices.masks import implied_masks, masks_in
 from accelshard.errors import Error
 from accelshard.needs.need import ALL, UNSTATED, Need
 from accelshard.needs.resolver import resolve
@@ -95,6 +95,11 @@ class Settings(Record):
         )
         return need.replace(gpus=rules.all) if need.gpus == ALL and rules.all else need
 
+    @property
+    def forgoes_devices(self) -> bool:
+        """Whether the user has said that no test needs a device, and so none needs a driver."""
+        return self.option.over(self.variable).gpus == 0 and not self.pool.min_devices
+
     def is_strict_with(self, need: Need) -> bool:
         return self.strict_memory and need.states_memory
 
@@ -152,12 +157,12 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
         if any(environ.get(variable, "").strip() for variable in variables):
             memory_limit = limit
     state_dir = environ.get("ACCELSHARD_STATE_DIR", "").strip() or DEFAULT_PATH
-    sysroot = environ.get("ACCELSHARD_SYSROOT", "").strip() or "/"
+    sysroot = os.path.abspath(environ.get("ACCELSHARD_SYSROOT", "").strip() or "/").rstrip("/")
     pool = PoolSettings(
         state_dir=os.path.normpath(state_dir),
-        sysroot=os.path.abspath(sysroot).rstrip("/"),
+        sysroot=sysroot,
         loader={name: environ[name] for name in LOADER_VARIABLES if name in environ},
-        masks=rules.masks | masks_in(environ),
+        masks=implied_masks(sysroot) | rules.masks | masks_in(environ),
         within=around.within if around else (),
         min_devices_met=around.min_devices_met if around else 0,
     )

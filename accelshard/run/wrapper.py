@@ -124,8 +124,10 @@ def runs_on_cpu(need: Need, devices: list[Device]) -> bool:
 
 
 def announce_cpu(devices: list[Device]) -> None:
-    why = f"{devices[0].title} is left out: {devices[0].reason}" if devices else "none found"
-    say(f"no accelerator ({why}); running on the CPU")
+    why = "no accelerator (none found)"
+    if devices:
+        why = f"no usable accelerator ({devices[0].title} is left out: {devices[0].reason})"
+    say(f"{why}; running on the CPU")
 
 
 def take_lease(

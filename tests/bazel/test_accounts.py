@@ -4,7 +4,7 @@ import pytest
 
 from support.bazel import on_one_version
 from support.machine import assert_refused
-from support.stand_ins import LOST
+from support.stand_ins import LOST, UNKNOWN
 
 ONE_AND_TWO = 'test("one", tags = ["gpu"])\ntest("two", tags = ["multi_gpu"])\ntest("plain")'
 
@@ -62,6 +62,24 @@ def test_a_test_that_a_faulty_device_keeps_from_running_fails_the_run(workspace,
     assert (outcome.status, "one" in outcome.named("PASSED")) == (125, True), outcome.output
     assert "error: //:two could not run: nvidia:1 is faulty" in outcome.output
     assert "warning: nvidia:1 is faulty" in workspace.drives(*options, "//:one").output
+
+
+@on_one_version
+def test_a_test_that_a_failed_memory_query_keeps_from_running_fails_the_run(workspace, machine):
+    workspace.build_file(ONE_AND_TWO)
+    machine.write("accelshard.toml", "need = {targets='//:one', memory='1GiB'}")
+    machine.nvidia({"no_memory": UNKNOWN})
+    outcome = workspace.drive("//...")
+    assert outcome.status == 125, outcome.output
+    assert "//:one could not run: nvidia:0 is faulty: its memory is unknown" in outcome.output
+
+
+@on_one_version
+def test_no_gpus_gets_bazel_past_a_missing_driver(workspace, machine):
+    workspace.build_file(ONE_AND_TWO)
+    machine.nvidia(init=9)
+    assert_refused(machine.run("bazel", "test", "//..."), "Not Loaded", "ACCELSHARD_GPUS=0")
+    assert "3 tests: 3 passed" in workspace.drives("//...", ACCELSHARD_GPUS="0").output
 
 
 @on_one_version

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.stand_ins import LOST
+from support.stand_ins import LOST, NO_PERMISSION, UNKNOWN
 
 
 def findings(machine, **variables):
@@ -134,6 +134,31 @@ def test_problems_of_the_host(machine, gpus, driver, variables, status, words):
     found_status, text = findings(machine, **variables)
     assert found_status == status
     assert words in text
+
+
+@pytest.mark.parametrize(
+    ("gpu", "fix"),
+    [
+        ({"mode": 2}, "`nvidia-smi -i {uuid} -c DEFAULT`"),
+        ({"mig": 0}, "`nvidia-smi -i {uuid} -mig 0`"),
+        ({"no_handle": NO_PERMISSION}, "get access"),
+        ({"recovery": 1}, "reset or repair"),
+    ],
+)
+def test_a_reset_is_advised_only_where_no_setting_is_at_fault(machine, gpu, fix):
+    uuids = machine.nvidia(gpu, {})
+    advice = findings(machine)[1].splitlines()[1]
+    assert fix.format(uuid=uuids[0]) in advice
+    assert ("reset" in advice) == ("recovery" in gpu)
+
+
+def test_unknown_memory_is_said_to_mean_one_slot_unless_slots_are_set(machine):
+    machine.nvidia({"no_memory": UNKNOWN}, {})
+    status, text = findings(machine)
+    assert (status, "nvidia:1" in text) == (0, False)
+    assert re.search("nvidia:0 has one slot.*Unknown Error\n.*slots-per-device", text)
+    machine.write("accelshard.toml", "slots-per-device = 4")
+    assert "nvidia:0 serves no test that states bytes" in findings(machine)[1]
 
 
 @pytest.mark.parametrize(

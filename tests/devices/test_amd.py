@@ -46,6 +46,30 @@ def test_partitions_that_share_a_uuid_are_distinct_and_named_by_index(machine):
     assert machine.usable(ROCR_VISIBLE_DEVICES="GPU-0000000000000007") == []
 
 
+@pytest.mark.parametrize("properties", [{"hive_id": 9}, {"unique_id": 0}])
+@pytest.mark.parametrize(
+    ("busy", "wanted", "shown"),
+    [
+        ("0", 4, "4,5,6,7"),
+        ("0,1,2", 2, "4,5"),
+        ("0", 8, "4,5,6,7,8,9,10,11"),
+        ("8,9", 2, "10,11"),
+        ("0,4,8", 4, "1,2,3,5"),
+    ],
+)
+def test_partitions_come_from_as_few_gpus_as_have_room(machine, properties, busy, wanted, shown):
+    sysfs.kfd(machine.sysroot, *sysfs.partitions(3, 4, **properties))
+    machine.hold("--gpus", "all", "--exclusive", ROCR_VISIBLE_DEVICES=busy)
+    environment = machine.environment("--gpus", str(wanted), "--exclusive")
+    assert environment["ROCR_VISIBLE_DEVICES"] == shown
+
+
+def test_on_a_real_mi308_host_a_shared_request_takes_a_whole_free_gpu(machine):
+    gpus = sysfs.captured_kfd(machine.sysroot, "8xmi308-32-partitions")
+    machine.hold()
+    assert sysfs.seen_by_hip(gpus, machine.environment("--gpus", "4")) == gpus[4:8]
+
+
 def test_sysfs_alone_serves_when_amdsmi_does_not_load(machine):
     sysfs.kfd(machine.sysroot, {}, {"gfx_target_version": 110000})
     found = [(device["arch"], device["memory_bytes"]) for device in machine.devices()]
@@ -63,6 +87,9 @@ def test_sysfs_alone_serves_when_amdsmi_does_not_load(machine):
         ("gpu-A4,0,GPU-a,1", None, None, [3, 0]),
         (None, "1,1,2, 3", None, [1, 2]),
         (None, "GPU-a3,01", None, [2]),
+        (None, '"2,1"', None, [2, 1]),
+        ("3,1", None, ' "1" ', [1]),
+        (None, '""', "2", [2]),
     ],
 )
 @pytest.mark.parametrize("ids", ["auto", "index"])
@@ -81,7 +108,15 @@ def test_inherited_masks_are_read_rocr_first_then_hip(machine, rocr, hip, cuda, 
 
 
 @pytest.mark.parametrize(
-    "masks", [{"ROCR": ""}, {"HIP": "", "CUDA": "0"}, {"ROCR": "1", "HIP": "1"}]
+    "masks",
+    [
+        {"ROCR": ""},
+        {"HIP": "", "CUDA": "0"},
+        {"ROCR": "1", "HIP": "1"},
+        {"ROCR": '"0"'},
+        {"HIP": '"0'},
+        {"HIP": "'0'"},
+    ],
 )
 def test_masks_that_show_nothing(machine, masks):
     sysfs.kfd(machine.sysroot, {}, {})

@@ -29,6 +29,28 @@ def test_a_broken_driver_is_an_error_in_its_own_words(machine, driver, words):
     assert machine.mask() == "0"
 
 
+@pytest.mark.parametrize(("gpus", "driver"), [([{}], {"init": 9}), ([{"failing": LOST}], {})])
+def test_no_gpus_gets_every_command_past_a_bad_driver(machine, gpus, driver):
+    machine.write("test_a.py", "def test_a(): pass")
+    machine.write("MODULE.bazel", "")
+    on_a_cpu_host = machine.ok("tags")
+    machine.nvidia(*gpus, **driver)
+    assert machine.run("tags").returncode == 125
+    machine.env["ACCELSHARD_GPUS"] = "0"
+    assert machine.ok("tags") == on_a_cpu_host
+    machine.ok("bazelrc", "-o", "accelshard.bazelrc")
+    assert "test:cpu --test_tag_filters" in (machine.cwd / "accelshard.bazelrc").read_text()
+    for command in ("exclusions", "doctor", "status", "exec --shards=2 -- pytest"):
+        machine.ok(*command.split())
+    assert "1 passed" in machine.ok("pytest")
+    assert machine.run("tags", "--min-devices=1").returncode == 125
+
+
+def test_no_gpus_does_not_hide_a_sound_host_from_the_filters(machine):
+    machine.nvidia({}, {})
+    assert machine.ok("tags", ACCELSHARD_GPUS="0") == machine.ok("tags")
+
+
 def test_device_nodes_without_their_library_are_an_error(machine):
     sysfs.put(machine.sysroot / "dev/nvidia0")
     assert_refused(machine.run("/bin/echo"), "LD_LIBRARY_PATH")

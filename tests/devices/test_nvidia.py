@@ -1,11 +1,13 @@
 """NVIDIA hosts, through the real nvidia-ml-py."""
 
 import os
+import socket
 
 import pytest
 
+from support import sysfs
 from support.machine import assert_refused
-from support.stand_ins import L4, LOST, NO_PERMISSION, NOT_SUPPORTED, RESET_REQUIRED
+from support.stand_ins import L4, LOST, NO_PERMISSION, NOT_SUPPORTED, RESET_REQUIRED, UNKNOWN
 
 
 def test_a_gpu_is_described(machine):
@@ -37,6 +39,81 @@ def test_a_unified_memory_part_has_the_hosts_memory(machine):
     machine.nvidia({"no_memory": NOT_SUPPORTED})
     host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     assert machine.devices()[0]["memory_bytes"] == host_memory
+
+
+@pytest.mark.parametrize(
+    "gpu",
+    [
+        {"no_memory": UNKNOWN},
+        {"no_memory": NO_PERMISSION},
+        {"no_memory": NOT_SUPPORTED, "mig": 1},
+        {"mib": 0},
+    ],
+)
+def test_any_other_failed_memory_query_means_an_unknown_size(machine, gpu):
+    machine.nvidia(gpu)
+    assert [(d["memory_bytes"], d["slots"], d["usable"]) for d in machine.devices()] == [
+        (0, 1, True)
+    ]
+    assert_refused(machine.run("--memory", "1GiB", "/bin/echo"), "memory unknown")
+
+
+def test_a_driver_without_the_second_memory_query_is_asked_the_first(machine):
+    machine.nvidia({"no_memory_v2": NOT_SUPPORTED})
+    assert machine.devices()[0]["memory_bytes"] == 81559 << 20
+
+
+def test_a_jetsons_uuid_gets_its_prefix_in_masks(machine):
+    bare = "36baf986-26a8-5222-9d8b-823f8d7b1f4e"
+    machine.nvidia({"uuid": bare, "no_memory": NOT_SUPPORTED, "no_pci": NOT_SUPPORTED})
+    assert machine.mask("--ids", "uuid") == f"GPU-{bare}"
+    assert machine.usable(CUDA_VISIBLE_DEVICES="GPU-36baf986") == [0]
+    assert machine.devices()[0]["id"] == bare  # by which earlier releases lease it
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        (["dev/nvgpu/igpu0/ctrl"], ["/dev/nvgpu", "JetPack"]),
+        (["dev/nvhost-ctrl-gpu"], ["/dev/nvhost-ctrl-gpu", "JetPack"]),
+        (["dev/dxg", "usr/lib/wsl/lib/libcuda.so.1"], ["/dev/dxg", "LD_LIBRARY_PATH"]),
+    ],
+)
+def test_a_gpu_that_works_without_nvml_is_never_used_unleased(machine, files, words):
+    for file in files:
+        sysfs.put(machine.sysroot / file)
+    for mask in ({}, {"CUDA_VISIBLE_DEVICES": "0"}, {"CUDA_VISIBLE_DEVICES": "GPU-36ba"}):
+        assert_refused(machine.run("/bin/echo", **mask), "libnvidia-ml.so.1", *words)
+    assert_refused(machine.run("tags"), *words)
+    doctor = machine.run("doctor")
+    assert (doctor.returncode, words[0] in doctor.stdout) == (1, True)
+    assert machine.mask("--gpus", "0") == ""
+    assert machine.hold("--exclusive", TF_GPU_COUNT="1").mask == "0"
+    assert machine.is_full(TF_GPU_COUNT="1")
+
+
+def test_wsl2_without_cuda_runs_on_the_cpu_and_hides_its_gpu(machine):
+    sysfs.put(machine.sysroot / "dev/dxg")
+    for output in (machine.run("/bin/true").stderr, machine.ok("doctor"), machine.ok("devices")):
+        assert "/dev/dxg" in output
+    environment = machine.environment()
+    assert (environment["HIP_VISIBLE_DEVICES"], environment["ZE_AFFINITY_MASK"]) == ("", "9999")
+    machine.runtime("cuda")  # as in a container that was given the GPU, but not NVML
+    assert_refused(machine.run("/bin/echo"), "/dev/dxg")
+    machine.nvidia()
+    assert "NVML lists no GPU" in machine.devices()[0]["reason"]
+    machine.nvidia({})
+    assert (machine.usable(), machine.mask()) == ([0], "0")
+
+
+def test_an_mps_daemon_on_its_default_pipe_means_uuids(machine, monkeypatch):
+    uuids = machine.nvidia({}, {})
+    sysfs.put(machine.sysroot / "tmp/nvidia-mps/log")
+    assert machine.mask() == "0"
+    monkeypatch.chdir(machine.sysroot / "tmp/nvidia-mps")  # a socket's path must be short
+    with socket.socket(socket.AF_UNIX) as daemon:
+        daemon.bind("control")
+        assert machine.mask() == uuids[0]
 
 
 def test_gpus_that_differ_only_in_pci_domain_are_counted_in_that_order(machine):

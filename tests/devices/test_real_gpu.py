@@ -94,6 +94,13 @@ def test_devices_agree_with_nvidia_smi(host):
     ]
 
 
+@pytest.mark.parametrize("ids", ["auto", "uuid"])
+def test_doctor_verifies_every_lease_with_the_real_driver(host, ids):
+    count = sum(device["usable"] for device in host.devices())
+    leases = count + (count > 1)
+    assert f"{leases} of {leases} lease" in host.ok("doctor", "--verify", ACCELSHARD_IDS=ids)
+
+
 @pytest.mark.parametrize("mask", MASKS.split("|"))
 def test_a_mask_shows_as_many_devices_as_the_driver_counts(host, mask):
     uuid = host.devices()[0]["id"]

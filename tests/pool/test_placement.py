@@ -120,3 +120,26 @@ def test_a_reserve_avoids_devices_that_are_too_small():
     ticket = ticket_for(Need(), devices)
     assert raised(ticket, devices, 20 * GIB, {}).acceptable == {"80": WHOLE // 4}
     assert raised(ticket, devices, EVERYTHING, {}).acceptable == {"80": WHOLE}
+
+
+@given(st.sets(st.integers(0, 7), min_size=1), st.integers(1, 8), st.sets(st.integers(0, 7)))
+def test_a_mesh_serves_exactly_the_requests_that_have_a_free_aligned_block(usable, count, busy):
+    chips = [Device(id=str(n), position=n, one_process=True) for n in usable]
+    blocks = [set(range(n, n + count)) for n in range(0, 8, count) if count in (1, 2, 4, 8)]
+    ticket = ticket_if_possible(Need(gpus=count), chips)
+    assert bool(ticket) == any(block <= usable for block in blocks)
+    if ticket:
+        assert seats(ticket, chips) == sum(block <= usable for block in blocks)
+        chosen = place(ticket, chips, {str(n): WHOLE for n in busy})
+        free = [block for block in blocks if block <= usable - busy]
+        assert {chip.position for chip in chosen} in (free or [set()])
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=5), st.integers(1, 12), st.randoms())
+def test_a_request_spans_the_fewest_cards_that_can_hold_it(rooms, count, random):
+    devices = [Device(id=f"{c}.{n}", card=str(c)) for c, k in enumerate(rooms) for n in range(k)]
+    assume(ticket := ticket_if_possible(Need(gpus=count, slots_per_device=4), devices))
+    chosen = place(ticket, devices, {d.id: random.randrange(4) * WHOLE // 4 for d in devices})
+    largest = sorted(rooms, reverse=True)
+    fewest = next(n for n in range(6) if sum(largest[:n]) >= count)
+    assert len({device.card for device in chosen}) == fewest

@@ -3,7 +3,7 @@
 import pytest
 
 from support.machine import assert_refused
-from support.stand_ins import LOST
+from support.stand_ins import LOST, UNKNOWN
 
 MIXED = """
 def test_plain(): pass
@@ -167,6 +167,14 @@ def test_a_faulty_device_fails_the_cases_that_it_would_have_served(suite, machin
         "test_three": "skipped",
     }
     assert "faulty" in output
+
+
+def test_a_failed_memory_query_fails_the_cases_that_state_bytes(suite, machine):
+    del machine.env["ACCELSHARD_SIMULATE"]
+    machine.nvidia({"no_memory": UNKNOWN})
+    suite.write("def test_plain(): pass\n@needs(memory='1GiB')\ndef test_sized(): pass")
+    assert "memory unknown" in suite.run(status=1)
+    assert suite.outcomes() == {"test_plain": "passed", "test_sized": "error"}
 
 
 @pytest.mark.parametrize("arguments", ["gpu=2", "2", "gpus='many'", "memory='lots'"])

@@ -117,6 +117,14 @@ class Machine:
         self.env["ROCM_PATH"] = str(self.driver)
         stand_ins.install_amdsmi(self.libraries(), self.driver, gpus, driver)
 
+    def runtime(self, name, *devices, **driver):
+        """Install a stand-in for `cuda`, `hip` or `ze` with these devices."""
+        self.env["ROCM_PATH" if name == "hip" else "LD_LIBRARY_PATH"] = str(self.driver)
+        stand_ins.install_runtime(self.libraries(), self.driver, name, devices, driver)
+
+    def drm(self):
+        self.env["LD_PRELOAD"] = str(self.libraries() / "drm.so")
+
     def use_package_index(self):
         """Let pip find the settings that it has outside the test."""
         settings = re.compile(r"HOME$|PIP_|SSL_|REQUESTS_|(?i:(https?|no)_proxy)")

@@ -61,9 +61,17 @@ struct memory { unsigned version; unsigned long long total, reserved, free, used
 
 int nvmlDeviceGetMemoryInfo_v2(intptr_t handle, struct memory *memory) {
   QUERY("memory");
+  QUERY("memory_v2");
   memory->total = (MIG ? 10240 : number(GPU, "mib")) << 20;
   memory->used = number(GPU, "used") << 20;
   return 0;
+}
+
+struct first_memory { unsigned long long total, free, used; };
+
+int nvmlDeviceGetMemoryInfo(intptr_t handle, struct first_memory *memory) {
+  QUERY("memory");
+  return memory->total = (MIG ? 10240 : number(GPU, "mib")) << 20, 0;
 }
 
 int nvmlDeviceGetComputeMode(intptr_t handle, int *mode) {

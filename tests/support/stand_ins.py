@@ -1,4 +1,4 @@
-"""C libraries that the real nvidia-ml-py and amdsmi packages load in place of a driver's."""
+"""C libraries that the real nvidia-ml-py and amdsmi, or `doctor`, load in place of a vendor's."""
 
 import importlib.util
 import re
@@ -8,7 +8,8 @@ from pathlib import Path
 HERE = Path(__file__).parent
 H100 = {"name": "NVIDIA_H100", "sm": 90, "mib": 81559}
 L4 = {"name": "NVIDIA_L4", "sm": 89, "mib": 23034}
-NOT_SUPPORTED, NO_PERMISSION, LOST, RESET_REQUIRED = 3, 4, 15, 16
+NOT_SUPPORTED, NO_PERMISSION, LOST, RESET_REQUIRED, UNKNOWN = 3, 4, 15, 16, 999
+RUNTIMES = {"cuda": "libcuda.so.1", "hip": "lib/libamdhip64.so.6", "ze": "libze_loader.so.1"}
 
 
 def compile_libraries(folder):
@@ -17,7 +18,8 @@ def compile_libraries(folder):
     symbols = set(re.findall(r"_libraries\['libamd_smi.so'\]\.(\w+)", wrapper.read_text()))
     stubs = folder / "stubs.c"
     stubs.write_text("".join(f"__attribute__((weak)) int {s}() {{ return 2; }}\n" for s in symbols))
-    for name, extra in (("nvml", []), ("amdsmi", [stubs]), ("no_locks", []), ("drm", [])):
+    for name in ("nvml", "amdsmi", "no_locks", "drm", "runtimes"):
+        extra = [stubs] if name == "amdsmi" else []
         output = folder / f"{name}.so"
         subprocess.run(
             ["cc", "-shared", "-fPIC", HERE / f"{name}.c", *extra, "-o", output, "-ldl"], check=True
@@ -46,3 +48,7 @@ def install_nvml(libraries, folder, gpus, driver):
 
 def install_amdsmi(libraries, folder, gpus, driver):
     _install(libraries / "amdsmi.so", folder / "lib/libamd_smi.so", "amdsmi.txt", [driver, *gpus])
+
+
+def install_runtime(libraries, folder, name, devices, driver):
+    _install(libraries / "runtimes.so", folder / RUNTIMES[name], f"{name}.txt", [driver, *devices])

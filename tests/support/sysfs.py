@@ -75,11 +75,34 @@ def pci(root, address, vendor, device, **files):
     return path
 
 
-def intel_card(root, number, address, device=0x0BDA, tiles=1):
+def intel_card(root, number, address, device=0x0BDA, tiles=1, driver="xe", answer=None):
+    """Neither mainline driver has a file with the memory's size: drm.c gives the `answer`."""
     path = pci(root, address, 0x8086, device)
-    link(path / "driver", root / "sys/bus/pci/drivers/xe")
+    link(path / "driver", root / f"sys/bus/pci/drivers/{driver}")
     link(root / f"sys/class/drm/card{number}/device", path)
     (path / f"drm/renderD{200 + number}").mkdir(parents=True)
-    put(root / f"dev/dri/renderD{200 + number}")
-    for tile in range(tiles):
-        put(path / f"tile{tile}/physical_vram_size_bytes", hex(48 << 30))
+    answer = answer or " ".join([str(48 << 30)] * tiles)
+    put(root / f"dev/dri/renderD{200 + number}", f"{driver} {answer}")
+    card = root / f"sys/class/drm/card{number}"
+    for n in range(tiles):
+        (path / f"tile{n}/gt{n}" if driver == "xe" else card / f"gt/gt{n}").mkdir(parents=True)
+    return card
+
+
+def tpus(root, count, device=0x006F, functions=1):
+    pci(root, "0000:00:03.0", 0x1AE0, 0x0042)  # Google's network card
+    for chip in range(count):
+        for function in range(functions):
+            path = pci(root, f"0000:00:{4 + chip:02x}.{function}", 0x1AE0, device)
+            link(path / "driver", root / "sys/bus/pci/drivers/vfio-pci")
+            link(path / "iommu_group", root / f"sys/kernel/iommu_groups/{chip}")
+        put(root / f"dev/vfio/{chip}")
+
+
+def partitions(gpus, each, **properties):
+    """For `kfd`. A partition has its GPU's id, and its own number as the PCI function."""
+    return [
+        {"unique_id": gpu, "location_id": (gpu << 8) + number} | properties
+        for gpu in range(1, gpus + 1)
+        for number in range(each)
+    ]

@@ -75,14 +75,18 @@ def discover(sysroot: str) -> list[Device]:
     lacks_kfd = not (_can_open(f"{sysroot}/dev/kfd") or sysroot)
     devices: list[Device] = []
     reports = None
-    for device, node in topology:
+    cards = [_gpus_address(node) for _, node in topology]
+    for (device, node), card in zip(topology, cards, strict=True):
+        if cards.count(card) > 1:
+            device = device.replace(card=card)
         render_node = f"/dev/dri/{_render_node(node)}"
         if _can_open(sysroot + render_node):
             reports = _ask_amdsmi() if reports is None else reports
-            report = reports.get(_address(node)) or reports.get(_gpus_address(node), {})
+            report = reports.get(_address(node)) or reports.get(card, {})
             device = _joined(device, report)
             if lacks_kfd:
-                device = device.with_fault("/dev/kfd is missing (Docker: --device /dev/kfd)")
+                reason = "/dev/kfd is missing (Docker: --device /dev/kfd)"
+                device = device.with_fault(reason, "give the container that node")
             device = device.replace(index=sum(other.index != NO_INDEX for other in devices))
         else:
             device = device.replace(reason=f"{render_node} is not available to this process")
@@ -94,7 +98,10 @@ def _refuse_driverless_cards(sysroot: str) -> None:
     for path in sysfs.pci_functions(sysroot, _PCI_VENDOR):
         if sysfs.read_number(f"{path}/class") >> 16 == _PCI_ACCELERATOR_CLASS:
             address = os.path.basename(path)
-            raise Error(f"the AMD accelerator at {address} has no driver", "load amdgpu")
+            raise Error(
+                f"the AMD accelerator at {address} has no driver",
+                "load amdgpu, or set ACCELSHARD_GPUS=0 to do without it",
+            )
 
 
 def _can_open(path: str) -> bool:
@@ -136,11 +143,12 @@ def _describe(path: str, node: dict[str, int], sysroot: str) -> Device:
         id=(f"{uuid}.{partition}" if partition else uuid) if uuid else f"amd-{_address(node)}",
         vendor="amd",
         alias=uuid,
+        address=_address(node),
         name=sysfs.read(f"{drm}/product_name") or f"AMD {arch or 'GPU'}",
         arch=arch,
         # KFD's figure is the one that HIP uses; VRAM is only an APU's carve-out.
         memory_bytes=sum(bank.get("size_in_bytes", 0) for bank in own_banks or banks) or vram,
-        island=str(node.get("hive_id") or uuid),
+        island=str(node.get("hive_id") or ""),
         integrated=integrated or bool(node.get("cpu_cores_count")),
         crowded=sysfs.read_number(f"{drm}/mem_info_vram_used") > vram / 2 > 0,
     )
@@ -182,17 +190,19 @@ def _ask_amdsmi() -> dict[str, dict[str, Any]]:
 def _joined(device: Device, report: dict[str, Any]) -> Device:
     if report.get("errors"):
         device = device.with_fault(f"it needs a reset: {report['errors']} uncorrectable errors")
+    if not (memory_bytes := device.memory_bytes or report.get("total", 0)):
+        device = device.replace(memory_error="neither KFD nor amdsmi gives it")
     return device.replace(
         name=report.get("name", device.name),
-        memory_bytes=device.memory_bytes or report.get("total", 0),
+        memory_bytes=memory_bytes,
         crowded=device.crowded or report.get("used", 0) > report.get("total", 0) / 2 > 0,
     )
 
 
 def read_mask(devices: list[Device], environ: dict[str, str]) -> list[Device]:
     shown = _shown_by_rocr(devices, environ)
-    mask = environ.get("HIP_VISIBLE_DEVICES", environ.get("CUDA_VISIBLE_DEVICES"))
-    if mask is None:
+    mask = _hip_flag(environ, "HIP_VISIBLE_DEVICES") or _hip_flag(environ, "CUDA_VISIBLE_DEVICES")
+    if not mask:
         return shown
     picked: list[Device] = []
     for entry in mask.split(","):
@@ -206,6 +216,15 @@ def read_mask(devices: list[Device], environ: dict[str, str]) -> list[Device]:
         if named[0] not in picked:
             picked.append(named[0])
     return picked
+
+
+def _hip_flag(environ: dict[str, str], name: str) -> str:
+    """HIP takes off double quotes, and keeps an empty value as a space. So "" is as if unset."""
+    if name not in environ:
+        return ""
+    text = environ[name].strip(" ")
+    is_quoted = len(text) > 1 and text[0] == text[-1] == '"'
+    return text[1:-1] if is_quoted else environ[name] or " "
 
 
 def _shown_by_rocr(devices: list[Device], environ: dict[str, str]) -> list[Device]:

@@ -28,7 +28,7 @@ _BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
 
 
 def simulate(device: Device, serial: str) -> Device:
-    return device.replace(id=f"tpu-{serial}", one_process=True)
+    return device.replace(id=f"tpu-{serial}", position=device.index, one_process=True)
 
 
 def discover(sysroot: str) -> list[Device]:
@@ -47,6 +47,7 @@ def discover(sysroot: str) -> list[Device]:
             name=f"TPU {model[0]}".strip(),
             arch=model[0],
             memory_bytes=model[1] * GIB,
+            position=len(chips),  # a container's indices skip the chips that it lacks
             one_process=True,
         )
         if chip.alias and not os.path.exists(sysroot + chip.alias):
@@ -71,8 +72,8 @@ def read_mask(devices: list[Device], environ: dict[str, str]) -> list[Device]:
         mask, named = paths, {device.alias: device for device in devices if device.alias}
     if mask is None:
         return devices
-    entries = dict.fromkeys(entry.strip() for entry in mask.split(","))
-    return [named[entry] for entry in entries if entry in named]
+    entries = {entry.strip() for entry in mask.split(",")}
+    return [device for name, device in named.items() if name in entries]
 
 
 def write_mask(
@@ -80,8 +81,6 @@ def write_mask(
 ) -> dict[str, str]:
     if ids == "uuid":
         raise Error("--ids uuid: TPUs have no UUIDs", "use --ids auto")
-    if len(chosen) not in _BOUNDS:
-        raise Error(f"a process cannot have {len(chosen)} TPU chips", "ask for 1, 2, 4 or 8")
     indices = ",".join(str(device.index) for device in chosen)
     variables = {
         "TPU_VISIBLE_CHIPS": indices,

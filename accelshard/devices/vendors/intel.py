@@ -5,7 +5,7 @@ import os
 
 from accelshard.devices import sysfs
 from accelshard.devices.device import NO_INDEX, Device, DrmPlace
-from accelshard.errors import Error
+from accelshard.errors import Error, counted
 
 MASK_VARIABLES = ("ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY", "ZE_ENABLE_PCI_ID_DEVICE_ORDER")
 EMPTY_MASK = {"ZE_AFFINITY_MASK": "9999"}  # an empty value would show every device
@@ -56,9 +56,14 @@ def discover(sysroot: str) -> list[Device]:
         tiles = _tiles(address, cards[address])
         if node and (refusal := sysfs.refusal(f"{sysroot}/dev/dri/{node}")):
             reason = f"/dev/dri/{node} is not available to this process"
-            denied = refusal == errno.EACCES and address != _INTEGRATED_ADDRESS
-            devices += [tile.replace(reason=reason, faulty=denied) for tile in tiles]
+            if refusal == errno.EACCES and address != _INTEGRATED_ADDRESS:
+                fix = "join the group that owns it (usually render; Docker: --group-add)"
+                devices += [tile.with_fault(reason, fix) for tile in tiles]
+            else:
+                devices += [tile.replace(reason=reason) for tile in tiles]
             continue
+        if address != _INTEGRATED_ADDRESS:
+            tiles = _with_memory(tiles, cards[address], f"{sysroot}/dev/dri/{node}")
         for number, tile in enumerate(tiles):
             devices.append(tile.replace(index=opened_tiles, alias=f"{opened_cards}.{number}"))
             opened_tiles += 1
@@ -69,15 +74,33 @@ def discover(sysroot: str) -> list[Device]:
 def _tiles(address: str, path: str) -> list[Device]:
     model = sysfs.read_number(f"{path}/device/device")
     arch = _ARCHITECTURES.get(model >> 8, f"{model:04x}")
-    card = Device(id=f"intel-{address}", vendor="intel", name=f"Intel GPU {model:04x}", arch=arch)
+    name = f"Intel GPU {model:04x}"
+    card = Device(id=f"intel-{address}", vendor="intel", address=address, name=name, arch=arch)
     if address == _INTEGRATED_ADDRESS:  # nearly every laptop has one
         return [card.replace(integrated=True, reason="integrated graphics")]
     tiles = sysfs.numbered(f"{path}/device", "tile")  # xe has these; i915 has gt/
-    count = len(tiles or sysfs.numbered(f"{path}/gt", "gt")) or 1
-    memory = sysfs.read_number(f"{path}/device/tile0/physical_vram_size_bytes")
-    memory = memory or sysfs.read_number(f"{path}/lmem_total_bytes") // count
-    ids = [f"{card.id}.{tile}" for tile in range(count)] if count > 1 else [card.id]
-    return [card.replace(id=tile_id, memory_bytes=memory, island=address) for tile_id in ids]
+    count = len(tiles or sysfs.numbered(f"{path}/gt", "gt"))
+    if count < 2:
+        return [card]
+    tile = card.replace(card=address, island=address)
+    return [tile.replace(id=f"{card.id}.{n}", address=f"{address} tile {n}") for n in range(count)]
+
+
+def _with_memory(tiles: list[Device], path: str, node: str) -> list[Device]:
+    from accelshard.devices import drm_query
+
+    try:
+        sizes = drm_query.local_memory(node, sysfs.link_name(f"{path}/device/driver"))
+        problem = f"the driver lists {counted(len(sizes), 'memory region')}"
+    except OSError as error:
+        sizes, problem = [], f"the driver's query gives: {error.strerror}"
+    if not sizes:  # only Intel's own build of i915 has these files
+        even_share = sysfs.read_number(f"{path}/lmem_total_bytes") // len(tiles)
+        ranges = (sysfs.read_number(f"{path}/gt/gt{n}/addr_range") for n in range(len(tiles)))
+        sizes = [even_share or size for size in ranges]
+    if len(sizes) != len(tiles) or not all(sizes):
+        return [tile.replace(memory_error=problem) for tile in tiles]
+    return [tile.replace(memory_bytes=size) for tile, size in zip(tiles, sizes, strict=True)]
 
 
 def _entries(device: Device, devices: list[Device], environ: dict[str, str]) -> list[str]:
@@ -90,8 +113,7 @@ def _entries(device: Device, devices: list[Device], environ: dict[str, str]) -> 
         card, index = ("0", 0) if device.integrated else (str(int(card) + 1), index + 1)
     if environ.get("ZE_FLAT_DEVICE_HIERARCHY") != "COMPOSITE":
         return [str(index)]
-    has_siblings = device.island and sum(other.island == device.island for other in devices) > 1
-    return [f"{card}.{tile}", card] if has_siblings else [card, f"{card}.0"]
+    return [f"{card}.{tile}", card] if device.card else [card, f"{card}.0"]
 
 
 def read_mask(devices: list[Device], environ: dict[str, str]) -> list[Device]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from accelshard.devices import sysfs
 from accelshard.devices.device import NO_INDEX, Device
 from accelshard.errors import Error
@@ -27,6 +29,8 @@ MODELS = {
     "gb300": ("NVIDIA GB300", "sm103", 284208),
 }
 
+_TEGRA_NODES = ("/dev/nvgpu", "/dev/nvhost-gpu", "/dev/nvhost-ctrl-gpu")
+_WSL_LIBRARIES = "/usr/lib/wsl/lib"
 _RECOVERY_ACTION_FIELD = 230  # older bindings have no name for it
 _FABRIC_ONLY_ACTIONS = (3, 5)  # draining peer traffic or an IMEX domain: the GPU itself works
 
@@ -44,14 +48,19 @@ def discover(sysroot: str) -> list[Device]:
         count = nvml.nvmlDeviceGetCount()
     except nvml.NVMLError_LibraryNotFound:
         if not sysfs.numbered(f"{sysroot}/dev", "nvidia"):
-            return []
+            return _unlisted(sysroot, f"{LIBRARY} cannot be loaded")
         raise Error(
             f"this host has NVIDIA devices but {LIBRARY} cannot be loaded",
             "put its directory on LD_LIBRARY_PATH (Bazel: --test_env), or give the "
             "container the 'utility' capability",
         ) from None
     except nvml.NVMLError as error:
-        raise Error(f"the NVIDIA driver is broken: {error}", "see what nvidia-smi says") from None
+        raise Error(
+            f"the NVIDIA driver is broken: {error}",
+            "see what nvidia-smi says, or on a host with no GPU set ACCELSHARD_GPUS=0",
+        ) from None
+    if not count:
+        return _unlisted(sysroot, "NVML lists no GPU")
 
     gpus = [_Gpu(nvml, position) for position in range(count)]
     if all(gpu.address for gpu in gpus):
@@ -61,6 +70,34 @@ def discover(sysroot: str) -> list[Device]:
     for gpu in gpus:
         devices += gpu.devices(counted.index(gpu) if gpu in counted else NO_INDEX, gpus)
     return devices
+
+
+def _unlisted(sysroot: str, why: str) -> list[Device]:
+    """On Jetson and WSL2, a GPU works without NVML and without /dev/nvidia0."""
+    gpu = Device(id="nvidia-unlisted", vendor="nvidia", index=0, name="NVIDIA GPU", unlisted=True)
+    unseen = "set TF_GPU_COUNT=1 to lease it unseen"
+    for node in _TEGRA_NODES:
+        if os.path.exists(sysroot + node):
+            fix = f"install NVML, which JetPack 6 has, or {unseen}"
+            return [gpu.with_fault(f"Tegra's {node} is there, but {why}", fix)]
+    if not os.path.exists(sysroot + sysfs.WSL_NODE):
+        return []
+    reason = f"WSL2's {sysfs.WSL_NODE} is there, but {why}"
+    if _has_cuda_on_wsl(sysroot):
+        return [gpu.with_fault(reason, f"put {_WSL_LIBRARIES} on LD_LIBRARY_PATH, or {unseen}")]
+    # Any laptop's graphics give WSL2 that node.
+    fix = f"if tests should use that GPU, {unseen}"
+    return [gpu.replace(id="wsl-gpu", index=NO_INDEX, name="unknown GPU", reason=reason, fix=fix)]
+
+
+def _has_cuda_on_wsl(sysroot: str) -> bool:
+    import ctypes
+
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return any(name.startswith("libcuda.") for name in sysfs.names(sysroot + _WSL_LIBRARIES))
+    return True
 
 
 def handles(nvml: Any) -> dict[str, Any]:
@@ -79,6 +116,7 @@ class _Gpu:
         self.nvml = nvml
         self.fault = ""
         self.forbidden = False
+        self.last_error: Any = None
         self.handle = None
         try:
             self.handle = nvml.nvmlDeviceGetHandleByIndex(position)
@@ -89,6 +127,7 @@ class _Gpu:
         pci = self.ask("PciInfo")
         self.address = (pci.domain, pci.bus, pci.device) if pci else ()
         address = "{:04x}:{:02x}:{:02x}".format(*self.address) if self.address else ""
+        self.bus_id = f"{address}.0" if address else ""
         self.id = self.uuid or f"nvidia-{address or position}"
 
     def ask(self, query: str, *arguments: object, of: object = None) -> Any:
@@ -98,37 +137,53 @@ class _Gpu:
         try:
             return getattr(nvml, f"nvmlDeviceGet{query}")(of or self.handle, *arguments)
         except nvml.NVMLError as error:
+            if error.value != nvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+                self.last_error = error
             if error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED):
                 self.fault = str(error)
             return None
 
     def devices(self, index: int, gpus: list[_Gpu]) -> list[Device]:
         capability = self.ask("CudaComputeCapability")
-        memory = self._memory(self.handle)
         mode = self.ask("ComputeMode")
         gpu = Device(
             id=self.id,
             vendor="nvidia",
             index=index,
-            alias=self.uuid,
+            # Jetson's NVML leaves out the prefix that a mask needs.
+            alias=self.uuid and f"GPU-{self.uuid.removeprefix('GPU-')}",
+            address=self.bus_id,
             name=self.ask("Name") or "NVIDIA GPU",
             arch="sm{}{}".format(*capability) if capability else "",
-            # A unified-memory part has no memory query: it uses the host's.
-            memory_bytes=memory.total if memory else sysfs.host_memory_bytes(),
             island=next((peer.uuid for peer in gpus if self._links_to(peer)), ""),
             one_process=mode == self.nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
-            crowded=bool(memory and memory.used > memory.total / 2),
         )
-        if fault := self._health(mode):
-            return [gpu.with_fault(fault).replace(memory_bytes=memory.total if memory else 0)]
+        whole = self._with_memory(gpu, self.handle)
+        smi = f"nvidia-smi -i {self.uuid or self.bus_id or index}"
+        if self.forbidden:
+            return [whole.with_fault(self.fault, "if it is meant for you, get access to its node")]
+        if mode == self.nvml.NVML_COMPUTEMODE_PROHIBITED:
+            fix = f"as root, run `{smi} -c DEFAULT`"
+            return [whole.with_fault("its compute mode is Prohibited", fix)]
+        if fault := self._health():
+            return [whole.with_fault(fault)]
         if (self.ask("MigMode") or [False])[0]:
-            return self._instances(gpu) or [gpu.with_fault("MIG is on, but has no instances")]
-        return [gpu]
+            fix = f"as root, create some with `nvidia-smi mig -cgi PROFILE -C`, or `{smi} -mig 0`"
+            empty = whole.with_fault("MIG is on, but has no instances", fix)
+            return self._instances(gpu) or [empty]
+        return [whole]
 
-    def _memory(self, handle: object) -> Any:
+    def _with_memory(self, device: Device, handle: object, sharers: int = 1) -> Device:
+        self.last_error = None
         # Only the second version leaves the driver's own reserve out of `used`.
         second_version = self.ask("MemoryInfo", self.nvml.nvmlMemory_v2, of=handle)
-        return second_version or self.ask("MemoryInfo", of=handle)
+        if (memory := second_version or self.ask("MemoryInfo", of=handle)) and memory.total:
+            crowded = memory.used > memory.total / 2
+            return device.replace(memory_bytes=memory.total // sharers, crowded=crowded)
+        is_unified = isinstance(self.last_error, self.nvml.NVMLError_NotSupported)
+        if is_unified and not device.slice_of:
+            return device.replace(memory_bytes=sysfs.host_memory_bytes())
+        return device.replace(memory_error=f"NVML says {self.last_error or 'nothing'}")
 
     def _links_to(self, peer: _Gpu) -> bool:
         if peer is self or peer.handle is None:
@@ -141,9 +196,7 @@ class _Gpu:
             return False
         return bool(status == self.nvml.NVML_P2P_STATUS_OK)
 
-    def _health(self, mode: int | None) -> str:
-        if mode == self.nvml.NVML_COMPUTEMODE_PROHIBITED:
-            return "its compute mode is Prohibited"
+    def _health(self) -> str:
         rows = self.ask("RemappedRows")
         if rows and rows[3]:
             return "row remapping has failed"
@@ -162,7 +215,6 @@ class _Gpu:
         instances = []
         for handle, owner in zip(handles, owners, strict=True):
             if uuid := self.ask("UUID", of=handle):
-                memory = self._memory(handle)
                 # The compute instances of one GPU instance share its memory.
                 sharers = 1 if owner is None else owners.count(owner)
                 instance = gpu.replace(
@@ -170,10 +222,8 @@ class _Gpu:
                     alias=uuid,
                     slice_of=gpu.id,
                     name=self.ask("Name", of=handle) or f"{gpu.name} MIG",
-                    memory_bytes=memory.total // sharers if memory else 0,
-                    crowded=bool(memory and memory.used > memory.total / 2),
                 )
-                instances.append(instance)
+                instances.append(self._with_memory(instance, handle, sharers))
         return instances
 
 

@@ -225,10 +225,10 @@ class Crews:
 
     def _fault(self, need: Need) -> Refusal | None:
         """If the need could be served but for a faulty device."""
-        mended = [d.mended(need.min_capability) if d.faulty else d for d in self.devices]
+        mended = [d.mended(need.min_capability) if d.trouble else d for d in self.devices]
         if _fits(need, self.devices) or not _fits(need, mended):
             return None
-        faulty = [device for device in self.devices if device.faulty]
+        faulty = [device for device in self.devices if device.trouble]
         return Refusal(Cause.ERROR, f"it needs a device that is faulty{left_out(need, faulty)}")
 
     def _crew(self, need: Need, ticket: Ticket | None) -> Crew:
