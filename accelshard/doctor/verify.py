@@ -13,7 +13,7 @@ from accelshard.devices.masks import describe_masks, mask_variables
 from accelshard.doctor import runtimes
 from accelshard.doctor.finding import Finding
 from accelshard.doctor.runtimes import RUNTIMES, Sight, identity
-from accelshard.errors import counted
+from accelshard.errors import Error, counted
 from accelshard.needs.need import Need
 from accelshard.pool.placement import widest
 from accelshard.pool.pool import HeldLease, Pool
@@ -27,7 +27,10 @@ _BY_HAND = "compare what your framework sees under `accelshard exec` with the le
 
 def check(settings: Settings, environ: dict[str, str]) -> Iterator[Finding]:
     yield Finding("ok", "verify", _versions(settings.pool.sysroot))
-    verifier = _Verifier(settings, environ)
+    try:
+        verifier = _Verifier(settings, environ)
+    except Error as error:
+        raise Error(f"not checked: {error.cause}", error.fix) from None
     usable = [device for device in verifier.devices if device.usable]
     if not usable:
         text = "not checked: there is no usable device"
@@ -122,6 +125,8 @@ class _Verifier:
                 return Finding("ok", "verify", f"{runtime} sees just {expected}, {under}")
         shown = " and ".join(map(self._name_of, seen)) or "no device"
         text = f"mismatch: the lease is on {expected}, but {runtime} sees {shown}, {under}"
+        if not seen:
+            return self._wrong(text, "see whether a program finds the device without accelshard")
         if _could_use_uuids(lease):
             return self._wrong(text, "try ACCELSHARD_IDS=uuid, and keep it set if this then passes")
         return self._wrong(text, "run one test at a time on this host until it is mended")

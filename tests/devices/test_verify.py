@@ -200,6 +200,12 @@ def test_inside_a_lease_only_its_devices_are_verified(machine):
     assert "sees just nvidia:1" in assert_verified(machine, 1, **holder.variables())
 
 
+def test_a_broken_driver_fails_even_where_tests_could_do_without_it(machine):
+    machine.nvidia(init=9)
+    status, text = verify(machine, ACCELSHARD_GPUS="0")
+    assert (status, "not checked: the NVIDIA driver is broken" in text) == (1, True)
+
+
 def test_a_crash_fails_in_the_runtimes_own_words(machine):
     nvidia(machine, {}, crash=1)
     status, text = verify(machine)
