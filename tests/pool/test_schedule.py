@@ -59,6 +59,23 @@ def test_an_earlier_releases_ticket_keeps_nothing_until_it_could_start():
     assert starts([holding("abc")], released, ticket(DEVICES)) == ["d", ""]
 
 
+@pytest.mark.parametrize(
+    ("waiting", "later_one_starts"),
+    [
+        (ticket([A, B], 2), False),
+        (ticket([B, C], 2, backfills=False), False),  # an earlier release's, which knows no blocks
+        (ticket([B, Device(id="unseen")], 2), False),
+        (ticket([C, D], 2), True),
+    ],
+)
+def test_chips_of_a_mesh_are_kept_for_any_ticket_that_can_use_them(waiting, later_one_starts):
+    chips = [device.replace(position=n) for n, device in enumerate(DEVICES)]
+    juniors = Lease(shares=dict.fromkeys(["a", "c", "unseen"], WHOLE), arrival=9)
+    tickets = [waiting.replace(name="1", arrival=1), ticket([B], name="2", arrival=2)]
+    _, later = schedule(chips, [juniors], tickets, 0)
+    assert bool(later.devices) == later_one_starts
+
+
 @st.composite
 def workloads(draw, estimates, runs=("",)):
     """Jobs in order of arrival, close enough together that a queue forms."""

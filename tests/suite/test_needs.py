@@ -46,6 +46,24 @@ def test_each_case_runs_on_what_its_marker_asks_for(suite, machine):
     assert machine.status()["leases"] == []
 
 
+def test_cases_on_tpus_get_aligned_blocks(suite, machine):
+    machine.simulate("8xv6e").hold(TPU_VISIBLE_CHIPS="0")
+    suite.write("""
+        def test_one(): pass
+        @needs(gpus=2)
+        def test_two(): pass
+        @needs(gpus=3)
+        def test_three(): pass
+        @needs(gpus=4)
+        def test_four(): pass
+    """)
+    assert "cannot have 3 TPU chips" in suite.run()
+    chips = {name: call.env["TPU_VISIBLE_CHIPS"] for name, call in suite.ran().items()}
+    assert chips.keys() == {"test_one", "test_two", "test_four"}
+    assert chips["test_two"] in ("2,3", "4,5", "6,7")
+    assert chips["test_four"] == "4,5,6,7"
+
+
 def test_the_nearest_marker_wins_for_each_setting(suite):
     suite.write("""
         pytestmark = needs(gpus=3, memory="1GiB")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from accelshard.devices import sysfs
 from accelshard.devices.device import NO_INDEX, Device
 from accelshard.errors import Error
@@ -29,8 +27,6 @@ MODELS = {
     "gb300": ("NVIDIA GB300", "sm103", 284208),
 }
 
-_TEGRA_NODES = ("/dev/nvgpu", "/dev/nvhost-gpu", "/dev/nvhost-ctrl-gpu")
-_WSL_LIBRARIES = "/usr/lib/wsl/lib"
 _RECOVERY_ACTION_FIELD = 230  # older bindings have no name for it
 _FABRIC_ONLY_ACTIONS = (3, 5)  # draining peer traffic or an IMEX domain: the GPU itself works
 
@@ -43,12 +39,14 @@ def simulate(device: Device, serial: str) -> Device:
 def discover(sysroot: str) -> list[Device]:
     import pynvml as nvml
 
+    from accelshard.devices.unlisted import unlisted_gpus
+
     try:
         nvml.nvmlInit()
         count = nvml.nvmlDeviceGetCount()
     except nvml.NVMLError_LibraryNotFound:
         if not sysfs.numbered(f"{sysroot}/dev", "nvidia"):
-            return _unlisted(sysroot, f"{LIBRARY} cannot be loaded")
+            return unlisted_gpus(sysroot, f"{LIBRARY} cannot be loaded")
         raise Error(
             f"this host has NVIDIA devices but {LIBRARY} cannot be loaded",
             "put its directory on LD_LIBRARY_PATH (Bazel: --test_env), or give the "
@@ -60,7 +58,7 @@ def discover(sysroot: str) -> list[Device]:
             "see what nvidia-smi says, or on a host with no GPU set ACCELSHARD_GPUS=0",
         ) from None
     if not count:
-        return _unlisted(sysroot, "NVML lists no GPU")
+        return unlisted_gpus(sysroot, "NVML lists no GPU")
 
     gpus = [_Gpu(nvml, position) for position in range(count)]
     if all(gpu.address for gpu in gpus):
@@ -70,34 +68,6 @@ def discover(sysroot: str) -> list[Device]:
     for gpu in gpus:
         devices += gpu.devices(counted.index(gpu) if gpu in counted else NO_INDEX, gpus)
     return devices
-
-
-def _unlisted(sysroot: str, why: str) -> list[Device]:
-    """On Jetson and WSL2, a GPU works without NVML and without /dev/nvidia0."""
-    gpu = Device(id="nvidia-unlisted", vendor="nvidia", index=0, name="NVIDIA GPU", unlisted=True)
-    unseen = "set TF_GPU_COUNT=1 to lease it unseen"
-    for node in _TEGRA_NODES:
-        if os.path.exists(sysroot + node):
-            fix = f"install NVML, which JetPack 6 has, or {unseen}"
-            return [gpu.with_fault(f"Tegra's {node} is there, but {why}", fix)]
-    if not os.path.exists(sysroot + sysfs.WSL_NODE):
-        return []
-    reason = f"WSL2's {sysfs.WSL_NODE} is there, but {why}"
-    if _has_cuda_on_wsl(sysroot):
-        return [gpu.with_fault(reason, f"put {_WSL_LIBRARIES} on LD_LIBRARY_PATH, or {unseen}")]
-    # Any laptop's graphics give WSL2 that node.
-    fix = f"if tests should use that GPU, {unseen}"
-    return [gpu.replace(id="wsl-gpu", index=NO_INDEX, name="unknown GPU", reason=reason, fix=fix)]
-
-
-def _has_cuda_on_wsl(sysroot: str) -> bool:
-    import ctypes
-
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return any(name.startswith("libcuda.") for name in sysfs.names(sysroot + _WSL_LIBRARIES))
-    return True
 
 
 def handles(nvml: Any) -> dict[str, Any]:
