@@ -53,6 +53,8 @@ def hardware_filter(host: Host, config: str | None) -> list[str]:
 
 def warnings_for(host: Host, config: str | None) -> list[str]:
     lines = []
+    if host.driver_fault:
+        lines.append(f"with ACCELSHARD_GPUS=0, going on without devices: {host.driver_fault}")
     if config == "multi_gpu" and (dropped := [tag for tag in host.tags if tag[0] != "-"]):
         lines.append(f"multi_gpu drops {','.join(dropped)}, which would admit single-GPU tests")
     if config != "cpu" and len({device.arch for device in host.devices}) > 1:

@@ -65,6 +65,8 @@ class Judge:
         verdict = self._fit_on(host.devices, tags, stated)
         if isinstance(verdict, Fit):
             return verdict
+        if host.driver_fault:
+            return LeftOut(Cause.FAULT, host.driver_fault)
         faulty = [device for device in host.found if device.trouble]
         sound = [device for device in host.devices if not device.trouble]
         mended = [device.mended(_least_capability(tags, stated)) for device in faulty]

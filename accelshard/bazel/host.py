@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from accelshard.bazel.presets import PRESETS, Preset
 from accelshard.bazel.rcfiles import workspace_root
 from accelshard.bazel.repositories import with_module_names
-from accelshard.devices.device import Device
+from accelshard.devices.device import Device, DriverError
 from accelshard.devices.masks import mask_variables
 from accelshard.devices.simulation import simulate
 from accelshard.errors import Error
@@ -52,6 +51,7 @@ class Host:
         if choices.capability is not None:
             stated = parse_need({"min-capability": choices.capability}, lambda _: "--capability")
             self.capability = stated.min_capability
+        self.driver_fault = ""  # one that ACCELSHARD_GPUS=0 let pass
         self.found = found = self._find_devices()
         self.devices = [device for device in found if device.usable]
         self.is_described = bool(self.capability) and not self.devices
@@ -70,12 +70,14 @@ class Host:
                     "describe the workers, as in --simulate 4xh100",
                 )
             return simulate(pool.simulate) if pool.simulate else []
-        if self.settings.forgoes_devices:
-            with suppress(Error):
-                return Pool(pool).devices(fresh=True)
+        try:
+            devices = Pool(pool).devices(fresh=True)
+        except DriverError as error:
+            if not pool.does_without_driver:
+                raise
+            self.driver_fault = error.cause
             return []
-        devices = Pool(pool).devices(fresh=True)
-        if any(device.faulty for device in devices):
+        if any(device.faulty for device in devices) and not pool.does_without_driver:
             check_fits(UNSTATED, devices)  # with every device bad, say why; it is no CPU host
         return devices
 

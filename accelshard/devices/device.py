@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+from accelshard.errors import Error
 from accelshard.record import Record
 
 MIB = 1 << 20
 GIB = 1 << 30
 NO_INDEX = -1
 _ANY_MEMORY = 1 << 50
+
+
+class DriverError(Error):
+    """Discovery failed."""
+
+
+class NoDriverError(DriverError):
+    """There is only a vendor's library, as in a CUDA image on a host with no GPU."""
 
 
 class DrmPlace(Record):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from accelshard.devices import child
-from accelshard.devices.device import Device
+from accelshard.devices.device import Device, NoDriverError
 from accelshard.devices.turn import out_of_time
 from accelshard.devices.vendors import vendor, vendor_names
 from accelshard.errors import Error
@@ -16,6 +16,7 @@ class _Answer(Record):
     devices: tuple[str, ...] = ()
     cause: str = ""  # of an error
     fix: str = ""
+    lacks_driver: bool = False
 
 
 def discover(sysroot: str, patience: float, beat: Callable[[], None]) -> list[Device]:
@@ -35,7 +36,7 @@ def discover(sysroot: str, patience: float, beat: Callable[[], None]) -> list[De
         )
     answer = _Answer.decode(reply.line)
     if answer.cause:
-        raise Error(answer.cause, answer.fix)
+        raise (NoDriverError if answer.lacks_driver else Error)(answer.cause, answer.fix)
     return [Device.decode(line) for line in answer.devices]
 
 
@@ -44,10 +45,18 @@ def report(sysroot: str) -> None:
 
 
 def _ask_vendors(sysroot: str) -> _Answer:
-    try:
-        devices = [d for name in vendor_names() for d in vendor(name).discover(sysroot)]
-    except Error as error:
-        return _Answer(cause=error.cause, fix=error.fix)
+    devices: list[Device] = []
+    missing = None
+    for name in vendor_names():
+        try:
+            devices += vendor(name).discover(sysroot)
+        except NoDriverError as error:
+            missing = error
+        except Error as error:
+            return _Answer(cause=error.cause, fix=error.fix)
+    if missing:
+        has_others = any(device.usable or device.faulty for device in devices)
+        return _Answer(cause=missing.cause, fix=missing.fix, lacks_driver=not has_others)
     return _Answer(devices=tuple(device.encode() for device in _prefer_discrete(devices)))
 
 

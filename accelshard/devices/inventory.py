@@ -7,7 +7,7 @@ import time
 
 from accelshard import __version__
 from accelshard.devices import sysfs
-from accelshard.devices.device import Device
+from accelshard.devices.device import Device, DriverError, NoDriverError
 from accelshard.errors import GAVE_UP, Error
 from accelshard.record import Record
 from accelshard.statedir import StateDir, host_time
@@ -36,6 +36,7 @@ class _Snapshot(Record):
     rechecks_repaid: float = 0.0  # when the whole burst is available again
     error: str = ""  # its cause
     fix: str = ""
+    lacks_driver: bool = False
     devices: tuple[str, ...] = ()
 
 
@@ -63,7 +64,9 @@ class Inventory:
         if fresh or snapshot.error or not snapshot.taken <= host_time() < snapshot.expires:
             snapshot = self._refresh(now, forget=fresh, deadline=deadline)
         if snapshot.error:
-            raise Error(snapshot.error, snapshot.fix)
+            raise (NoDriverError if snapshot.lacks_driver else DriverError)(
+                snapshot.error, snapshot.fix
+            )
         self._given = snapshot.devices
         return [Device.decode(line) for line in snapshot.devices]
 
@@ -130,6 +133,7 @@ class Inventory:
                 if error.status == GAVE_UP:  # that says nothing of the driver to anyone else
                     raise
                 new = new.replace(error=error.cause, fix=error.fix, devices=old.devices)
+                new = new.replace(lacks_driver=isinstance(error, NoDriverError))
             now = host_time()
             if is_retry or (now < began + LIFETIME and self._read().taken == old.taken):
                 new = new.replace(taken=now, expires=now + LIFETIME)

@@ -1,4 +1,4 @@
-"""On Jetson and WSL2, a GPU works without NVML and without /dev/nvidia0."""
+"""On Jetson and WSL2, a GPU works without NVML, and has device nodes of its own."""
 
 import ctypes
 import os
@@ -10,14 +10,17 @@ _TEGRA_NODES = ("/dev/nvgpu", "/dev/nvhost-gpu", "/dev/nvhost-ctrl-gpu")
 _WSL_LIBRARIES = "/usr/lib/wsl/lib"
 
 
+def tegra_node(sysroot: str) -> str:
+    return next((node for node in _TEGRA_NODES if os.path.exists(sysroot + node)), "")
+
+
 def unlisted_gpus(sysroot: str, why: str) -> list[Device]:
     """For a host where NVML gave none, for the reason `why`."""
     gpu = Device(id="nvidia-unlisted", vendor="nvidia", index=0, name="NVIDIA GPU", unlisted=True)
     unseen = "set TF_GPU_COUNT=1 to lease it unseen"
-    for node in _TEGRA_NODES:
-        if os.path.exists(sysroot + node):
-            fix = f"install NVML, which JetPack 6 has, or {unseen}"
-            return [gpu.with_fault(f"Tegra's {node} is there, but {why}", fix)]
+    if node := tegra_node(sysroot):
+        fix = f"install NVML, which JetPack 6 has, or {unseen}"
+        return [gpu.with_fault(f"Tegra's {node} is there, but {why}", fix)]
     if not os.path.exists(sysroot + sysfs.WSL_NODE):
         return []
     reason = f"WSL2's {sysfs.WSL_NODE} is there, but {why}"

@@ -12,11 +12,11 @@ from collections.abc import Iterable, Iterator
 import psutil
 
 from accelshard.devices import sysfs
-from accelshard.devices.device import Device
+from accelshard.devices.device import Device, DriverError
 from accelshard.devices.masks import describe_masks, mask_variables
 from accelshard.doctor import memory
 from accelshard.doctor.finding import Finding
-from accelshard.errors import Error, counted
+from accelshard.errors import counted
 from accelshard.needs.need import Need
 from accelshard.pool.ledger import NESTED, Entry, Ledger
 from accelshard.pool.placement import check_fits
@@ -91,14 +91,13 @@ def _is_private_to_container(path: str, root: str) -> bool:
 
 def check_devices(settings: Settings) -> Iterator[Finding]:
     need = settings.need()
-    pool = Pool(settings.pool)
     try:
-        devices = pool.devices(fresh=True)
-    except Error as error:
-        if not settings.forgoes_devices:
+        devices = Pool(settings.pool).devices(fresh=True)
+    except DriverError as error:
+        if not settings.pool.does_without_driver:
             raise
-        text = f"{error.cause}, but with ACCELSHARD_GPUS=0 tests run on the CPU"
-        yield Finding("warning", "devices", text, "none is needed if that is meant")
+        text = f"{error.cause}; with ACCELSHARD_GPUS=0, only tests that ask for a device fail"
+        yield Finding("warning", "devices", text, error.fix)
         return
     usable = [device for device in devices if device.usable]
     for (name, simulated), count in Counter((d.name, d.simulated) for d in usable).items():

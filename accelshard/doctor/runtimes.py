@@ -30,6 +30,12 @@ class Sight(Record):
     failure: str = ""
     absence: str = ""  # why it could not be loaded
 
+    def may_be(self, device: Device, identities: list[str]) -> bool:
+        expected = identity(device)
+        if self.confuses_partitions:
+            expected = expected[:-1] + "0"
+        return not expected or expected in identities
+
 
 def identity(device: Device) -> str:
     """What its runtime must call a device, or "" if discovery found nothing to tell it by."""
@@ -45,15 +51,18 @@ def look(vendor: str) -> None:
 
 
 def _sight_of(runtime: Runtime) -> Sight:
-    absence = ""
+    missing = unloadable = ""
     for name in runtime.libraries():
         try:
             return runtime.ask(ctypes.CDLL(name))
         except OSError as error:
-            absence = str(error)
+            if str(error).startswith(f"{name}:"):  # else the loader names a file that it found
+                missing = str(error)
+            else:
+                unloadable = str(error)
         except (_CallError, AttributeError) as error:  # the latter for a missing function
             return Sight(failure=str(error))
-    return Sight(absence=absence)
+    return Sight(absence=unloadable or missing)
 
 
 class _CallError(Exception):

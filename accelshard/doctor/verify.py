@@ -53,61 +53,79 @@ def _versions(sysroot: str) -> str:
     return ", ".join(parts)
 
 
+class _NotAskableError(Error):
+    """None of a vendor's remaining leases can be checked."""
+
+
 class _Verifier:
     def __init__(self, settings: Settings, environ: dict[str, str]) -> None:
         self._settings, self._environ = settings, environ
         self._pool = Pool(settings.pool)
         self.devices = self._pool.devices()
         self._tally: Counter[str] = Counter()
-        self._obstacle: tuple[str, str] | None = None  # to the rest of a vendor's leases; its fix
+        self._hung: set[str] = set()  # vendors
 
     def check_vendor(self, devices: list[Device]) -> Iterator[Finding]:
         trials = [(device.title, 1, [device]) for device in devices]
         if widest(devices) > 1:
             trials.append((f"a pair of {devices[0].vendor} devices", 2, devices))
-        self._obstacle = _obstacle_to(devices[0])
-        skipped = []
-        for title, count, candidates in trials:
-            if self._obstacle or not (finding := self._try(title, count, candidates)):
-                skipped.append(title)
-            else:
-                yield finding
-        if skipped and self._obstacle:
-            yield self._not_checked(skipped, *self._obstacle)
+        titles = [title for title, _, _ in trials]
+        for done, trial in enumerate(trials):
+            try:
+                yield self._try(*trial)
+            except _NotAskableError as error:
+                yield self._not_checked(titles[done:], error.cause, error.fix)
+                return
+            except Error as error:  # such as a mask that cannot be written
+                yield self._failed(f"no lease on {titles[done]}: {error.cause}", error.fix)
 
     def summary(self) -> Finding:
-        right, wrong, unchecked = (self._tally[key] for key in ("right", "wrong", "not checked"))
-        text = f"{right} of {counted(self._tally.total(), 'lease')} verified"
-        text += f", {wrong} failed" * bool(wrong) + f", {unchecked} not checked" * bool(unchecked)
-        if wrong:
+        tally = self._tally
+        parts = [f"{tally['verified']} of {counted(tally.total(), 'lease')} verified"]
+        parts += [f"{tally[word]} {word}" for word in ("failed", "not checked") if tally[word]]
+        text = ", ".join(parts)
+        if tally["failed"]:
             return Finding("error", "verify", text, "paste all of this output into a bug report")
-        if unchecked:
+        if tally["not checked"]:
             return Finding("warning", "verify", text, "see the lines above")
         return Finding("ok", "verify", text)
 
-    def _try(self, title: str, count: int, candidates: list[Device]) -> Finding | None:
-        """None if there turns out to be no runtime."""
+    def _try(self, title: str, count: int, candidates: list[Device]) -> Finding:
+        self._refuse_if_not_askable(candidates[0])
         need = Need(gpus=count, slots_per_device=self._settings.need().slots_per_device)
-        offered = [d if d in candidates else d.replace(reason="not now") for d in self.devices]
+        # The others stay in the list, since the scheduler weighs the waiters that want them.
+        offered = [d if d in candidates else d.replace(reason="not its turn") for d in self.devices]
         if not (lease := self._pool.lease_if_free(need, _LABEL, offered)):
             return self._not_checked([title], "busy", "run it again when there is a free slot")
         try:
             environ = self._environ | lease_variables(need, lease, self._settings, self._environ)
-            reply = child.ask(runtimes.look, candidates[0].vendor, environ=environ)
+            return self._judge(title, lease, self._look(candidates[0].vendor, environ))
         finally:
             lease.own.close()  # no test ran, so history has no use for it
-        runtime = RUNTIMES[candidates[0].vendor].title
-        if reply is None:
-            self._obstacle = f"{runtime} hung before", "mend that first"
-            return self._judge(lease, Sight(failure=f"no answer in {child.TIME_LIMIT} s"))
+
+    def _refuse_if_not_askable(self, device: Device) -> None:
+        if device.simulated:
+            raise _NotAskableError("no runtime sees a simulated device", "run it on real ones")
+        if device.assumed:
+            raise _NotAskableError("only the scripts' variables say that they exist", _BY_HAND)
+        if device.vendor not in RUNTIMES:
+            raise _NotAskableError("their runtime answers only through a framework", _BY_HAND)
+        if device.vendor in self._hung:
+            raise _NotAskableError("the runtime has hung once", "mend that first")
+
+    def _look(self, vendor: str, environ: dict[str, str]) -> Sight:
+        if (reply := child.ask(runtimes.look, vendor, environ=environ)) is None:
+            self._hung.add(vendor)
+            return Sight(failure=f"no answer in {child.TIME_LIMIT} s")
         sight = Sight(failure=reply.crash) if reply.crash else Sight.decode(reply.line)
         if sight.absence:
-            fix = "install it, or put its directory on LD_LIBRARY_PATH"
-            self._obstacle = f"there is no {runtime} to ask ({sight.absence})", fix
-            return None
-        return self._judge(lease, sight)
+            raise _NotAskableError(
+                f"there is no {RUNTIMES[vendor].title} to ask ({sight.absence})",
+                "install it, or put its directory on LD_LIBRARY_PATH",
+            )
+        return sight
 
-    def _judge(self, lease: HeldLease, sight: Sight) -> Finding:
+    def _judge(self, title: str, lease: HeldLease, sight: Sight) -> Finding:
         leased = lease.shown
         runtime = f"{RUNTIMES[leased[0].vendor].title} {sight.version}".strip()
         masks = self._settings.pool.masks | lease.mask
@@ -115,28 +133,27 @@ class _Verifier:
         expected = " and ".join(map(_described, leased))
         if sight.failure:
             text = f"{runtime} failed in a lease on {expected}, {under}: {sight.failure}"
-            return self._wrong(text, "tests would fail too; see what the vendor's own tool says")
+            return self._failed(text, "tests would fail too; see what the vendor's own tool says")
         seen = [identities.split("|") for identities in sight.devices]
-        if len(seen) == len(leased):
+        if len(seen) == len(leased) and all(map(sight.may_be, leased, seen)):
             if doubt := _doubt(leased, sight):
-                return self._not_checked([" and ".join(d.title for d in leased)], doubt, _BY_HAND)
-            if all(identity(device) in names for device, names in zip(leased, seen, strict=True)):
-                self._tally["right"] += 1
-                return Finding("ok", "verify", f"{runtime} sees just {expected}, {under}")
+                return self._not_checked([title], doubt, _BY_HAND)
+            self._tally["verified"] += 1
+            return Finding("ok", "verify", f"{runtime} sees just {expected}, {under}")
         shown = " and ".join(map(self._name_of, seen)) or "no device"
         text = f"mismatch: the lease is on {expected}, but {runtime} sees {shown}, {under}"
         if not seen:
-            return self._wrong(text, "see whether a program finds the device without accelshard")
+            return self._failed(text, "see whether a program finds the device without accelshard")
         if _could_use_uuids(lease):
-            return self._wrong(text, "try ACCELSHARD_IDS=uuid, and keep it set if this then passes")
-        return self._wrong(text, "run one test at a time on this host until it is mended")
+            return self._failed(text, "try ACCELSHARD_IDS=uuid, and keep it if this then passes")
+        return self._failed(text, "run one test at a time on this host until it is mended")
 
     def _name_of(self, identities: list[str]) -> str:
         known = (device for device in self.devices if identity(device) in identities)
         return next(map(_described, known), f"an unknown device ({identities[0]})")
 
-    def _wrong(self, text: str, fix: str) -> Finding:
-        self._tally["wrong"] += 1
+    def _failed(self, text: str, fix: str) -> Finding:
+        self._tally["failed"] += 1
         return Finding("error", "verify", text, fix)
 
     def _not_checked(self, titles: list[str], why: str, fix: str) -> Finding:
@@ -144,21 +161,12 @@ class _Verifier:
         return Finding("warning", "verify", f"{', '.join(titles)} not checked: {why}", fix)
 
 
-def _obstacle_to(device: Device) -> tuple[str, str] | None:
-    if device.simulated:
-        return "no runtime sees a simulated device", "run it on real ones"
-    if device.assumed:
-        return "only the scripts' variables say that they exist", _BY_HAND
-    if device.vendor not in RUNTIMES:
-        return "their runtime answers only through a framework", _BY_HAND
-    return None
-
-
 def _doubt(leased: list[Device], sight: Sight) -> str:
-    """Why identities cannot be compared, or ""."""
+    """Why devices that may be the lease's are not surely so, or ""."""
     if not all(map(identity, leased)):
         return "the driver gives neither a UUID nor an address"
-    if sight.confuses_partitions and any(device.card for device in leased):
+    are_partitions = any(device.card or not device.address.endswith(".0") for device in leased)
+    if sight.confuses_partitions and are_partitions:
         return "before 6.2, HIP gives all partitions of a GPU one address"
     return ""
 

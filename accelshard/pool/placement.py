@@ -121,12 +121,19 @@ def _on_fewest_cards(count: int, ranked: list[Device], loads: dict[str, int]) ->
     if count == 1:
         return ranked[:1]
 
-    def merit(card: list[Device]) -> tuple[bool, int, int, int]:
-        load = sum(loads.get(device.id, 0) for device in card[:count])
-        return card[0].crowded, -len(card[:count]), load, len(card)
+    chosen: list[Device] = []
 
-    cards = sorted(_grouped(ranked, "crowded", "card"), key=merit)
-    return [device for card in cards for device in card][:count]
+    def cost(card: list[Device]) -> tuple[bool, int, int, int]:
+        """Of equals, the card with least to spare, which leaves whole ones whole."""
+        taken = card[: count - len(chosen)]
+        load = sum(loads.get(device.id, 0) for device in taken)
+        return card[0].crowded, -len(taken), load, len(card)
+
+    cards = _grouped(ranked, "crowded", "card")
+    while len(chosen) < count:
+        cards.sort(key=cost)
+        chosen += cards.pop(0)[: count - len(chosen)]
+    return chosen
 
 
 def seats(ticket: Ticket, devices: list[Device]) -> int:
@@ -159,9 +166,11 @@ def _never_fits(need: Need, devices: list[Device], most: int) -> Error:
     needs = f"the test needs {counted(need.count, 'device')}"
     if not devices:
         return Error(f"{needs}, but this host has no accelerator", "see `accelshard doctor`")
-    if need.count not in BLOCK_SIZES and most >= need.count:
-        return Error(f"a process cannot have {need.count} TPU chips", "ask for 1, 2, 4 or 8")
-    if most >= need.count:
+    lacks_only_a_block = most >= need.count  # as only a mesh can
+    if lacks_only_a_block and need.count not in BLOCK_SIZES:
+        cause = f"a process cannot have {need.count} TPU chips, only 1, 2, 4 or 8"
+        return Error(cause, "ask for one of those")
+    if lacks_only_a_block:
         return Error(
             f"{needs}, but no {need.count} of the TPU chips that can serve it form an aligned block"
             + left_out(need, devices),

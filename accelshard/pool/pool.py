@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from accelshard.devices.device import NO_INDEX, Device
+from accelshard.devices.device import NO_INDEX, Device, NoDriverError
 from accelshard.devices.inventory import Inventory
 from accelshard.devices.masks import apply_masks, assume_devices, write_masks
 from accelshard.errors import GAVE_UP, Error, counted, say
@@ -34,6 +34,7 @@ class PoolSettings(Record):
     wait: float = float("inf")
     min_devices: int = 0
     min_devices_met: int = 0  # by an outer run, before its mask hid the devices
+    does_without_driver: bool = False  # the user has set the run's need to no device
 
 
 class Hint(Record):
@@ -125,7 +126,11 @@ class Pool:
     def devices(self, *, fresh: bool = False) -> list[Device]:
         """Every device of the host. Those outside this pool say why."""
         if self._inventory:
-            self._found = self._inventory.devices(fresh=fresh)
+            try:
+                self._found = self._inventory.devices(fresh=fresh)
+            except NoDriverError:
+                if not self.settings.does_without_driver:
+                    raise
         return self._in_this_pool()
 
     def devices_for_test(self) -> list[Device]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from accelshard.devices.device import Device
 from accelshard.errors import Error, counted
 from accelshard.needs.need import ALL, WHOLE, Need
 from accelshard.pytest_plugin import markers
@@ -56,7 +57,11 @@ class Shortfalls:
             raise pytest.fail.Exception(f"accelshard: {error}", pytrace=False) from None
         if _EXCLUDED in item.stash:
             return
-        if reason := next(filter(None, map(self._shortfall, needs)), None):
+        if reason := self._shortfall_of(needs, self._devices):
+            mended = [d.mended(0) if d.trouble else d for d in self._devices]
+            if not self._shortfall_of(needs, mended):
+                faults = "; ".join(f"{d.title}: {d.trouble}" for d in self._devices if d.trouble)
+                raise pytest.fail.Exception(f"accelshard: {faults}", pytrace=False)
             item.keywords[_SKIPPED] = True
             _skip(item, reason)
         elif len(self._devices) == 1 and (
@@ -64,11 +69,14 @@ class Shortfalls:
         ):
             item.keywords[_CRAMPED] = True
 
-    def _shortfall(self, need: Need) -> str:
+    def _shortfall_of(self, needs: list[Need], devices: list[Device]) -> str:
+        return next(filter(None, (self._shortfall(need, devices) for need in needs)), "")
+
+    def _shortfall(self, need: Need, devices: list[Device]) -> str:
         needed = 1 if need.gpus == ALL else need.count
-        if len(self._devices) < needed:
-            return f"needs {counted(needed, 'device')}, and the lease has {len(self._devices)}"
-        for device in self._devices:
+        if len(devices) < needed:
+            return f"needs {counted(needed, 'device')}, and the lease has {len(devices)}"
+        for device in devices:
             if objection := need.objection(device):
                 return f"{device.name} is {objection}"
             if need.states_size and need.share(device) > self._leased.share(device):

@@ -95,11 +95,6 @@ class Settings(Record):
         )
         return need.replace(gpus=rules.all) if need.gpus == ALL and rules.all else need
 
-    @property
-    def forgoes_devices(self) -> bool:
-        """Whether the user has said that no test needs a device, and so none needs a driver."""
-        return self.option.over(self.variable).gpus == 0 and not self.pool.min_devices
-
     def is_strict_with(self, need: Need) -> bool:
         return self.strict_memory and need.states_memory
 
@@ -131,9 +126,13 @@ def read_settings(
         typed[_STRICT_MEMORY] = "1"  # one spelling, since it is in Bazel's cache key
     else:
         typed.pop(_STRICT_MEMORY, None)
+    option = parse_need(options, _option_for)
+    variable = parse_need(variables, variable_for).over(Need(slots_per_device=slots))
+    if option.over(variable).gpus == 0 and not pool.min_devices:
+        pool = pool.replace(does_without_driver=True)
     return settings.replace(
-        option=parse_need(options, _option_for),
-        variable=parse_need(variables, variable_for).over(Need(slots_per_device=slots)),
+        option=option,
+        variable=variable,
         pool=pool,
         as_typed=typed,
         label=_label(options["label"]) if "label" in options else "",

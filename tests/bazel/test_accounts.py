@@ -83,6 +83,19 @@ def test_no_gpus_gets_bazel_past_a_missing_driver(workspace, machine):
 
 
 @on_one_version
+def test_no_gpus_does_not_let_a_broken_driver_drop_a_test_that_insists_on_one(workspace, machine):
+    workspace.build_file('gpu_test("insists", gpus = 1)\ntest("plain")')
+    machine.env["ACCELSHARD_GPUS"] = "0"
+    machine.nvidia(init=9)
+    assert "left out //:insists: this host has no GPU" in workspace.drives("//...").output
+    machine.nvidia({}, init=18)
+    outcome = workspace.drive("//...")
+    assert outcome.status == 125, outcome.output
+    assert "//:insists could not run: the NVIDIA driver is broken" in outcome.output
+    workspace.drives("//:plain")
+
+
+@on_one_version
 def test_a_host_with_no_gpu_says_so_and_a_job_can_insist(workspace, machine):
     workspace.build_file(ONE_AND_TWO)
     assert "left out //:one //:two: this host has no GPU" in workspace.drives("//...").output

@@ -54,6 +54,7 @@ def test_partitions_that_share_a_uuid_are_distinct_and_named_by_index(machine):
         ("0,1,2", 2, "4,5"),
         ("0", 8, "4,5,6,7,8,9,10,11"),
         ("8,9", 2, "10,11"),
+        ("8,9,10", 5, "0,1,2,3,11"),
         ("0,4,8", 4, "1,2,3,5"),
     ],
 )

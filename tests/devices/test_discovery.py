@@ -6,7 +6,7 @@ import pytest
 
 from support import sysfs
 from support.machine import PATIENCE, assert_refused, eventually
-from support.stand_ins import LOST
+from support.stand_ins import L4, LOST
 
 
 def test_a_host_with_no_accelerator_runs_on_the_cpu_and_says_so(machine):
@@ -29,7 +29,9 @@ def test_a_broken_driver_is_an_error_in_its_own_words(machine, driver, words):
     assert machine.mask() == "0"
 
 
-@pytest.mark.parametrize(("gpus", "driver"), [([{}], {"init": 9}), ([{"failing": LOST}], {})])
+@pytest.mark.parametrize(
+    ("gpus", "driver"), [([], {"init": 9}), ([{}], {"init": 18}), ([{"failing": LOST}], {})]
+)
 def test_no_gpus_gets_every_command_past_a_bad_driver(machine, gpus, driver):
     machine.write("test_a.py", "def test_a(): pass")
     machine.write("MODULE.bazel", "")
@@ -44,6 +46,27 @@ def test_no_gpus_gets_every_command_past_a_bad_driver(machine, gpus, driver):
         machine.ok(*command.split())
     assert "1 passed" in machine.ok("pytest")
     assert machine.run("tags", "--min-devices=1").returncode == 125
+
+
+def test_no_gpus_takes_only_a_missing_driver_for_a_host_with_no_device(machine):
+    machine.write("test_a.py", "import pytest\n@pytest.mark.accelerator(gpus=1)\ndef test_a(): 1/0")
+    machine.write("test_b.py", "def test_b(): pass")
+    machine.env["ACCELSHARD_GPUS"] = "0"
+    machine.nvidia(init=9)
+    assert (machine.devices(), machine.run("tags").stderr) == ([], "")
+    assert "1 passed, 1 skipped" in machine.ok("pytest")
+    sysfs.kfd(machine.sysroot, {})
+    assert_refused(machine.run("devices"), "Not Loaded")
+    machine.nvidia({}, init=18)
+    assert "going on without devices: the NVIDIA driver is broken" in machine.run("tags").stderr
+    assert machine.run("pytest").returncode == 125
+
+
+def test_no_gpus_excuses_no_mistake_of_the_users(machine):
+    machine.nvidia(L4, {})
+    machine.env["ACCELSHARD_GPUS"] = "0"
+    assert_refused(machine.run("tags", CUDA_VISIBLE_DEVICES="0"), "ambiguous")
+    assert_refused(machine.run("tags", ACCELSHARD_SYSROOT="/absent"), "not a directory")
 
 
 def test_no_gpus_does_not_hide_a_sound_host_from_the_filters(machine):

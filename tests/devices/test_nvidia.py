@@ -75,7 +75,7 @@ def test_a_jetsons_uuid_gets_its_prefix_in_masks(machine):
     ("files", "words"),
     [
         (["dev/nvgpu/igpu0/ctrl"], ["/dev/nvgpu", "JetPack"]),
-        (["dev/nvhost-ctrl-gpu"], ["/dev/nvhost-ctrl-gpu", "JetPack"]),
+        (["dev/nvhost-ctrl-gpu", "dev/nvidia0"], ["/dev/nvhost-ctrl-gpu", "JetPack"]),
         (["dev/dxg", "usr/lib/wsl/lib/libcuda.so.1"], ["/dev/dxg", "LD_LIBRARY_PATH"]),
     ],
 )

@@ -8,6 +8,8 @@ from support import sysfs
 from support.machine import PATIENCE, eventually
 from support.stand_ins import L4, LOST, NOT_SUPPORTED
 
+OLD_HIP = 60140093
+
 
 def verify(machine, **variables):
     """The exit status, and what was said of verifying."""
@@ -173,6 +175,27 @@ def test_each_vendor_of_a_host_is_verified(machine):
     assert_verified(machine, 4)
 
 
+def test_a_mask_that_one_vendor_refuses_fails_only_its_leases(machine):
+    nvidia(machine, {}, {})
+    intel(machine, 1)
+    status, text = verify(machine, ACCELSHARD_IDS="uuid")
+    assert (status, "no lease on intel:0: --ids uuid" in text) == (1, True)
+    assert "3 of 4 leases verified, 1 failed" in text
+
+
+def test_a_hip_that_cannot_tell_partitions_apart_still_shows_the_wrong_gpu(machine):
+    amd(machine, *sysfs.partitions(2, 2), version=OLD_HIP, backwards=1)
+    status, text = verify(machine)
+    assert (status, text.count("mismatch")) == (1, 5)
+
+
+def test_a_library_that_does_not_load_is_named(machine):
+    sysfs.kfd(machine.sysroot, {})
+    sysfs.put(machine.driver / "libamdhip64.so.6")
+    text = verify(machine, LD_LIBRARY_PATH=str(machine.driver))[1]
+    assert f"no HIP to ask ({machine.driver}/libamdhip64.so.6: " in text
+
+
 def test_busy_devices_are_not_waited_for_and_a_free_slot_is_enough(machine):
     nvidia(machine, {}, {})
     machine.hold("--exclusive")
@@ -201,7 +224,7 @@ def test_inside_a_lease_only_its_devices_are_verified(machine):
 
 
 def test_a_broken_driver_fails_even_where_tests_could_do_without_it(machine):
-    machine.nvidia(init=9)
+    machine.nvidia(init=18)
     status, text = verify(machine, ACCELSHARD_GPUS="0")
     assert (status, "not checked: the NVIDIA driver is broken" in text) == (1, True)
 
@@ -230,7 +253,8 @@ def test_a_runtime_that_hangs_fails_and_is_not_asked_again(machine):
         (lambda machine: sysfs.tpus(machine.sysroot, 4), {}, "only through a framework"),
         (HOSTS["nvidia"], {"ACCELSHARD_SIMULATE": "2xh100"}, "simulated"),
         (lambda machine: None, {"TF_GPU_COUNT": "2"}, "scripts' variables"),
-        (lambda machine: HOSTS["partitions"](machine, version=60140093), {}, "before 6.2"),
+        (lambda machine: HOSTS["partitions"](machine, version=OLD_HIP), {}, "before 6.2"),
+        (lambda machine: amd(machine, sysfs.partitions(1, 4)[2], version=OLD_HIP), {}, "6.2"),
         (lambda machine: nvidia(machine, {"no_uuid": 3, "no_pci": 3}), {}, "neither a UUID"),
     ],
 )

@@ -3,6 +3,7 @@
 import pytest
 
 from support import suites
+from support.stand_ins import UNKNOWN
 from support.suites import cases_in
 
 MARKED = """
@@ -59,6 +60,23 @@ def test_a_case_that_asks_for_more_of_a_device_than_the_lease_has_is_skipped(mac
     assert "1 passed, 2 skipped" in output
     assert "needs 50% of a device, and the lease has 25%" in output
     assert "3 passed" in machine.ok("exec", "--exclusive", "--", "pytest")
+
+
+def test_a_case_that_a_failed_memory_query_keeps_from_running_is_an_error(machine):
+    machine.nvidia({"no_memory": UNKNOWN})
+    machine.write(
+        "test_sized.py",
+        """
+        import pytest
+        @pytest.mark.accelerator(memory="1GiB")
+        def test_sized(): pass
+        @pytest.mark.accelerator(memory="1GiB", vendor="amd")
+        def test_for_another_host(): pass
+        """,
+    )
+    result = machine.run("exec", "--", "pytest")
+    assert (result.returncode, "1 skipped, 1 error" in result.stdout) == (1, True)
+    assert "nvidia:0: its memory is unknown" in result.stdout
 
 
 def test_on_the_cpu_every_marked_case_is_skipped(machine):

@@ -98,10 +98,7 @@ def _refuse_driverless_cards(sysroot: str) -> None:
     for path in sysfs.pci_functions(sysroot, _PCI_VENDOR):
         if sysfs.read_number(f"{path}/class") >> 16 == _PCI_ACCELERATOR_CLASS:
             address = os.path.basename(path)
-            raise Error(
-                f"the AMD accelerator at {address} has no driver",
-                "load amdgpu, or set ACCELSHARD_GPUS=0 to do without it",
-            )
+            raise Error(f"the AMD accelerator at {address} has no driver", "load amdgpu")
 
 
 def _can_open(path: str) -> bool:

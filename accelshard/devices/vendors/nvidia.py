@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from accelshard.devices import sysfs
-from accelshard.devices.device import NO_INDEX, Device
+from accelshard.devices.device import NO_INDEX, Device, NoDriverError
 from accelshard.errors import Error
 
 TYPE_CHECKING = False
@@ -39,24 +39,26 @@ def simulate(device: Device, serial: str) -> Device:
 def discover(sysroot: str) -> list[Device]:
     import pynvml as nvml
 
-    from accelshard.devices.unlisted import unlisted_gpus
+    from accelshard.devices.unlisted import tegra_node, unlisted_gpus
 
     try:
         nvml.nvmlInit()
         count = nvml.nvmlDeviceGetCount()
     except nvml.NVMLError_LibraryNotFound:
-        if not sysfs.numbered(f"{sysroot}/dev", "nvidia"):
+        if tegra_node(sysroot) or not sysfs.numbered(f"{sysroot}/dev", "nvidia"):
             return unlisted_gpus(sysroot, f"{LIBRARY} cannot be loaded")
         raise Error(
             f"this host has NVIDIA devices but {LIBRARY} cannot be loaded",
             "put its directory on LD_LIBRARY_PATH (Bazel: --test_env), or give the "
             "container the 'utility' capability",
         ) from None
-    except nvml.NVMLError as error:
-        raise Error(
+    except nvml.NVMLError_DriverNotLoaded as error:
+        raise NoDriverError(
             f"the NVIDIA driver is broken: {error}",
             "see what nvidia-smi says, or on a host with no GPU set ACCELSHARD_GPUS=0",
         ) from None
+    except nvml.NVMLError as error:
+        raise Error(f"the NVIDIA driver is broken: {error}", "see what nvidia-smi says") from None
     if not count:
         return unlisted_gpus(sysroot, "NVML lists no GPU")
 
