@@ -88,11 +88,12 @@ def best_of(count: int, devices: list[Device], loads: dict[str, int]) -> list[De
     """Uncrowded devices; then linked ones, then ones alike; then fewest cards; then least load."""
     ranked = sorted(devices, key=lambda device: (device.crowded, loads.get(device.id, 0)))
     choices = []
-    for looseness, traits in enumerate((("island", "arch"), ("arch",), ())):
+    likenesses = (("island", "arch"), ("arch",), ()) if count > 1 else ((),)
+    for looseness, traits in enumerate(likenesses):
         for group in _grouped(ranked, "vendor", *traits):
             for team in _teams(count, group):
                 chosen = _on_fewest_cards(count, team, loads)
-                if looseness or count == 1 or chosen[0].island:
+                if chosen[0].island or "island" not in traits:
                     crowded = sum(device.crowded for device in chosen)
                     cards = len({device.card for device in chosen})
                     load = sum(loads.get(device.id, 0) for device in chosen)
