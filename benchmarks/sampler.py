@@ -72,7 +72,7 @@ def main():
         machine.nvidia()
         sysfs.kfd(machine.sysroot, *[{}] * GPUS)
         machine.env["ACCELSHARD_SYSROOT"] = str(machine.sysroot)
-        machine.env["LD_PRELOAD"] = str(machine.libraries() / "drm.so")
+        machine.drm()
         measure("fdinfo, shards", gpus, shards(gpus, FDINFO))
     with host(0) as machine:
         gpus = Gpus(machine)

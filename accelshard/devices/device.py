@@ -82,6 +82,8 @@ class Device(Record):
 
     def mended(self, capability: int) -> Device:
         """A device that is lost cannot say what it is, so it may be just what a test needs."""
+        if not self.trouble:
+            return self
         guess = f"sm{capability}" if capability and self.vendor == "nvidia" else ""
         memory_bytes = self.memory_bytes or _ANY_MEMORY
         return self.replace(

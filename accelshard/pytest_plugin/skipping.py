@@ -58,7 +58,7 @@ class Shortfalls:
         if _EXCLUDED in item.stash:
             return
         if reason := self._shortfall_of(needs, self._devices):
-            mended = [d.mended(0) if d.trouble else d for d in self._devices]
+            mended = [device.mended(0) for device in self._devices]
             if not self._shortfall_of(needs, mended):
                 faults = "; ".join(f"{d.title}: {d.trouble}" for d in self._devices if d.trouble)
                 raise pytest.fail.Exception(f"accelshard: {faults}", pytrace=False)

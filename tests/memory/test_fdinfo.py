@@ -24,7 +24,8 @@ INTEL = "drm-driver:\txe\ndrm-client-id:\t7\ndrm-pdev:\t0000:29:00.0\n"
 
 @pytest.fixture
 def host(machine):
-    machine.env |= {"LD_PRELOAD": str(machine.libraries() / "drm.so"), "TMPDIR": str(machine.cwd)}
+    machine.drm()
+    machine.env["TMPDIR"] = str(machine.cwd)
     return machine
 
 

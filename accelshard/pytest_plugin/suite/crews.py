@@ -225,7 +225,7 @@ class Crews:
 
     def _fault(self, need: Need) -> Refusal | None:
         """If the need could be served but for a faulty device."""
-        mended = [d.mended(need.min_capability) if d.trouble else d for d in self.devices]
+        mended = [device.mended(need.min_capability) for device in self.devices]
         if _fits(need, self.devices) or not _fits(need, mended):
             return None
         faulty = [device for device in self.devices if device.trouble]
