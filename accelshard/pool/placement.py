@@ -180,8 +180,17 @@ def _never_fits(need: Need, devices: list[Device], most: int) -> Error:
     if most and len(_grouped(devices, "vendor")) > 1:
         needs += " of one vendor"
     cause = f"{needs}, but this host has {most or 'none'} that can serve it"
-    fix = "ask for less, or for what `accelshard devices` lists as usable"
-    return Error(cause + left_out(need, devices), next((d.fix for d in devices if d.unlisted), fix))
+    return Error(cause + left_out(need, devices), _fix_for_too_few(devices))
+
+
+def _fix_for_too_few(devices: list[Device]) -> str:
+    has_none = not any(device.usable for device in devices)
+    for device in devices:
+        if device.unlisted:
+            return device.fix
+        if device.faulty and has_none:
+            return f"for {device.title}, {device.fix}"
+    return "ask for less, or for what `accelshard devices` lists as usable"
 
 
 def left_out(need: Need, devices: list[Device]) -> str:

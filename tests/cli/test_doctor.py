@@ -166,7 +166,7 @@ def test_unknown_memory_is_said_to_mean_one_slot_unless_slots_are_set(machine):
     [
         ({"ACCELSHARD_GPUS": "2; 3"}, "'2; 3' is not valid", "give a whole number"),
         ({"ACCELSHARD_STATE_DIR": "/proc/a; b"}, "/proc/a; b: No such file", "mend that, or"),
-        ({}, "nvidia:1: its compute mode is Prohibited)", "ask for less"),
+        ({}, "nvidia:1: its compute mode is Prohibited)", "for nvidia:0, reset or repair it"),
     ],
 )
 def test_a_fix_is_whole_whatever_its_cause_holds(machine, variables, cause, fix):

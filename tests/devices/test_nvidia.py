@@ -221,6 +221,13 @@ def test_a_bad_gpu_is_left_out_and_the_others_keep_their_identity(machine, fault
     assert machine.mask() == uuids[1]
 
 
+def test_asking_for_less_is_advised_only_while_a_gpu_is_usable(machine):
+    uuids = machine.nvidia({"mode": 2}, {})
+    assert_refused(machine.run("exec", "--gpus", "2", "--", "true"), "Prohibited", "ask for less")
+    alone = machine.run("/bin/echo", CUDA_VISIBLE_DEVICES=uuids[0])
+    assert_refused(alone, f"for nvidia:0, as root, run `nvidia-smi -i {uuids[0]} -c DEFAULT`")
+
+
 def test_corrected_errors_are_no_fault(machine):
     machine.nvidia({"corrected": 12})
     assert machine.usable() == [0]
