@@ -61,8 +61,11 @@ class Inventory:
     def devices(self, *, fresh: bool = False, deadline: float = _NEVER) -> list[Device]:
         now = host_time()
         self._stamp_seen, snapshot = self._stamp(), self._read()
-        if fresh or snapshot.error or not snapshot.taken <= host_time() < snapshot.expires:
+        if fresh or snapshot.error:
             snapshot = self._refresh(now, forget=fresh, deadline=deadline)
+        elif not snapshot.taken <= host_time() < snapshot.expires:
+            # Any live one will do: another wrapper may have taken one, and not yet written it.
+            snapshot = self._refresh(asked=0, deadline=deadline)
         if snapshot.error:
             raise (NoDriverError if snapshot.lacks_driver else DriverError)(
                 snapshot.error, snapshot.fix

@@ -1,7 +1,9 @@
 """Discovery as a whole: sharing, failure, health, and simulation."""
 
+import fcntl
 import shutil
 
+import psutil
 import pytest
 
 from support import sysfs
@@ -92,6 +94,25 @@ def test_64_wrappers_starting_together_cause_one_discovery(machine):
     wrappers = [machine.start("/bin/true") for _ in range(64)]
     assert [wrapper.wait(PATIENCE) for wrapper in wrappers] == [0] * 64
     assert machine.discoveries() == 1
+
+
+def test_a_discovery_that_is_published_just_after_a_wrapper_looked_serves_it(machine):
+    machine.nvidia({})
+    machine.mask()
+    [lock] = machine.state.glob("inventory.*.lock")
+    inventory = lock.with_suffix("")
+    draft = inventory.rename(machine.state / "draft")
+
+    def waits_for_its_turn(wrapper):
+        lock.touch()  # a discoverer's sign of life
+        return str(lock) in [file.path for file in psutil.Process(wrapper.pid).open_files()]
+
+    with lock.open() as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        wrapper = machine.start("/bin/true")
+        eventually(lambda: waits_for_its_turn(wrapper))
+        draft.rename(inventory)
+    assert (wrapper.wait(PATIENCE), machine.discoveries()) == (0, 1)
 
 
 def test_a_gpu_that_dies_under_a_test_gets_no_more(machine):
