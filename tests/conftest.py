@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 from support import bazel, stand_ins
-from support.machine import Machine
+from support.machine import ROOT, Machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,6 +18,34 @@ settings.load_profile("seeded")
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` and xdist read the markers
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "bazel_version" in item.fixturenames:
+            item.add_marker("bazel")
+        if resource := shared_resource(item):
+            item.add_marker(pytest.mark.xdist_group(resource))
+
+
+def shared_resource(item):
+    """Under `-n`, the tests that name the same one run in one worker, one after another."""
+    if item.get_closest_marker("bazel"):
+        return f"bazel-{item.callspec.params['bazel_version']}"  # its server is slow to start
+    if "as_root" in item.fixturenames:
+        return "root"  # user ids and kernel settings belong to the whole host
+    if item.path.name == "test_real_gpu.py":
+        return "gpu"
+    return None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _hide_this_pytest():
+    """A pytest that a test starts must not take our options, or think that it is a worker."""
+    for name in list(os.environ):
+        if name.startswith(("PYTEST_ADDOPTS", "PYTEST_XDIST_")):
+            del os.environ[name]
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +65,23 @@ def machine(tmp_path, request):
     yield machine
     machine.stop_all()
     shutil.rmtree(state)
+
+
+@pytest.fixture
+def checkout(machine):
+    """A copy of the project, in a git repository of its own."""
+    path = machine.folder / "accelshard"
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "bazel-*", "dist", "tests")
+    shutil.copytree(ROOT, path, ignore=ignored)
+    for command in (
+        ["init", "-q"],
+        ["config", "user.name", "test"],
+        ["config", "user.email", "test@example.invalid"],
+        ["add", "-A"],
+        ["commit", "-qm", "copy"],
+    ):
+        subprocess.run(["git", *command], cwd=path, check=True)
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -11,18 +11,6 @@ from support import suites
 from support.machine import ROOT
 
 
-@pytest.fixture
-def checkout(machine):
-    """A copy of the project, in a git repository of its own."""
-    path = machine.folder / "accelshard"
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "bazel-*", "tests")
-    shutil.copytree(ROOT, path, ignore=ignored)
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for command in (["init", "-q"], ["add", "-A"], [*identity, "commit", "-qm", "copy"]):
-        subprocess.run(["git", *command], cwd=path, check=True)
-    return path
-
-
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_elsewhere_it_runs_a_pytest_suite(machine, checkout, source):
     home = machine.folder / "venv"

@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 # Not under /tmp, which the sandbox replaces.
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "accelshard-tests"
@@ -90,6 +91,13 @@ def _installed(version):
 
 
 def launcher(version):
+    """A `bazel` of this version. Workers and checkouts share the cache, so they take turns."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / "setup.lock"):
+        return _set_up(version)
+
+
+def _set_up(version):
     prefix = _installed(version)
     # Named for the code that fills it, so checkouts that share the cache each get what they wrote.
     folder = prefix / f"offline-{hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]}"
