@@ -19,16 +19,23 @@ from accelshard.run.reports.journal import Journal
 _LEAST_SECONDS = 0.0001
 
 
-def durations_files(config: pytest.Config) -> tuple[Path, Path | None]:
+def recorded_durations(config: pytest.Config) -> dict[str, float]:
+    _, source = _durations_files(config)
+    return durations.read(source) if source else {}
+
+
+def _durations_files(config: pytest.Config) -> tuple[Path, Path | None]:
     """The file to record in, and the one to balance by."""
     here = config.invocation_params.dir
     if named := config.option.accelshard_durations:
         is_new = config.option.accelshard_store_durations and not (here / named).exists()
         return here / named, None if is_new else here / named
-    names = (durations.FILE_NAME, durations.PYTEST_SPLIT_FILE_NAME)
-    paths = [folder / name for name in names for folder in (config.rootpath, here)]
-    found = next(filter(Path.exists, paths), None)
-    return (found if found in paths[:2] else None) or paths[0], found
+    folders = config.rootpath, here
+    for folder in folders:
+        if (ours := folder / durations.FILE_NAME).exists():
+            return ours, ours
+    pytest_splits = [folder / durations.PYTEST_SPLIT_FILE_NAME for folder in folders]
+    return config.rootpath / durations.FILE_NAME, next(filter(Path.exists, pytest_splits), None)
 
 
 class Stopwatch:
@@ -65,7 +72,7 @@ class Stopwatch:
 class Recording:
     def __init__(self, config: pytest.Config, runner: Runner, journal: Journal | None) -> None:
         self._runner, self._journal = runner, journal
-        self._file, source = durations_files(config)
+        self._file, source = _durations_files(config)
         known = durations.read(source) if source else {}
         self._inherited = {} if source == self._file else known  # from pytest-split's file
         self._phases: dict[str, dict[str, float]] = defaultdict(dict)

@@ -15,9 +15,8 @@ from accelshard.pytest_plugin import cases, parameters
 from accelshard.pytest_plugin.bonds import PartedDependencies
 from accelshard.pytest_plugin.digest import digest
 from accelshard.pytest_plugin.protocol import deselect
-from accelshard.pytest_plugin.recording import Recording, durations_files
+from accelshard.pytest_plugin.recording import Recording, recorded_durations
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.run import durations
 from accelshard.run.reports.journal import Journal, share_split
 from accelshard.run.shards import Receipt
 from accelshard.run.split import split
@@ -40,8 +39,7 @@ class Sharding:
         self._is_worker = hasattr(config, "workerinput")
         self._is_splitting = runner.total_shards > 1
         self._deals = self._is_splitting and not in_suite  # which is split by its main process
-        source = durations_files(config)[1]
-        self._known = durations.read(source) if source and self._deals else {}
+        self._known = recorded_durations(config) if self._deals else {}
         self._digests: dict[str, Any] = {}
         self._has_cases = False
         # Otherwise each has a record of its own, from a run that may have been split differently.

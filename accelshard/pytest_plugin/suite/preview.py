@@ -5,6 +5,7 @@ from __future__ import annotations
 import pytest
 
 from accelshard.pytest_plugin.protocol import deselect
+from accelshard.pytest_plugin.recording import recorded_durations
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.suite.selection import split_by_device_time
@@ -27,8 +28,9 @@ class Preview:
         if runner.total_shards > 1 and not survey.is_retry:
             survey = survey._replace(cases=self._surveyor.describe(session.items))
             with reported():
+                known = recorded_durations(session.config)
                 shards = split_by_device_time(
-                    session.config, survey, self._settings, runner.total_shards
+                    session.config, survey, known, self._settings, runner.total_shards
                 )
             keep = [shards[case.name] == runner.shard_index for case in survey.cases]
             deselect(session.config, session.items, keep)

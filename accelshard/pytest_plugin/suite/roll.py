@@ -15,16 +15,12 @@ import pytest
 
 from accelshard.estimates.outcome import CPU, arch_of
 from accelshard.estimates.store import Estimates
+from accelshard.pytest_plugin.recording import recorded_durations
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.suite.crews import Cause, Crew, Crews, Refusal, Role, Worker
 from accelshard.pytest_plugin.suite.judge import Judge
 from accelshard.pytest_plugin.suite.piles import Card
-from accelshard.pytest_plugin.suite.selection import (
-    LastFailed,
-    Shard,
-    is_whole_suite,
-    recorded_durations,
-)
+from accelshard.pytest_plugin.suite.selection import LastFailed, Shard, is_whole_suite
 from accelshard.pytest_plugin.suite.survey import Survey, Traits, node_id_of
 from accelshard.run.settings import Settings
 from accelshard.run.split import Case, blocks_of
@@ -125,11 +121,11 @@ class Roll:
     def _join_tied(self, found: dict[str, Listing]) -> None:
         """What is only kept `within` a file or a class may be parted by need."""
         crew_of = _crews_of(found.values())
-        tied = [
-            found[name].case._replace(bonds=bonds)
-            for name in crew_of
-            if (bonds := tuple(b for b in found[name].case.bonds if not b.startswith("within ")))
-        ]
+        tied = []
+        for name in crew_of:
+            case = found[name].case
+            if bonds := tuple(bond for bond in case.bonds if not bond.startswith("within ")):
+                tied.append(case._replace(bonds=bonds))
         for block in blocks_of(tied, "case"):
             crews = list(dict.fromkeys(crew_of[case.name] for case in block))
             if len(crews) > 1 and isinstance(crew := self._judge.crew_for_all(crews), Crew):
@@ -144,7 +140,7 @@ class Roll:
             self._shard = None
         if self._shard:
             looking = [crew for crew in self._crews.all if crew.must_look]
-            self._shard.deal(survey, _crews_of(found), looking)
+            self._shard.deal(survey, self._recorded, _crews_of(found), looking)
 
     def _finders_of_hidden(self, survey: Survey) -> list[Crew | Refusal]:
         return [self._judge.verdict(traits) for case, traits in survey.hidden if self._is_due(case)]

@@ -9,12 +9,10 @@ import pytest
 from accelshard.errors import Error
 from accelshard.needs.need import ALL, Need
 from accelshard.pytest_plugin.digest import digest
-from accelshard.pytest_plugin.recording import durations_files
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.suite.crews import Crew
 from accelshard.pytest_plugin.suite.needs import need_of
 from accelshard.pytest_plugin.suite.survey import Survey, node_id_of
-from accelshard.run import durations
 from accelshard.run.reports.cache import FAILED_KEY
 from accelshard.run.settings import Settings
 from accelshard.run.split import Case, split
@@ -28,16 +26,10 @@ def is_whole_suite(config: pytest.Config) -> bool:
     return not (config.option.file_or_dir or config.getoption("lf", False))
 
 
-def recorded_durations(config: pytest.Config) -> dict[str, float]:
-    source = durations_files(config)[1]
-    return durations.read(source) if source else {}
-
-
 def split_by_device_time(
-    config: pytest.Config, survey: Survey, settings: Settings, total: int
+    config: pytest.Config, survey: Survey, known: dict[str, float], settings: Settings, total: int
 ) -> dict[str, int]:
-    """Never by estimates, which differ from host to host."""
-    known = recorded_durations(config)
+    """`known` are recorded durations, and never estimates, which differ from host to host."""
     weights = {traits: _weight(need_of(traits, settings)[0]) for traits in set(survey.traits)}
     if len(set(weights.values())) > 1:
         mean = sum(known.values()) / len(known) if known else 1.0
@@ -63,8 +55,16 @@ class Shard:
         self._shards_with: dict[Crew, set[int]] = defaultdict(set)
         self._left_to_others: set[str] = set()
 
-    def deal(self, survey: Survey, crew_of: dict[str, Crew], in_every_shard: list[Crew]) -> None:
-        self._shards = split_by_device_time(self._config, survey, self._settings, self._total)
+    def deal(
+        self,
+        survey: Survey,
+        known: dict[str, float],
+        crew_of: dict[str, Crew],
+        in_every_shard: list[Crew],
+    ) -> None:
+        self._shards = split_by_device_time(
+            self._config, survey, known, self._settings, self._total
+        )
         for name, crew in crew_of.items():
             self._shards_with[crew].add(self._shards[name])
         for crew in in_every_shard:
