@@ -8,6 +8,8 @@ from accelshard.record import Record
 MIB = 1 << 20
 GIB = 1 << 30
 NO_INDEX = -1
+# By their number of chips, the blocks of a mesh that one process can have.
+BLOCK_SHAPES = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
 _ANY_MEMORY = 1 << 50
 
 

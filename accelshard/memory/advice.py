@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from accelshard.devices.device import GIB, MIB, Device
 from accelshard.memory.trace import OUTSIDE, Neighbour
-from accelshard.needs.need import WHOLE
+from accelshard.needs.need import WHOLE, divide_up
 from accelshard.pool.reserve import with_headroom
 
 RETRIED = "passed only on a retry, alone on its devices"
@@ -13,7 +13,7 @@ _MOST_NAMED = 5
 
 
 def size(amount: int) -> str:
-    return f"{amount / GIB:.1f} GiB" if amount >= GIB else f"{-(-amount // MIB)} MiB"
+    return f"{amount / GIB:.1f} GiB" if amount >= GIB else f"{divide_up(amount, MIB)} MiB"
 
 
 def share_bytes(shares: dict[str, int], devices: list[Device]) -> int:
@@ -37,7 +37,7 @@ def on_size(peak: int, limit: int, shares: dict[str, int], devices: list[Device]
 def _to_write(peak: int, devices: list[Device]) -> str:
     wanted = with_headroom(peak)
     step = GIB if wanted >= 2 * GIB else 64 * MIB
-    rounded = -(-wanted // step) * step
+    rounded = divide_up(wanted, step) * step
     amount = f"{rounded // MIB}MiB" if rounded % GIB else f"{rounded // GIB}GiB"
     fits = all(rounded <= device.memory_bytes for device in devices)
     return f'write memory = "{amount}"' if fits else 'write memory = "100%"'
@@ -53,8 +53,9 @@ def beside(neighbours: list[Neighbour], devices: list[Device], user: str) -> str
     if not neighbours:
         return f"on {where}, where no neighbour was seen"
     named = [_describe(neighbour, devices, user) for neighbour in neighbours[:_MOST_NAMED]]
-    more = f"; and {len(neighbours) - _MOST_NAMED} more" if neighbours[_MOST_NAMED:] else ""
-    return f"on {where}, beside {'; '.join(named)}{more}"
+    if len(neighbours) > _MOST_NAMED:
+        named.append(f"and {len(neighbours) - _MOST_NAMED} more")
+    return f"on {where}, beside {'; '.join(named)}"
 
 
 def _describe(neighbour: Neighbour, devices: list[Device], user: str) -> str:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from typing import Protocol
 
+from accelshard.devices import sysfs
 from accelshard.devices.device import Device
 from accelshard.memory import trace
 from accelshard.memory.fdinfo import FdinfoGauge
@@ -31,7 +31,7 @@ class Census:
         self._held: dict[tuple[str, str], int] = {}  # by lease and device
         self._gauges: list[Gauge] = []
         real = [device for device in devices if not device.simulated]
-        if os.readlink("/proc/self") != str(os.getpid()):
+        if not sysfs.is_own_proc():
             self.doubts = {device.id: "/proc is that of another pid namespace" for device in real}
             return
         if nvidia := [device for device in real if device.vendor == "nvidia"]:

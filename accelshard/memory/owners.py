@@ -96,9 +96,7 @@ class Owners:
         return self._met[task]
 
     def _read_process(self, task: int) -> _Process:
-        lines = sysfs.read(f"/proc/{task}/status").splitlines()
-        status = {key: value for key, _, value in (line.partition(":") for line in lines)}
-        if not status:
+        if not (status := sysfs.process_status(task)):
             return _Process(task, ())
         pids = list(map(int, status.get("NStgid", status["Tgid"]).split()))  # outermost first
         namespace = self._namespace if len(pids) == 1 else 0

@@ -12,6 +12,15 @@ _MAX_DEFAULT_SLOTS = 32
 _SCRIPTS_SLOTS = 8
 
 
+def divide_up(amount: int, divisor: int) -> int:
+    """Exactly: a size times WHOLE is more than a float can hold."""
+    return (amount + divisor - 1) // divisor
+
+
+def percentage(share: int) -> str:
+    return f"{100 * share / WHOLE:.3g}%"
+
+
 class Need(Record):
     """A field at its default is not stated, so one layer of settings is a Need too."""
 
@@ -58,7 +67,7 @@ class Need(Record):
         if self.exclusive or device.one_process:
             return WHOLE
         if self.memory_bytes:
-            return -(-self.memory_bytes * WHOLE // device.memory_bytes)
+            return divide_up(self.memory_bytes * WHOLE, device.memory_bytes)
         return self.memory_share or WHOLE // self.slots(device)
 
     def shares(self, devices: list[Device]) -> dict[str, int]:
@@ -83,7 +92,8 @@ class Need(Record):
         if self.memory_bytes > device.memory_bytes:
             if not device.memory_bytes:
                 return "memory unknown: ask for a percentage"
-            return f"{device.memory_bytes // MIB} MiB, less than {-(-self.memory_bytes // MIB)} MiB"
+            needed = divide_up(self.memory_bytes, MIB)
+            return f"{device.memory_bytes // MIB} MiB, less than {needed} MiB"
         if self.count > 1 and device.slice_of:
             return "a slice, and a process can use only one"
         return ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from accelshard import values
 from accelshard.devices.device import MIB
 from accelshard.devices.vendors import vendor_names
-from accelshard.needs.need import ALL, UNSTATED, WHOLE, Need
+from accelshard.needs.need import ALL, UNSTATED, WHOLE, Need, divide_up
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,8 +45,9 @@ def _capability(text: str) -> Need:
         digits = major + minor if len(minor) == 1 else ""
     else:
         digits = major + "0"
+    is_level = digits.isdecimal() and 2 <= len(digits) <= 3
     # A bare 90 is sm90 mistyped, not version 90.
-    if not (digits.isdecimal() and 2 <= len(digits) <= 3) or (text.isdecimal() and int(text) > 19):
+    if not is_level or (text.isdecimal() and int(text) > 19):
         raise ValueError("give a compute capability, as in 8.0 or sm80")
     return Need(min_capability=int(digits))
 
@@ -92,7 +93,8 @@ def _spell_memory(need: Need) -> str:
         return ""
     # The shortest percentage that reads back as this share. Each is rounded up, as reading is down.
     for decimals in range(16):
-        percent, rest = divmod(-(-need.memory_share * 100 * 10**decimals // WHOLE), 10**decimals)
+        scale = 10**decimals
+        percent, rest = divmod(divide_up(need.memory_share * 100 * scale, WHOLE), scale)
         text = f"{percent}.{rest:0{decimals}}%" if decimals else f"{percent}%"
         if _memory(text).memory_share == need.memory_share:
             break

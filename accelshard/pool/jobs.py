@@ -4,7 +4,7 @@ import os
 
 from accelshard.devices import sysfs
 from accelshard.devices.device import GIB, Device
-from accelshard.needs.need import WHOLE
+from accelshard.needs.need import WHOLE, divide_up
 from accelshard.pool.placement import Ticket, seats
 
 HOST_MEMORY_PER_TEST = 6 * GIB  # JAX's CI allows this much
@@ -33,10 +33,10 @@ def tests_in_view(tickets: list[Ticket | None], devices: list[Device], jobs: int
         return jobs
     if all(ticket.asks_the_same_as(leasing[0]) for ticket in leasing):
         return min(jobs, seats(leasing[0], devices))  # there are no gaps to fill
-    most = sum(
-        max(WHOLE // ticket.acceptable.get(device.id, WHOLE + 1) for ticket in leasing)
-        for device in devices
-    )
+    most = 0
+    for device in devices:
+        if shares := [t.acceptable[device.id] for t in leasing if device.id in t.acceptable]:
+            most += WHOLE // min(shares)
     return most + _LOOKAHEAD if most <= jobs else jobs
 
 
@@ -49,7 +49,7 @@ def cores(sysroot: str) -> int:
             quota = sysfs.read(f"{group}/cpu.cfs_quota_us")
             period = sysfs.read(f"{group}/cpu.cfs_period_us")
         if quota.isdecimal() and period.isdecimal() and int(period):
-            limits.append(max(1, -(-int(quota) // int(period))))
+            limits.append(max(1, divide_up(int(quota), int(period))))
     return min(limits)
 
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from accelshard.devices.device import NO_INDEX, Device
+from accelshard.devices.device import BLOCK_SHAPES, NO_INDEX, Device
 from accelshard.errors import Error, counted
-from accelshard.needs.need import ALL, WHOLE, Need
+from accelshard.needs.need import ALL, WHOLE, Need, divide_up
 from accelshard.record import Record
-
-BLOCK_SIZES = (1, 2, 4, 8)  # of the chips in a mesh that one process can have
 
 
 class Ticket(Record):
@@ -54,7 +52,7 @@ def raised(ticket: Ticket, devices: list[Device], reserve: int, ceilings: dict[s
     candidates = ticket.candidates(devices)
     acceptable = {}
     for device in _large_enough(ticket.count, candidates, reserve):
-        wanted = -(-reserve * WHOLE // (device.memory_bytes or 1))
+        wanted = divide_up(reserve * WHOLE, device.memory_bytes or 1)
         wanted = min(wanted, ceilings.get(device.id, WHOLE))
         acceptable[device.id] = max(wanted, ticket.acceptable[device.id])
     return ticket.replace(acceptable=acceptable)
@@ -98,15 +96,18 @@ def best_of(count: int, devices: list[Device], loads: dict[str, int]) -> list[De
                     cards = len({device.card for device in chosen})
                     load = sum(loads.get(device.id, 0) for device in chosen)
                     choices.append(((crowded, looseness, cards, load), chosen))
-    best = {device.id for device in min(choices, key=lambda c: c[0])[1]} if choices else set()
-    return [device for device in devices if device.id in best]
+    if not choices:
+        return []
+    _, best = min(choices, key=lambda choice: choice[0])
+    best_ids = {device.id for device in best}
+    return [device for device in devices if device.id in best_ids]
 
 
 def _teams(count: int, devices: list[Device]) -> list[list[Device]]:
     """Of one vendor's devices, the sets from which a test may have any `count`."""
     if devices[0].position == NO_INDEX:
         return [devices] if len(devices) >= count else []
-    if count not in BLOCK_SIZES:
+    if count not in BLOCK_SHAPES:
         return []
 
     def block(size: int, member: Device) -> list[Device]:
@@ -114,7 +115,7 @@ def _teams(count: int, devices: list[Device]) -> list[list[Device]]:
 
     firsts = [d for d in devices if d.position % count == 0 and len(block(count, d)) == count]
     # First those with the fewest neighbours to spare, which leaves large blocks whole.
-    firsts.sort(key=lambda first: [len(block(size, first)) for size in BLOCK_SIZES])
+    firsts.sort(key=lambda first: [len(block(size, first)) for size in BLOCK_SHAPES])
     return [block(count, first) for first in firsts]
 
 
@@ -145,14 +146,14 @@ def seats(ticket: Ticket, devices: list[Device]) -> int:
         # One more must wait only if all but `count - 1` devices are full. Filling them takes
         # all their slots, and at least as many tests as the largest of them has.
         full = slots[: len(slots) - ticket.count + 1]
-        total += max(-(-sum(full) // ticket.count), full[-1])
+        total += max(divide_up(sum(full), ticket.count), full[-1])
     return total
 
 
 def widest(devices: list[Device]) -> int:
     """The most of these devices that one test can have."""
     groups = _grouped([device for device in devices if not device.slice_of], "vendor")
-    counts = [n for group in groups for n in (len(group), *BLOCK_SIZES) if _teams(n, group)]
+    counts = [n for group in groups for n in (len(group), *BLOCK_SHAPES) if _teams(n, group)]
     return max(counts, default=min(len(devices), 1))
 
 
@@ -168,7 +169,7 @@ def _never_fits(need: Need, devices: list[Device], most: int) -> Error:
     if not devices:
         return Error(f"{needs}, but this host has no accelerator", "see `accelshard doctor`")
     lacks_only_a_block = most >= need.count  # as only a mesh can
-    if lacks_only_a_block and need.count not in BLOCK_SIZES:
+    if lacks_only_a_block and need.count not in BLOCK_SHAPES:
         cause = f"a process cannot have {need.count} TPU chips, only 1, 2, 4 or 8"
         return Error(cause, "ask for one of those")
     if lacks_only_a_block:

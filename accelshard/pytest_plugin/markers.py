@@ -8,10 +8,10 @@ import pytest
 
 from accelshard.errors import Error
 from accelshard.needs.need import UNSTATED, Need
-from accelshard.needs.spelling import parse_need
+from accelshard.needs.spelling import TEST_SETTINGS, parse_need
 
 OURS, JAX = "accelerator", "multiaccelerator"
-_KEYS = ("gpus", "memory", "exclusive", "vendor", "min_capability")
+_KEYS = [setting.replace("-", "_") for setting in TEST_SETTINGS]
 
 
 def need_of(mark: pytest.Mark) -> Need:

@@ -8,7 +8,7 @@ import pytest
 
 from accelshard.devices.device import Device
 from accelshard.errors import Error, counted
-from accelshard.needs.need import ALL, WHOLE, Need
+from accelshard.needs.need import ALL, Need, percentage
 from accelshard.pytest_plugin import markers
 from accelshard.pytest_plugin.names import Names
 from accelshard.rules.rules import Exclusion
@@ -21,6 +21,10 @@ _EXCLUDED = pytest.StashKey[str]()
 
 def _skip(item: pytest.Item, reason: str) -> None:
     item.add_marker(pytest.mark.skip(reason=f"accelshard: {reason}"))
+
+
+def _wants_several(item: pytest.Item, needs: list[Need]) -> bool:
+    return bool(item.get_closest_marker(markers.JAX)) or any(need.gpus == ALL for need in needs)
 
 
 class Excluding:
@@ -64,9 +68,7 @@ class Shortfalls:
                 raise pytest.fail.Exception(f"accelshard: {faults}", pytrace=False)
             item.keywords[_SKIPPED] = True
             _skip(item, reason)
-        elif len(self._devices) == 1 and (
-            item.get_closest_marker(markers.JAX) or any(need.gpus == ALL for need in needs)
-        ):
+        elif len(self._devices) == 1 and _wants_several(item, needs):
             item.keywords[_CRAMPED] = True
 
     def _shortfall_of(self, needs: list[Need], devices: list[Device]) -> str:
@@ -81,7 +83,8 @@ class Shortfalls:
                 return f"{device.name} is {objection}"
             if need.states_size and need.share(device) > self._leased.share(device):
                 wanted, held = (
-                    f"{100 * n.share(device) / WHOLE:.3g}%" for n in (need, self._leased)
+                    percentage(need.share(device)),
+                    percentage(self._leased.share(device)),
                 )
                 return f"needs {wanted} of a device, and the lease has {held}"
         return ""

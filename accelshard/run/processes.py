@@ -14,11 +14,6 @@ class Process(Record):
     pending: int = 0  # a mask of the signals that wait for it
 
 
-def _status(entry: str) -> dict[str, str]:
-    lines = sysfs.read(f"/proc/{entry}/status").splitlines()
-    return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
-
-
 def _process(status: dict[str, str], depth: int) -> Process:
     pid = status.get("NSpid", status["Pid"]).split()[depth]
     return Process(pid=int(pid), name=status["Name"], pending=int(status.get("ShdPnd", "0"), 16))
@@ -26,11 +21,11 @@ def _process(status: dict[str, str], depth: int) -> Process:
 
 def descendants(spared: frozenset[int] = frozenset()) -> list[Process]:
     """Those still running, but for the `spared` and their own descendants."""
-    me = _status("self")
+    me = sysfs.process_status("self")
     depth = len(me.get("NSpid", "0").split()) - 1
     children: dict[str, list[dict[str, str]]] = {}
     for entry in filter(str.isdecimal, os.listdir("/proc")):
-        if status := _status(entry):
+        if status := sysfs.process_status(entry):
             children.setdefault(status["PPid"], []).append(status)
     found = []
     parents = [me["Pid"]]
@@ -46,10 +41,10 @@ def descendants(spared: frozenset[int] = frozenset()) -> list[Process]:
 
 
 def pending_signals(child: int) -> set[int]:
-    if os.readlink("/proc/self") == str(os.getpid()) and (status := _status(str(child))):
+    if sysfs.is_own_proc() and (status := sysfs.process_status(child)):
         mask = _process(status, -1).pending
     else:
-        mask = sum(process.pending for process in descendants() if process.pid == child)
+        mask = next((process.pending for process in descendants() if process.pid == child), 0)
     return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
 
 

@@ -3,7 +3,7 @@
 import os
 
 from accelshard.devices import sysfs
-from accelshard.devices.device import GIB, NO_INDEX, Device
+from accelshard.devices.device import BLOCK_SHAPES, GIB, NO_INDEX, Device
 from accelshard.errors import Error
 
 MASK_VARIABLES = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES", "TPU_VISIBLE_DEVICE_PATHS")
@@ -24,7 +24,6 @@ _CHIPS = {  # PCI device: generation, GiB (0: not published)
     0x0083: ("8i", 0),
 }
 _V2_SUBSYSTEM = 0x004E
-_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
 
 
 def simulate(device: Device, serial: str) -> Device:
@@ -38,15 +37,16 @@ def discover(sysroot: str) -> list[Device]:
         address = os.path.basename(path).rpartition(".")[0]  # a chip may have two functions
         if model is None or address in chips:
             continue
-        if model[0] == "v3" and sysfs.read_number(f"{path}/subsystem_device") == _V2_SUBSYSTEM:
-            model = ("v2", 16)
+        generation, gibibytes = model
+        if generation == "v3" and sysfs.read_number(f"{path}/subsystem_device") == _V2_SUBSYSTEM:
+            generation, gibibytes = "v2", 16
         chip = Device(
             id=f"tpu-{address}",
             vendor="google",
             alias=_device_node(path),
-            name=f"TPU {model[0]}".strip(),
-            arch=model[0],
-            memory_bytes=model[1] * GIB,
+            name=f"TPU {generation}".strip(),
+            arch=generation,
+            memory_bytes=gibibytes * GIB,
             position=len(chips),  # a container's indices skip the chips that it lacks
             one_process=True,
         )
@@ -84,7 +84,7 @@ def write_mask(
     indices = ",".join(str(device.index) for device in chosen)
     variables = {
         "TPU_VISIBLE_CHIPS": indices,
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": _BOUNDS[len(chosen)],
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": BLOCK_SHAPES[len(chosen)],
         "TPU_PROCESS_BOUNDS": "1,1,1",
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "true",  # the lease replaces libtpu's host-wide lock
     }

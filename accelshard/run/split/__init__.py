@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 
 from accelshard.run.split.blocks import Block, Case, atoms_of, grouped, linked
@@ -57,7 +58,7 @@ def _best(atoms: list[Block], total: int, doubt: float) -> list[Load]:
     whole_files = linked(atoms, _LINKS["file"])
     best = deal(whole_files, total)
     work = sum(file.weight for file in whole_files)
-    least = max(-(-work // total), *(atom.weight for atom in atoms))
+    least = max(math.ceil(work / total), *(atom.weight for atom in atoms))
     best_cost: float = slowest(best)
     for handicap, cut in _cuts(atoms, total, least, slowest(best)):
         weighting = 1 + handicap * doubt
