@@ -7,6 +7,8 @@ import sys
 import psutil
 import pytest
 
+from accelshard.memory.trace import Trace
+
 from support.machine import ACCELSHARD, PATIENCE, eventually, is_running, read_line
 from support.stand_ins import NOT_SUPPORTED
 
@@ -16,6 +18,29 @@ IN_A_NAMESPACE = ["unshare", "--pid", "--fork", "--mount-proc"]
 def measure(gpus, code, *options, **variables):
     command = gpus.program(code)
     return gpus.machine.run("exec", "--measure", "--label=t", *options, "--", *command, **variables)
+
+
+def measure_through(mishap, gpus, ending):
+    """The test holds more while its sampler is out, and goes on once a look is overdue."""
+    code = f"""
+        allocate(500); seen(); tell({mishap!r}); allocate(5000)
+        until(lambda: happened("overdue"))
+        {ending}
+        """
+    command = ["exec", "--measure", "--label=t", "--", *gpus.program(code)]
+    run = gpus.machine.start(*command, TMPDIR=str(gpus.machine.folder))
+    eventually((gpus.folder / mishap).exists)
+    [samples] = gpus.machine.folder.glob("accelshard-*/memory")
+    trace = Trace(str(samples))
+
+    def is_overdue():
+        trace.catch_up()
+        return not trace.has_watched_since(0)
+
+    eventually(is_overdue)
+    gpus.tell("overdue")
+    _, stderr = run.communicate(timeout=PATIENCE)
+    return run.returncode, stderr
 
 
 def samplers(process):
@@ -174,22 +199,16 @@ def test_doctor_says_that_simulated_devices_have_no_peaks(machine):
 @pytest.mark.parametrize("mishap", ["hang", "crash"])
 def test_a_sampler_that_hangs_or_dies_costs_only_the_figure(gpus, mishap):
     gpus.install(fragile=1)
-    # The wait is for the time after which a sampler counts as late.
-    code = f"allocate(500); seen(); tell({mishap!r}); allocate(5000); time.sleep(3); sys.exit(7)"
-    result = measure(gpus, code)
-    assert (result.returncode, gpus.peaks()) == (7, {"t": None})
-    assert len(result.stderr.splitlines()) == 1
+    status, stderr = measure_through(mishap, gpus, "sys.exit(7)")
+    assert (status, gpus.peaks()) == (7, {"t": None})
+    assert len(stderr.splitlines()) == 1
     assert measure(gpus, "pass").returncode == 0
 
 
 def test_a_sampler_that_hangs_for_a_while_gives_no_figure_either(gpus):
     gpus.install(fragile=1)
-    code = """
-        allocate(500); seen(); tell("hang")
-        allocate(5000); time.sleep(3); allocate(-5000)  # long enough to count as late
-        os.unlink(FOLDER / "hang"); seen()
-        """
-    assert (measure(gpus, code).returncode, gpus.peaks()) == (0, {"t": None})
+    status, _ = measure_through("hang", gpus, 'allocate(-5000); os.unlink(FOLDER / "hang"); seen()')
+    assert (status, gpus.peaks()) == (0, {"t": None})
 
 
 def test_only_a_measured_test_has_a_sampler_and_it_ends_with_the_wrapper(gpus, machine):
