@@ -34,7 +34,9 @@ def counted(number: int, noun: str) -> str:
 
 
 def outcome(status: int) -> str:
-    return "passed" if not status else f"exit {status}" if status > 0 else f"signal {-status}"
+    if not status:
+        return "passed"
+    return f"exit {status}" if status > 0 else f"signal {-status}"
 
 
 def write_whole(descriptor: int, data: bytes) -> None:
@@ -42,7 +44,8 @@ def write_whole(descriptor: int, data: bytes) -> None:
     unwritten = memoryview(data)
     while unwritten:
         try:
-            unwritten = unwritten[os.write(descriptor, unwritten) :]
+            written = os.write(descriptor, unwritten)
+            unwritten = unwritten[written:]
         except BlockingIOError:
             import select
 

@@ -65,7 +65,8 @@ def fraction(text: str) -> tuple[int, int] | None:
 def seconds(text: str) -> float:
     """A plain number, or numbers with units, as in 5m or 1h 30m."""
     if amount := fraction(text):
-        return amount[0] / amount[1]
+        numerator, denominator = amount
+        return numerator / denominator
     import re
 
     term = re.compile(r"([0-9]{1,12}\.?[0-9]{0,9}|\.[0-9]{1,9}) *([a-z]+) *")

@@ -38,8 +38,8 @@ class Audit:
         lines += [f"{p} matches no target" for p in self._unmatched(self._on_any, [*self._kinds])]
         for line in lines[:_LISTED]:
             say(f"warning: {self._path}: {line}")
-        if more := len(lines[_LISTED:]):
-            say(f"warning: {self._path}: {more} more patterns match nothing")
+        if len(lines) > _LISTED:
+            say(f"warning: {self._path}: {len(lines) - _LISTED} more patterns match nothing")
 
     def rules_with_suites_expanded(self) -> Rules:
         suites = LabelIndex(label for label, kind in self._kinds.items() if kind == "test_suite")
@@ -54,7 +54,9 @@ class Audit:
         return self._rules.replace(exclusions=tuple(map(expanded, self._rules.exclusions)))
 
     def _unmatched(self, patterns: list[str], known: list[str]) -> list[str]:
-        index = LabelIndex(known) if patterns else LabelIndex(())
+        if not patterns:  # an index of a large workspace takes time
+            return []
+        index = LabelIndex(known)
         return [
             pattern
             for pattern in dict.fromkeys(patterns)

@@ -55,9 +55,9 @@ class Recipe:
             "run-under": self.run_under,
             **choices.settings,
         }
+        switches = {"remote": choices.remote, "no-patterns": not self.patterns}
         return [
-            *["--remote"] * choices.remote,
-            *["--no-patterns"] * (not self.patterns),
+            *(f"--{name}" for name, is_on in switches.items() if is_on),
             *(f"--{name}={text}" for name, text in texts.items() if text),
             *(f"--tags={tags}" for tags in choices.tags),
         ]
@@ -77,7 +77,7 @@ def render(recipe: Recipe, host: Host) -> str:
         lines += ["", *_default_jobs_lines(recipe.config_name(JOBS_CONFIG), most)]
     for config in filters.CONFIGS:
         lines += ["", *_config_lines(recipe, host, config, jobs.get(config, 0))]
-        if recipe.patterns and (patterns := host.excluded_patterns(_devices_for(host, config))):
+        if recipe.patterns and (patterns := host.excluded_patterns(host.devices_for(config))):
             lines.append(pattern_line(recipe.config_name(config), patterns))
     return "\n".join(lines) + "\n"
 
@@ -124,7 +124,7 @@ def _config_lines(recipe: Recipe, host: Host, config: str, jobs: int) -> list[st
     if reason := filters.obstacle(host, config):
         # An rc file cannot raise an error, but Bazel quotes the name of a config that it lacks.
         return [f"build:{name} --config=" + re.sub(r"\W+", "_", f"accelshard {config} {reason}")]
-    devices = _devices_for(host, config)
+    devices = host.devices_for(config)
     run_under = flags.run_under_flag(host, recipe.run_under)
     environment = flags.environment_flags(host)
     # Bazel discards its analysis when these differ between one command and the next.
@@ -147,12 +147,8 @@ def _config_lines(recipe: Recipe, host: Host, config: str, jobs: int) -> list[st
     ]
 
 
-def _devices_for(host: Host, config: str) -> list[Device]:
-    return [] if config == "cpu" else host.main_devices
-
-
 def _jobs(host: Host, config: str) -> int:
-    devices = _devices_for(host, config)
+    devices = host.devices_for(config)
     need = host.settings.replace(rules=_rules_for(host, config)).need()
     presets = host.preset.multi_gpu_jobs if config == "multi_gpu" else 0
     limit = min(presets, host.rules.jobs or presets)
@@ -160,8 +156,10 @@ def _jobs(host: Host, config: str) -> int:
 
 
 def _rules_for(host: Host, config: str) -> Rules:
-    devices = _devices_for(host, config)
-    implied = host.multi_gpu_need() if config == "multi_gpu" else Need(gpus=1 if devices else 0)
+    devices = host.devices_for(config)
+    implied = Need(gpus=1 if devices else 0)
+    if config == "multi_gpu":
+        implied = host.multi_gpu_need()
     rules = host.rules_for_tests.replace(implied=implied, masks=host.masks_for_tests)
     if host.is_described:
         return rules.replace(workers=architectures(devices))

@@ -12,7 +12,7 @@ import re
 from pathlib import Path
 
 from accelshard.bazel.events import Events
-from accelshard.bazel.fit import Judge
+from accelshard.bazel.fit import Fit, Judge
 from accelshard.bazel.host import Host, architectures
 from accelshard.bazel.plan import Plan
 from accelshard.needs.need import UNSTATED
@@ -40,7 +40,8 @@ def salt_flags(host: Host, plan: Plan, request: Events, folder: Path) -> list[st
     """Bazel never sends a salted action to a remote worker, which suits a plan for this host."""
     if not any(map(request.value, ("disk_cache", "remote_cache", "remote_executor"))):
         return []
-    ordinary = getattr(Judge(host).fit((), UNSTATED), "rules", "")
+    untagged = Judge(host).fit((), UNSTATED)
+    ordinary = untagged.rules if isinstance(untagged, Fit) else ""
     labels: dict[str, list[str]] = {}
     for step in plan.steps:
         if step.fit.rules != ordinary:

@@ -115,8 +115,10 @@ class Client:
                     lasting.append(pattern)  # from an rc file or a launcher
         # Each pattern is still given, and taken back at once, so that Bazel reports a bad one.
         listed = set(labels)
-        checked = [pattern for pattern in request.patterns if pattern not in listed]
-        patterns = [word for p in checked for word in ([p] if p.startswith("-") else [p, f"-{p}"])]
+        patterns = []
+        for pattern in request.patterns:
+            if pattern not in listed:
+                patterns += [pattern] if pattern.startswith("-") else [pattern, f"-{pattern}"]
         patterns += labels
         file = self._folder / "patterns"
         if not lasting and all("#" not in word and word == word.strip() for word in patterns):
@@ -160,7 +162,7 @@ def _loading_options(request: Events) -> list[str]:
     if not request.is_on("incompatible_repo_env_ignores_action_env", default=is_recent):
         variables = [entry for entry in request.values("action_env") if "=" in entry[1:]]
         if request.major_version != 7:
-            options[:0] = [f"--repo_env={entry}" for entry in variables]
+            options = [f"--repo_env={entry}" for entry in variables] + options
     # This is how the client passes an rc line on. Of `common` lines, a command takes what it knows.
     lines = [f"--default_override=0:common:{_CONFIG}={word}" for word in ["--color=no", *options]]
     return [*lines, f"--config={_CONFIG}", *(f"--client_env={entry}" for entry in variables)]

@@ -52,7 +52,7 @@ class Events:
             self.workspace = Path(from_bazel(started.get("workspaceDirectory", "")))
             self.working_directory = Path(from_bazel(started.get("workingDirectory", "")))
         elif command_line := event.get("unstructuredCommandLine"):
-            self.binary = ["", *_values(_texts(command_line, "args"), "binary_path")][-1]
+            self.binary = _last_value(_texts(command_line, "args"), "binary_path")
         elif parsed := event.get("optionsParsed"):
             self.options = _texts(parsed, "cmdLine")
             self.startup_options = _texts(parsed, "explicitStartupOptions")
@@ -76,7 +76,7 @@ class Events:
         return _values(self.options, option)
 
     def value(self, option: str) -> str:
-        return ["", *self.values(option)][-1]
+        return _last_value(self.options, option)
 
     def is_on(self, switch: str, *, default: bool = False) -> bool:
         given = [word for word in self.options if word in (f"--{switch}", f"--no{switch}")]
@@ -99,3 +99,8 @@ def _texts(message: dict[str, list[str]], field: str) -> list[str]:
 def _values(words: list[str], option: str) -> list[str]:
     prefix = f"--{option}="
     return [word.removeprefix(prefix) for word in words if word.startswith(prefix)]
+
+
+def _last_value(words: list[str], option: str) -> str:
+    values = _values(words, option)
+    return values[-1] if values else ""

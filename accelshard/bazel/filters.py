@@ -38,7 +38,7 @@ def tag_filter(host: Host, config: str | None) -> list[str]:
 
 
 def hardware_filter(host: Host, config: str | None) -> list[str]:
-    devices = [] if config == "cpu" else host.main_devices
+    devices = host.devices_for(config)
     if host.choices.preset:
         return _preset_filter(host, config, devices)
     width = 1 if config == "single_gpu" else host.width
@@ -95,7 +95,8 @@ def _preset_filter(host: Host, config: str | None, devices: list[Device]) -> lis
     unmet = [tag for tag in judged if not _meets(host, tag, devices, host.width)]
     if config == "multi_gpu" and host.preset.multi_gpu_own_level_only:
         unmet += [tag for tag in judged if _meaning(tag).capability not in (0, level)]
-    levels = [t for t in judged if t not in unmet and _meaning(t).capability and "-only" not in t]
+    met = [tag for tag in judged if tag not in unmet]
+    levels = [tag for tag in met if _meaning(tag).capability and "-only" not in tag]
     levels.append(f"requires-gpu-sm{level}-only")
     added = _added_by(selection, config, host.width).format(met_levels=" ".join(levels)).split()
     return [f"-{tag}" for tag in selection.skipped.split() + unmet] + added
@@ -108,4 +109,5 @@ def _added_by(selection: Selection, config: str | None, width: int) -> str:
         return selection.single_gpu
     single = [tag for tag in selection.single_gpu.split() if tag[1:] not in MULTI_GPU_TAGS]
     multi = [tag for tag in selection.multi_gpu.split() if tag[0] != "-"]
-    return " ".join(single + multi if any(tag[0] != "-" for tag in single) else single)
+    admits_all = all(tag.startswith("-") for tag in single)  # which a positive tag would end
+    return " ".join(single if admits_all else single + multi)

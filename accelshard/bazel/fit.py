@@ -52,7 +52,7 @@ def bears_on_need(tag: str) -> bool:
 class Judge:
     def __init__(self, host: Host) -> None:
         self._host = host
-        configs = filters.CONFIGS[:2] if host.devices else ("cpu",)
+        configs = ("single_gpu", "multi_gpu") if host.devices else ("cpu",)
         self._by_preset = [filters.hardware_filter(host, c) for c in configs if host.choices.preset]
         self._by_preset_on_any_hardware = [
             [entry for entry in entries if not (entry[0] == "-" and meaning_of(entry[1:]))]
@@ -112,7 +112,8 @@ class Judge:
         need = host.settings.replace(
             variable=macro.over(host.settings.variable), rules=self._stating(declared)
         ).need()
-        if need.count == 0 or not (devices or need.is_mandatory):
+        falls_back_to_cpu = not devices and not need.is_mandatory
+        if need.count == 0 or falls_back_to_cpu:
             vendor_tags = tuple(tag for tag in tags if (m := meaning_of(tag)) and not m.gpus)
             if declared.gpus == 0 and (tag := self._unmet_tag(devices, vendor_tags)):
                 return LeftOut(Cause.HARDWARE, f"no device here meets the tag {tag}")

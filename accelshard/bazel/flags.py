@@ -50,7 +50,7 @@ def split_words(run_under: str) -> list[str]:
         raise Error(f"cannot read the wrapper {run_under!r}: {error}", "mend its quotes") from None
 
 
-def run_under_flag(host: Host, other: str = "") -> str:
+def run_under_flag(host: Host, other: str) -> str:
     wrapper = wrapper_of(host)
     if is_old_script(other):
         say(f"leaving out {other}, which accelshard replaces: it would overwrite the lease's mask")
@@ -97,4 +97,6 @@ def _sandbox_flags(host: Host) -> list[str]:
     hidden = sorted({path for path in needed if path.startswith("/tmp/")})
     outermost = [path for path in hidden if not any(path.startswith(f"{p}/") for p in hidden)]
     flags = [f"--sandbox_add_mount_pair={path}".replace(":", r"\:") for path in outermost]
-    return flags + [f"--sandbox_writable_path={state}"] * (not state.startswith("/dev/shm/"))
+    if not state.startswith("/dev/shm/"):
+        flags.append(f"--sandbox_writable_path={state}")
+    return flags

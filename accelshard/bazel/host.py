@@ -126,6 +126,9 @@ class Host:
         groups = [[d for d in self.devices if d.vendor == one.vendor] for one in self.devices]
         return max(groups, key=len, default=[])
 
+    def devices_for(self, config: str | None) -> list[Device]:
+        return [] if config == "cpu" else self.main_devices
+
     @property
     def width(self) -> int:
         return widest(self.devices)
@@ -137,7 +140,7 @@ class Host:
             meaning = replace(meaning, exactly=False)
         return meaning.admits(device)
 
-    def jobs(self, ticket: Ticket | None, limit: int = 0) -> int:
+    def jobs(self, ticket: Ticket | None, limit: int) -> int:
         most = seats(ticket, self.devices) if ticket else None
         return job_count(most, limit or self.rules.jobs, self.settings.pool.sysroot)
 

@@ -68,10 +68,12 @@ class Plan:
 
     def leaders(self) -> list[int]:
         """For each step, how many steps before it take more whole devices, among those in view."""
-        firsts: dict[int, int] = {}
-        widths = [precedence(step.ticket, 0)[0] for step in self.steps[: self.in_view]]
-        counts = [firsts.setdefault(width, rank) for rank, width in enumerate(widths)]
-        return counts + [0] * len(self.steps[self.in_view :])
+        counts = [0] * len(self.steps)
+        first_ranks: dict[int, int] = {}
+        for rank, step in enumerate(self.steps[: self.in_view]):
+            width, _, _ = precedence(step.ticket, 0)
+            counts[rank] = first_ranks.setdefault(width, rank)
+        return counts
 
 
 def make_plan(
@@ -114,8 +116,12 @@ def make_plan(
         elif verdict.cause is Cause.HARDWARE:
             verdict = exclusion(test.label, host.devices) or verdict
         if isinstance(verdict, Fit):
-            known = test.label, archs_of(verdict)
-            steps.append(Step(test, verdict, estimates.seconds(*known), estimates.peaks(*known)))
+            archs = archs_of(verdict)
+            seconds, peaks = (
+                estimates.seconds(test.label, archs),
+                estimates.peaks(test.label, archs),
+            )
+            steps.append(Step(test, verdict, seconds, peaks))
         else:
             left_out.setdefault(verdict, []).append(test.label)
     steps.sort(key=lambda step: (step.is_serial, precedence(step.ticket, step.expected_seconds)))
@@ -124,8 +130,10 @@ def make_plan(
     built: list[str] = []
     not_built: list[str] = []
     for other in selection.others:
-        is_built = is_worth_building(other.tags) and not exclusion(other.label, host.devices)
-        (built if is_built else not_built).append(other.label)
+        if is_worth_building(other.tags) and not exclusion(other.label, host.devices):
+            built.append(other.label)
+        else:
+            not_built.append(other.label)
 
     kinds = dict.fromkeys(step.fit for step in steps)
     jobs = jobs or host.rules.jobs

@@ -41,10 +41,11 @@ def wrapper_in(text: str) -> str:
     try:
         words = shlex.split(text.partition("\n")[2])
         command = next((word for word in words if word.startswith("--run_under=")), "")
-        first, second, *_ = *shlex.split(command.partition("=")[2]), "", ""
+        first, *rest = shlex.split(command.partition("=")[2]) or [""]
     except ValueError:
         return ""
-    return second if first.startswith(("//", "@")) and second.startswith("/") else first
+    follows_label = first.startswith(("//", "@")) and rest and rest[0].startswith("/")
+    return rest[0] if follows_label else first
 
 
 def _lines(text: str, host: Host) -> list[tuple[str, str]]:
@@ -52,7 +53,8 @@ def _lines(text: str, host: Host) -> list[tuple[str, str]]:
     lines = filter(None, map(shlex.split, text.splitlines()[1:]))
     words = [(head, word) for head, *rest in lines for word in rest]
     if host.wrapper not in ("", flags.LABEL):  # where its Python lives is not known here
-        return [pair for pair in words if not pair[1].startswith("--sandbox_add_mount_pair=")]
+        mount = "--sandbox_add_mount_pair="
+        return [(head, word) for head, word in words if not word.startswith(mount)]
     return words
 
 

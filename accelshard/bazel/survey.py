@@ -109,10 +109,12 @@ def _named(request: Events, candidates: list[str]) -> frozenset[str]:
             paths.add((module, _path(package, name)))
             if ":" not in spelling:
                 paths.add((module, _path(package, "")))
-    parted = ((label, *labels.parts(label)) for label in candidates)
-    return frozenset(
-        label for label, module, package, name in parted if (module, _path(package, name)) in paths
-    )
+
+    def is_named(label: str) -> bool:
+        module, package, name = labels.parts(label)
+        return (module, _path(package, name)) in paths
+
+    return frozenset(filter(is_named, candidates))
 
 
 def _path(package: str, name: str) -> str:

@@ -45,9 +45,8 @@ class ShardOutput:
                 self._take(siblings.ended.popleft())
             if siblings.cancelled_by:  # SIGKILL may come next
                 self._show_failed()
-                for shard in () if has_seen_cancel else siblings.shards:
-                    if shard.status is None and shard.file("started").exists():
-                        self._show(shard, "was running at the cancel")
+                if not has_seen_cancel:
+                    self._show_running()
                 has_seen_cancel = True
         self._show_failed()
         self._is_following = False
@@ -57,7 +56,9 @@ class ShardOutput:
         stopped = sum(shard.was_stopped for shard in shards)
         passed = sum(not shard.problem for shard in shards)
         tally = f"{passed} passed, {len(shards) - passed - stopped} failed"
-        say(f"{counted(len(shards), 'shard')}: {tally}" + f", {stopped} stopped" * bool(stopped))
+        if stopped:
+            tally += f", {stopped} stopped"
+        say(f"{counted(len(shards), 'shard')}: {tally}")
 
     def _take(self, shard: Shard) -> None:
         if self._bar:
@@ -71,6 +72,11 @@ class ShardOutput:
                 say(f"{shard} failed after {duration(shard.seconds)}; its output comes last")
         else:
             self._show(shard, f"passed in {duration(shard.seconds)}")
+
+    def _show_running(self) -> None:
+        for shard in self._siblings.shards:
+            if shard.status is None and shard.file("started").exists():
+                self._show(shard, "was running at the cancel")
 
     def _show_failed(self) -> None:
         while self._failed:
@@ -101,7 +107,8 @@ class ShardOutput:
                 if sys.__stdout__ is None:
                     raise CLOSED
                 with suppress(BlockingIOError):
-                    output = output[os.write(1, output[: select.PIPE_BUF]) :]
+                    written = os.write(1, output[: select.PIPE_BUF])
+                    output = output[written:]
         except BrokenPipeError:
             self._is_readable = False  # the reader chose to leave, and the shards go on
         except OSError as error:

@@ -95,11 +95,11 @@ def _view(pool: Pool) -> RenderableType:
     titles = {device.id: device.title for device in devices}
 
     def row(entry: Entry, devices: object) -> tuple[object, ...]:
-        label = (
-            entry.label
-            + " (inside a lease)" * bool(entry.inside)
-            + " (simulated)" * entry.simulated
-        )
+        label = entry.label
+        if entry.inside:
+            label += " (inside a lease)"
+        if entry.simulated:
+            label += " (simulated)"
         age = display.duration(max(0, time.time() - entry.since))
         return (label, devices, f"{_share(entry):.0%}", entry.user, _process(entry), age)
 
@@ -127,4 +127,4 @@ def _process(entry: Entry) -> str:
         stopped = psutil.Process(entry.pid).status() == psutil.STATUS_STOPPED
     except (psutil.Error, ValueError, OverflowError):
         return f"{entry.pid} (gone; its test runs on)"
-    return f"{entry.pid}{' (stopped)' * stopped}"
+    return f"{entry.pid} (stopped)" if stopped else str(entry.pid)

@@ -36,7 +36,8 @@ def discover(sysroot: str, patience: float, beat: Callable[[], None]) -> list[De
         )
     answer = _Answer.decode(reply.line)
     if answer.cause:
-        raise (NoDriverError if answer.lacks_driver else Error)(answer.cause, answer.fix)
+        kind = NoDriverError if answer.lacks_driver else Error
+        raise kind(answer.cause, answer.fix)
     return [Device.decode(line) for line in answer.devices]
 
 

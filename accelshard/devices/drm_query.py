@@ -32,8 +32,9 @@ class _I915Item(ctypes.Structure):
 
 def local_memory(node: str, driver: str) -> list[int]:
     """The bytes of each tile's own memory. Raises OSError."""
+    ask = _ask_xe if driver == "xe" else _ask_i915
     with open(node, "r+b", buffering=0) as file:
-        regions = (_ask_xe if driver == "xe" else _ask_i915)(file.fileno())
+        regions = ask(file.fileno())
     return [size for kind, _, size in sorted(_REGION.iter_unpack(regions)) if kind == _DEVICE_CLASS]
 
 
@@ -60,4 +61,4 @@ def _ask_i915(descriptor: int) -> bytes:
 
 def _regions_in(answer: bytes, header_size: int) -> bytes:
     [count] = struct.unpack_from("=I", answer)
-    return answer[header_size:][: count * _REGION.size]
+    return answer[header_size : header_size + count * _REGION.size]

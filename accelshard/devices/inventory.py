@@ -67,9 +67,8 @@ class Inventory:
             # Any live one will do: another wrapper may have taken one, and not yet written it.
             snapshot = self._refresh(asked=0, deadline=deadline)
         if snapshot.error:
-            raise (NoDriverError if snapshot.lacks_driver else DriverError)(
-                snapshot.error, snapshot.fix
-            )
+            kind = NoDriverError if snapshot.lacks_driver else DriverError
+            raise kind(snapshot.error, snapshot.fix)
         self._given = snapshot.devices
         return [Device.decode(line) for line in snapshot.devices]
 

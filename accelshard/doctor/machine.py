@@ -101,7 +101,8 @@ def check_devices(settings: Settings) -> Iterator[Finding]:
         return
     usable = [device for device in devices if device.usable]
     for (name, simulated), count in Counter((d.name, d.simulated) for d in usable).items():
-        yield Finding("ok", "devices", f"{count} x {name}{' (simulated)' * simulated}")
+        note = " (simulated)" if simulated else ""
+        yield Finding("ok", "devices", f"{count} x {name}{note}")
     for device in devices:
         for problem, fix in _device_problems(device, need):
             yield Finding("warning", "devices", f"{device.title} {problem}", fix)

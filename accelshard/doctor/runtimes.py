@@ -159,8 +159,10 @@ class _ZePci(ctypes.Structure):
 
 def _ask_level_zero(ze: ctypes.CDLL) -> Sight:
     _call(ze, "zeInit", _ZE_GPUS_ONLY)
-    cards = [c for d in _handles(ze, "zeDriverGet") for c in _handles(ze, "zeDeviceGet", d)]
-    tiles = [t for card in cards for t in _handles(ze, "zeDeviceGetSubDevices", card) or [card]]
+    tiles = []
+    for driver in _handles(ze, "zeDriverGet"):
+        for card in _handles(ze, "zeDeviceGet", driver):
+            tiles += _handles(ze, "zeDeviceGetSubDevices", card) or [card]
     return Sight(devices=tuple(_ze_identities(ze, tile) for tile in tiles))
 
 

@@ -70,14 +70,14 @@ class _Verifier:
         if widest(devices) > 1:
             trials.append((f"a pair of {devices[0].vendor} devices", 2, devices))
         titles = [title for title, _, _ in trials]
-        for done, trial in enumerate(trials):
+        for done, (title, count, candidates) in enumerate(trials):
             try:
-                yield self._try(*trial)
+                yield self._try(title, count, candidates)
             except _NotAskableError as error:
                 yield self._not_checked(titles[done:], error.cause, error.fix)
                 return
             except Error as error:  # such as a mask that cannot be written
-                yield self._failed(f"no lease on {titles[done]}: {error.cause}", error.fix)
+                yield self._failed(f"no lease on {title}: {error.cause}", error.fix)
 
     def summary(self) -> Finding:
         tally = self._tally
@@ -180,5 +180,5 @@ def _could_use_uuids(lease: HeldLease) -> bool:
 def _described(device: Device) -> str:
     if device.slice_of:  # its title is its UUID
         return device.title
-    is_uuid = device.vendor == "nvidia" and device.alias
-    return f"{device.title} ({device.alias if is_uuid else device.address or device.id})"
+    uuid = device.alias if device.vendor == "nvidia" else ""
+    return f"{device.title} ({uuid or device.address or device.id})"

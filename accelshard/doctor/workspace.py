@@ -58,7 +58,8 @@ def _recipe(file: Path) -> Recipe | None:
 def _sandbox_and_path(found: list[Flag], root: Path, state_dir: str) -> Iterator[Finding]:
     major = sysfs.read(str(root / ".bazelversion")).partition(".")[0]
     passes_path = any(f.name == "test_env" and f.value.split("=")[0] == "PATH" for f in found)
-    short_path = not (passes_path or (major.isdecimal() and int(major) < 9))
+    is_before_9 = major.isdecimal() and int(major) < 9
+    path = None if passes_path or is_before_9 else _BAZEL_9_PATH  # None: ours
     for flag in found:
         if flag.name == "sandbox_tmpfs_path" and Path(state_dir).is_relative_to(flag.value):
             text = (
@@ -70,7 +71,6 @@ def _sandbox_and_path(found: list[Flag], root: Path, state_dir: str) -> Iterator
             yield Finding("warning", "bazel", text, "remove that flag; accelshard replaces it")
         if flag.name == "run_under" and flags.is_wrapper(flag.value):
             program = flags.split_words(flag.value)[0]
-            path = _BAZEL_9_PATH if short_path else None
             if not program.startswith("@") and not shutil.which(program, path=path):
                 text = f"{flag.where}: {program} is not found on the PATH that Bazel gives tests"
                 yield Finding(
@@ -130,10 +130,10 @@ def _staleness(
     text = file.read_text(errors="replace")
     host = Host(recipe.choices, environ)
     wrapper = staleness.wrapper_in(text)
-    if not recipe.choices.remote and (
-        wrapper == flags.LABEL or (host.under_bazel_run and os.access(wrapper, os.X_OK))
-    ):
-        host.wrapper = wrapper  # the module and an installed command accept each other's files
+    # The module and an installed command accept each other's files.
+    is_accepted = wrapper == flags.LABEL or (host.under_bazel_run and os.access(wrapper, os.X_OK))
+    if is_accepted and not recipe.choices.remote:
+        host.wrapper = wrapper
     command = shlex.join([*_program(host), "bazelrc", "-o", str(file), *recipe.options()])
     if not staleness.is_current(text, recipe, host):
         problem = f"{file} is stale: the hardware, rules, settings or installation have changed"

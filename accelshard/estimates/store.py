@@ -120,7 +120,8 @@ def _seconds(known: Entry, outcome: Outcome) -> float:
     if not outcome.status:
         return seconds
     # It may have stopped early, so it says only how long it takes at least.
-    return max(seconds, known.get("seconds", 0)) if "seconds" in known or outcome.timed_out else 0
+    earlier: float = known.get("seconds", 0)
+    return max(seconds, earlier) if earlier or outcome.timed_out else 0
 
 
 def _total(shard: str) -> str:

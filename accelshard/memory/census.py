@@ -45,9 +45,8 @@ class Census:
         leases = self._owners.refresh()
         lines: list[tuple[str, ...]] = []
         if leases is not self._known:
-            lines += [
-                (trace.CAME, _holder(n, e)) for n, e in leases.items() if n not in self._known
-            ]
+            came = [name for name in leases if name not in self._known]
+            lines += [(trace.CAME, _holder(name, leases[name])) for name in came]
             lines += [(trace.WENT, name) for name in self._known if name not in leases]
             self._known = leases
         before, self._held = self._held, self._add_up()

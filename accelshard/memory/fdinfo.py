@@ -56,14 +56,17 @@ class FdinfoGauge:
         }
 
     def read(self, devices: set[str]) -> dict[str, dict[int, int]]:
+        if not devices:
+            return {}
         found: dict[str, dict[int, int]] = {device: {} for device in devices}
         counted = set()  # forks and duplicated descriptors share a client
-        for pid, node, client in self._clients() if devices else ():
-            if (client.address, client.number) not in counted:
-                counted.add((client.address, client.number))
-                for region, amount in client.held.items():
-                    if amount and (device := self._device(client.address, region, node)) in found:
-                        found[device][pid] = found[device].get(pid, 0) + amount
+        for pid, node, client in self._clients():
+            if (client.address, client.number) in counted:
+                continue
+            counted.add((client.address, client.number))
+            for region, amount in client.held.items():
+                if amount and (device := self._device(client.address, region, node)) in found:
+                    found[device][pid] = found[device].get(pid, 0) + amount
         return found
 
     def _device(self, address: str, region: str, node: str) -> str:

@@ -153,7 +153,9 @@ class Trace:
             overlaps = self.came(name) <= end and self._went.get(name, _NEVER) > start
             # A nested lease's memory is in the figures of those around it too.
             is_beside = name not in (lease, around) and holder.around in ("", around)
-            for device in devices if overlaps and is_beside else ():
+            if not (overlaps and is_beside):
+                continue
+            for device in devices:
                 series = self._series.get(name, {}).get(device)
                 held = max(series.between(start, end)) if series else 0
                 if held or device in holder.shares:

@@ -21,8 +21,10 @@ class Lookout:
                 self._holders[name] = (fifo, holders[name])
 
     def live_holders(self) -> dict[str, Entry]:
-        for name in [name for name, (fifo, _) in self._holders.items() if not has_writer(fifo)]:
-            os.close(self._holders.pop(name)[0])
+        for name, (fifo, _) in list(self._holders.items()):
+            if not has_writer(fifo):
+                del self._holders[name]
+                os.close(fifo)
         return {name: entry for name, (_, entry) in self._holders.items()}
 
     def open(self, names: list[str]) -> list[int] | None:
@@ -40,5 +42,6 @@ class Lookout:
         return fifos
 
     def close(self) -> None:
-        while self._holders:
-            os.close(self._holders.popitem()[1][0])
+        for fifo, _ in self._holders.values():
+            os.close(fifo)
+        self._holders.clear()

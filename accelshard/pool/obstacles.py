@@ -17,8 +17,9 @@ def describe(view: View, ticket: Ticket) -> str:
     earlier = view.names_before(ticket)
     if view.scope.within:  # other leases have queues of their own
         earlier = [other.name for other in view.tickets(earlier)]
-    has_room = bool(place(ticket, view.devices, loads_of(leases)))
-    ahead = next(iter(view.verdict_on(ticket, leases).behind), None) if has_room else None
+    ahead = None
+    if place(ticket, view.devices, loads_of(leases)):
+        ahead = next(iter(view.verdict_on(ticket, leases).behind), None)
     # With room to spare, what really blocks it is what blocks the request that it waits behind.
     holders = _blocking(ahead or ticket, leases)
     competitors = (other for other in view.tickets(earlier[::-1]) if other.competes_with(ticket))
@@ -27,12 +28,12 @@ def describe(view: View, ticket: Ticket) -> str:
     parts = []
     if holders:
         named = [_who(view.entries[lease.name]) for lease in holders[:_NAMED]]
-        if holders[_NAMED:]:
+        if len(holders) > _NAMED:
             named.append(f"{len(holders) - _NAMED} more")
         parts.append(f"held by {', '.join(named)}")
     if ahead:
         requests = counted(max(len(earlier), 1), "request")
-        among = ", among them" if earlier[1:] else ":"
+        among = ", among them" if len(earlier) > 1 else ":"
         parts.append(f"{requests} ahead in the queue{among} {_who(view.entries[ahead.name])}")
     return "; ".join(parts) or "just freed"
 

@@ -91,9 +91,11 @@ def precedence(ticket: Ticket | None, seconds: float) -> tuple[int, float, int]:
     Whole devices go first and widest first, since shares would have to drain for them later.
     Then the longest go, so that the run does not end on one test; among equals, the largest.
     """
-    share = max(ticket.acceptable.values()) if ticket else 0
-    count = ticket.count if ticket else 0
-    return -count if share == WHOLE else 0, -seconds, -count * share
+    if not ticket:
+        return 0, -seconds, 0
+    share = max(ticket.acceptable.values())
+    whole_devices = ticket.count if share == WHOLE else 0
+    return -whole_devices, -seconds, -ticket.count * share
 
 
 def outranks(one: Ticket | Lease, other: Ticket) -> bool:

@@ -70,7 +70,8 @@ def _numbering_scope(item: pytest.Item) -> str:
     if scope in ("module", "class"):
         return _scope_id(item, scope) or _scope_id(item, "module")
     folders = item.nodeid.partition("::")[0].split("/")[:-1]
-    return "/".join(folders[: getattr(item.config.option, "order_scope_level", None) or 0])
+    depth = getattr(item.config.option, "order_scope_level", None) or 0
+    return "/".join(folders[:depth])
 
 
 def _references(item: pytest.Item) -> Iterator[str]:
@@ -112,7 +113,9 @@ def _scope_id(item: pytest.Item, scope: str) -> str:
 
 
 def _listed(labels: Any) -> list[Any]:
-    return list(labels) if isinstance(labels, (list, tuple)) else [labels] if labels else []
+    if isinstance(labels, (list, tuple)):
+        return list(labels)
+    return [labels] if labels else []
 
 
 def _dependency_missed(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> str:

@@ -67,7 +67,7 @@ def _shared_fixtures(item: pytest.Item) -> list[tuple[str, str]]:
     """Scopes and names, widest first."""
     definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
     used = [(each[-1].scope, name) for name, each in definitions.items() if each]
-    return sorted((pair for pair in used if pair[0] in _SHARED_SCOPES), reverse=True)
+    return sorted(((scope, name) for scope, name in used if scope in _SHARED_SCOPES), reverse=True)
 
 
 def xdist_mode(config: pytest.Config) -> str:

@@ -53,7 +53,8 @@ def keep_apart(
     outputs, shared = [], []
     if users_xml and not files.is_stream(Path(users_xml)):
         outputs.append(["junit", "", str(config.invocation_params.dir / users_xml)])
-        shared += [] if runner.has_siblings or is_own(users_xml, runner) else ["--junitxml"]
+        if not (runner.has_siblings or is_own(users_xml, runner)):
+            shared.append("--junitxml")
     for option, (flag, kind) in _OUTPUTS.items():
         if not (typed := _path_in(config, option)):
             continue
@@ -174,4 +175,6 @@ def _coverage_options(options: Any) -> list[str]:
     for name in ("config", "fail_under", "precision"):
         if (value := getattr(options, f"cov_{name}", None)) is not None:
             words.append(f"--cov-{name.replace('_', '-')}={value}")
-    return words + ["--cov-branch"] * bool(options.cov_branch)
+    if options.cov_branch:
+        words.append("--cov-branch")
+    return words

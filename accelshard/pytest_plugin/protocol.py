@@ -16,6 +16,8 @@ from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.run.reports.journal import Journal
 
+_OUTSIDE_PARAMETERS = r"(?![^\[]*\])"  # a space, dash or colon inside [these] is no operator
+
 
 def follow(config: pytest.Config, runner: Runner, journal: Journal | None) -> list[object]:
     """Set pytest's options from Bazel's variables. Gives the plugins that do the rest."""
@@ -27,8 +29,10 @@ def follow(config: pytest.Config, runner: Runner, journal: Journal | None) -> li
         if keyword in (test_filter, test_filter.replace(".", "::")):
             keyword = ""  # pytest-bazel's reading of the same filter
         if all("." in word for word in test_filter.split()) and not _is_node_id(test_filter):
-            test_filter = re.sub(r"\s+(?![^\[]*\])", ":", test_filter)  # absltest's list of names
-        if _is_node_id(test_filter) or re.fullmatch(r"-\S+|[^\s(]*[.*:]\S*", test_filter):
+            # absltest's list of names
+            test_filter = re.sub(rf"\s+{_OUTSIDE_PARAMETERS}", ":", test_filter)
+        has_globs = re.fullmatch(r"-\S+|[^\s(]*[.*:]\S*", test_filter)
+        if has_globs or _is_node_id(test_filter):
             parts.append(_Filter(test_filter))
             config.option.keyword = keyword
         else:
@@ -112,9 +116,8 @@ class _Filter:
         names = Names(items)
 
         def matched(globs: str) -> set[str]:
-            each = filter(None, re.split(r":(?![^\[]*\])", globs))
+            each = filter(None, re.split(f":{_OUTSIDE_PARAMETERS}", globs))
             return {item.nodeid for glob in each for item in names.matching(glob)}
 
-        # A dash or colon inside [parameters] is no operator.
-        wanted, *unwanted = re.split(r"-(?![^\[]*\])", self._text, maxsplit=1)
+        wanted, *unwanted = re.split(f"-{_OUTSIDE_PARAMETERS}", self._text, maxsplit=1)
         return matched(wanted or "*") - matched("".join(unwanted))

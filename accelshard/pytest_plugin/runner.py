@@ -39,8 +39,9 @@ class Runner:
 
     @staticmethod
     def of(environ: dict[str, str]) -> Runner:
-        total = environ.get("TEST_TOTAL_SHARDS")
-        index, total = (environ.get("TEST_SHARD_INDEX", "0"), total) if total else ("0", "1")
+        index, total = "0", "1"
+        if environ.get("TEST_TOTAL_SHARDS"):
+            index, total = environ.get("TEST_SHARD_INDEX", "0"), environ["TEST_TOTAL_SHARDS"]
         if not (index.isdecimal() and total.isdecimal() and int(index) < int(total)):
             raise Error(
                 f"TEST_SHARD_INDEX={index} is not a shard of TEST_TOTAL_SHARDS={total}",

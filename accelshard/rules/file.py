@@ -161,8 +161,8 @@ def _exclusion(entry: object, where: str) -> Exclusion:
         raise Error(f"{where}: reason is missing", "say why it is excluded")
     if not (exclusion.targets or exclusion.cases):
         raise Error(f"{where} excludes nothing", "give targets, cases or both")
-    for pattern in () if exclusion.cases else exclusion.targets:
-        if not labels.is_bazel_pattern(pattern):
+    for pattern in exclusion.targets:
+        if not (exclusion.cases or labels.is_bazel_pattern(pattern)):
             raise Error(f"{where}: targets: Bazel cannot leave out {pattern}", "list the targets")
     return exclusion
 

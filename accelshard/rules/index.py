@@ -24,7 +24,8 @@ class NameIndex(Generic[Bearer]):
         """The names that match. Only those that hold the glob's longest plain part are tried."""
         piece = max(re.split(r"[*?]", glob), key=len)
         if piece == glob:
-            yield from {glob} & self.bearers.keys()
+            if glob in self.bearers:
+                yield glob
             return
         text = self._names = self._names or "\n".join(self.bearers) + "\n"
         found = text.find(piece)

@@ -18,7 +18,8 @@ def normalize(text: str) -> str:
     repo, package, name = parts["repo"] or "", parts["package"].removesuffix("/"), parts["name"]
     folders = package.split("/") if package else []
     recursive = folders[-1:] == ["..."]
-    if any(not folder.strip(".") for folder in folders[: -1 if recursive else None]):
+    named_folders = folders[:-1] if recursive else folders
+    if any(not folder.strip(".") for folder in named_folders):
         raise ValueError("a package has no empty or dotted parts, and ... comes last")
     if recursive and name not in (None, *_WHOLE_PACKAGE):
         raise ValueError("no name can follow ...")
@@ -47,7 +48,8 @@ def parts(label: str) -> tuple[str, str, str]:
     """Its module, package and name."""
     repo, _, rest = label.partition("//")
     package, _, name = rest.partition(":")
-    return _module(repo) if repo else "", package, name or package.rpartition("/")[2]
+    module = _module(repo) if repo else ""
+    return module, package, name or package.rpartition("/")[2]
 
 
 def matches(pattern: str, label: str) -> bool:

@@ -49,8 +49,8 @@ class Exclusion(Record):
 
     def holds_on(self, devices: list[Device]) -> bool:
         return not (self.vendors or self.archs) or any(
-            device.vendor in (self.vendors or [device.vendor])
-            and device.arch in (self.archs or [device.arch])
+            (not self.vendors or device.vendor in self.vendors)
+            and (not self.archs or device.arch in self.archs)
             for device in devices
         )
 

@@ -48,7 +48,8 @@ def _parse(content: bytes, name: str) -> dict[str, float]:
 
 
 def _combined(older: dict[str, float], newer: dict[str, float]) -> dict[str, float]:
-    return newer | older | {case: s for case, s in newer.items() if s != UNMEASURED}
+    measured = {case: seconds for case, seconds in newer.items() if seconds != UNMEASURED}
+    return newer | older | measured
 
 
 def update(path: Path, recorded: dict[str, float]) -> None:

@@ -75,8 +75,10 @@ def _memory_variables(need: Need, devices: list[Device], settings: Settings) -> 
 
 
 def _stated_fraction(need: Need, devices: list[Device]) -> str:
+    if need.memory_share:
+        return f"{need.memory_share / WHOLE:.4g}"
     smallest = min(device.memory_bytes for device in devices)
-    return f"{need.memory_share / WHOLE or need.memory_bytes / smallest:.4g}"
+    return f"{need.memory_bytes / smallest:.4g}"
 
 
 def _torch_cap(need: Need, devices: list[Device], users: str) -> dict[str, str]:

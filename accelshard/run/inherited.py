@@ -34,8 +34,8 @@ class InheritedLease(Record):
             return None
         if lease.root and not lease.within:  # an earlier release's, which offers no share
             outer = InheritedLease.of(lease.replaced)
-            is_inside = outer and outer.root == lease.root
-            lease = lease.replace(within=outer.within if outer and is_inside else (lease.root,))
+            within = outer.within if outer and outer.root == lease.root else (lease.root,)
+            lease = lease.replace(within=within)
         return lease if lease.request and "/" not in "".join(lease.within) else None
 
     @staticmethod

@@ -32,7 +32,8 @@ def keep(charge_file: str) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing to tidy, so no traceback
     with open(charge_file) as file:
         charge = Charge.decode(file.read())
-    command = [charge.python, *sys.argv[sys.argv.index(PYTHONS_ARGUMENTS) + 1 :]]
+    start = sys.argv.index(PYTHONS_ARGUMENTS) + 1
+    command = [charge.python, *sys.argv[start:]]
     inherited = launch.original_environment()
     environ = {k: v for k, v in inherited.items() if k not in charge.unset} | charge.variables
     try:

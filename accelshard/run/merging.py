@@ -23,8 +23,9 @@ def merge(shards: list[Shard], junit_xml: Path | None, *, is_final: bool = True)
     """Whether every file was written. One that cannot be does not cost the others."""
     steps: list[Callable[[], None]] = []
     wanted: dict[str, list[Shard]] = defaultdict(list)
-    for shard in shards if junit_xml else ():
-        wanted[for_shard(str(junit_xml), shard.index)].append(shard)
+    if junit_xml:
+        for shard in shards:
+            wanted[for_shard(str(junit_xml), shard.index)].append(shard)
     steps += [partial(_write_junit, Path(path), these) for path, these in wanted.items()]
     never_collected = [case for shard in shards for case in shard.never_collected]
     steps.append(lambda: cache.update([shard.sessions for shard in shards], never_collected))
@@ -146,6 +147,6 @@ def _write(kind: str, path: Path, sources: Sources, has_passed: bool, is_final: 
             say(f"warning: {path} is not merged: {error}; read each shard's, such as {parts[0]}")
         return
     files.rewrite(path, lambda: content)
-    for part in parts if is_final else ():
-        if part != path:
+    for part in parts:
+        if is_final and part != path:
             part.unlink()

@@ -66,7 +66,8 @@ def copying_output(log: Path) -> Iterator[None]:
 
     copier = _fork_helper(copy)
     for stream in streams:
-        os.dup2(pipes[1 if is_one else stream][1], stream)
+        _, inlet = pipes[1] if is_one else pipes[stream]
+        os.dup2(inlet, stream)
     for pipe in pipes.values():
         for end in pipe:
             os.close(end)

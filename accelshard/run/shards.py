@@ -97,12 +97,13 @@ class Shard:
 
     @property
     def splits(self) -> frozenset[str]:
-        return frozenset([s.split for s in self.sessions] or [self._receipt().split]) - {""}
+        digests = [session.split for session in self.sessions] or [self._receipt().split]
+        return frozenset(filter(None, digests))
 
     @property
     def durations_files(self) -> set[str]:
-        named = [session.durations_file for session in self.sessions]
-        return set(named or [self._receipt().durations_file]) - {""}
+        named = [each.durations_file for each in self.sessions] or [self._receipt().durations_file]
+        return set(filter(None, named))
 
     def _receipt(self) -> Receipt:
         try:

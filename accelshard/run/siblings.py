@@ -43,7 +43,7 @@ class Siblings:
         self._relay = Relay()
         self._by_pid: dict[int, Shard] = {}
         self._stop_flag = shards[0].folder.with_name("stop")
-        self._due_signals: deque[tuple[float, int]] = deque()
+        self._signals_due: dict[int, float] = {}
         self._is_stopping = False
 
     def start(self, with_xml: bool) -> None:
@@ -77,13 +77,16 @@ class Siblings:
         for pid, status in self._relay.wait(timeout).items():
             shard = self._by_pid[pid]
             shard.status, shard.seconds = status, time.monotonic() - self._started
-            shard.was_stopped &= bool(shard.problem)  # it may have passed in time
+            if shard.was_stopped and not shard.problem:  # it passed in time
+                shard.was_stopped = False
             shard.read_journals()
             self.ended.append(shard)
             if shard.ignored_protocol or (status and self._has_failed_enough()):
                 self._stop()
-        while self._due_signals and self._due_signals[0][0] <= time.monotonic():
-            self._signal(self._due_signals.popleft()[1])
+        for number, due in list(self._signals_due.items()):
+            if due <= time.monotonic():
+                del self._signals_due[number]
+                self._signal(number)
         if self.cancelled_by and not was_cancelled:
             self._stop_flag.touch()
             self.on_cancel()
@@ -104,7 +107,7 @@ class Siblings:
         self._stop_flag.touch()
         for shard in self.shards:
             shard.was_stopped = shard.status is None
-        self._due_signals += [(time.monotonic() + delay, number) for delay, number in _STOP_STEPS]
+        self._signals_due = {number: time.monotonic() + delay for delay, number in _STOP_STEPS}
 
     def _signal(self, number: int) -> None:
         wrappers = self._relay.running

@@ -38,8 +38,8 @@ def simulate(device: Device, serial: str) -> Device:
 
 
 def parse_properties(text: str) -> dict[str, int]:
-    rows = (line.split() for line in text.splitlines())
-    return {r[0]: int(r[1]) for r in rows if len(r) == 2 and r[1].isdecimal() and len(r[1]) <= 20}
+    rows = [row for row in map(str.split, text.splitlines()) if len(row) == 2]
+    return {name: int(digits) for name, digits in rows if digits.isdecimal() and len(digits) <= 20}
 
 
 def _properties(directory: str) -> dict[str, int]:
@@ -129,6 +129,7 @@ def _render_node(node: dict[str, int]) -> str:
 def _describe(path: str, node: dict[str, int], sysroot: str) -> Device:
     uuid = f"GPU-{node['unique_id']:016x}" if node.get("unique_id") else ""
     partition = node.get("location_id", 0) & 7  # partitions share their GPU's UUID
+    by_uuid = f"{uuid}.{partition}" if partition else uuid
     target = node.get("gfx_target_version", 0)
     arch = f"gfx{target // 10000}{target // 100 % 100:x}{target % 100:x}" if target else ""
     drm = f"{sysroot}/sys/class/drm/{_render_node(node)}/device"
@@ -137,7 +138,7 @@ def _describe(path: str, node: dict[str, int], sysroot: str) -> Device:
     vram = sysfs.read_number(f"{drm}/mem_info_vram_total")
     integrated = target in _APU_TARGETS or target // 100 == _APU_FAMILY
     return Device(
-        id=(f"{uuid}.{partition}" if partition else uuid) if uuid else f"amd-{_address(node)}",
+        id=by_uuid if uuid else f"amd-{_address(node)}",
         vendor="amd",
         alias=uuid,
         address=_address(node),
@@ -147,8 +148,12 @@ def _describe(path: str, node: dict[str, int], sysroot: str) -> Device:
         memory_bytes=sum(bank.get("size_in_bytes", 0) for bank in own_banks or banks) or vram,
         island=str(node.get("hive_id") or ""),
         integrated=integrated or bool(node.get("cpu_cores_count")),
-        crowded=sysfs.read_number(f"{drm}/mem_info_vram_used") > vram / 2 > 0,
+        crowded=_is_mostly_full(sysfs.read_number(f"{drm}/mem_info_vram_used"), vram),
     )
+
+
+def _is_mostly_full(used: int, total: int) -> bool:
+    return total > 0 and used > total / 2
 
 
 def _ask_amdsmi() -> dict[str, dict[str, Any]]:
@@ -192,7 +197,7 @@ def _joined(device: Device, report: dict[str, Any]) -> Device:
     return device.replace(
         name=report.get("name", device.name),
         memory_bytes=memory_bytes,
-        crowded=device.crowded or report.get("used", 0) > report.get("total", 0) / 2 > 0,
+        crowded=device.crowded or _is_mostly_full(report.get("used", 0), report.get("total", 0)),
     )
 
 

@@ -139,7 +139,8 @@ class _Gpu:
             return [whole.with_fault("its compute mode is Prohibited", fix)]
         if fault := self._health():
             return [whole.with_fault(fault)]
-        if (self.ask("MigMode") or [False])[0]:
+        is_mig_on, _pending = self.ask("MigMode") or (False, False)
+        if is_mig_on:
             fix = f"as root, create some with `nvidia-smi mig -cgi PROFILE -C`, or `{smi} -mig 0`"
             empty = whole.with_fault("MIG is on, but has no instances", fix)
             return self._instances(gpu) or [empty]
@@ -169,8 +170,8 @@ class _Gpu:
         return bool(status == self.nvml.NVML_P2P_STATUS_OK)
 
     def _health(self) -> str:
-        rows = self.ask("RemappedRows")
-        if rows and rows[3]:
+        *_, has_remapping_failed = self.ask("RemappedRows") or [False]
+        if has_remapping_failed:
             return "row remapping has failed"
         for field in self.ask("FieldValues", [_RECOVERY_ACTION_FIELD]) or ():
             if not field.nvmlReturn and field.value.uiVal not in (0, *_FABRIC_ONLY_ACTIONS):

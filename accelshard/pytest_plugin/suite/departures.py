@@ -71,10 +71,11 @@ class Departures:
         crew.false_starts = crew.false_starts + 1 if is_false_start else 0
         if crew.false_starts >= _MOST_FALSE_STARTS and not crew.workers:
             self._roll.abandon(crew, f"no worker could start on {crew.describe()}")
-        self._count_crashes(has_crashed)
+        if has_crashed:
+            self._crashes += 1
+        self._mind_crash_limit()
 
-    def _count_crashes(self, has_crashed: bool) -> None:
-        self._crashes += has_crashed
+    def _mind_crash_limit(self) -> None:
         limit = self._session.config.option.maxworkerrestart
         if limit is not None and self._crashes > int(limit):
             crashed = counted(self._crashes, "worker")

@@ -26,4 +26,5 @@ def need_of(traits: Traits, settings: Settings) -> tuple[Need, int]:
         # A case that says anything of devices does not fall back to the CPU.
         default=runs_need.replace(gpus=runs_need.count or 1),
     )
-    return need, 2 if traits.is_multi and need.gpus == ALL else 1
+    fewest = 2 if traits.is_multi and need.gpus == ALL else 1
+    return need, fewest

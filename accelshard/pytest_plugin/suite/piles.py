@@ -66,13 +66,14 @@ class Piles:
     def add_apart(self, card: Card, joins_file: bool) -> None:
         """For `deal_one_pile`."""
         of_its_file = (pile for pile in self.unclaimed if pile[0].case.file == card.case.file)
-        if pile := next(of_its_file, None) if joins_file else None:
+        if joins_file and (pile := next(of_its_file, None)):
             pile.append(card)
         else:
             self.unclaimed.append([card])
 
     def deal_one_pile(self, hand: Hand) -> list[Card]:
-        hand.sent.extend(self.unclaimed.popleft() if self.unclaimed else ())
+        if self.unclaimed:
+            hand.sent.extend(self.unclaimed.popleft())
         return list(hand.sent)
 
     def take_out(self, is_unwanted: Callable[[Card], bool]) -> list[Card]:
@@ -133,7 +134,8 @@ class Piles:
         self._give_back([*hand.sent, *hand.pile])
 
     def has_work_for_another(self, delay: float, now: float) -> bool:
-        return bool(self._spare(delay, now)[1])
+        _, cards = self._spare(delay, now)
+        return bool(cards)
 
     def _give_back(self, cards: list[Card]) -> None:
         if cards:

@@ -217,7 +217,8 @@ class Roll:
 
     def _homes(self, own: Crew, finder: Worker) -> Iterator[Crew | Refusal]:
         """Each crew is followed by the part of it whose devices are like the finder's."""
-        for crew in [own, finder.crew.base] if finder.has_enough_for(own) else [own]:
+        crews = [own, finder.crew.base] if finder.has_enough_for(own) else [own]
+        for crew in crews:
             yield crew
             if finder.devices and crew.ticket:
                 vendor, arch = finder.devices[0].vendor, arch_of(finder.devices)

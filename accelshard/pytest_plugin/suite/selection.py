@@ -41,7 +41,7 @@ def split_by_device_time(
 
 
 def _weight(need: Need) -> int:
-    count = _TYPICAL_DEVICES if need.gpus == ALL else need.count or 1
+    count = _TYPICAL_DEVICES if need.gpus == ALL else max(need.count, 1)
     return count * _TYPICAL_SLOTS if need.exclusive else count
 
 

@@ -41,7 +41,8 @@ def _failed(shards: list[list[Session]], missed: list[str], before: list[str]) -
     # Where two shards ran one case, a pass in one does not cancel a failure in the other.
     fresh = [case for sessions in shards for case in failures_after(sessions, [])]
     settled = {case for shard in shards for s in shard for case in (*s.finished, *s.mended)}
-    return dict.fromkeys(sorted({*fresh, *({*before, *missed} - settled)}), True)
+    unsettled = {*before, *missed} - settled
+    return dict.fromkeys(sorted(unsettled.union(fresh)), True)
 
 
 def _seen(shards: list[list[Session]], before: list[str]) -> list[str]:

@@ -39,7 +39,8 @@ def _json(parts: list[bytes], unwritten: dict[str, Result], has_passed: bool) ->
     for name in sorted(unwritten.keys() - {test["nodeid"] for test in tests}):
         result = unwritten[name]
         call = {"duration": result.seconds, "outcome": result.outcome}
-        call |= {"longrepr": result.details or result.message} if result.message else {}
+        if result.message:
+            call["longrepr"] = result.details or result.message
         tests.append({"nodeid": name, "outcome": result.outcome, "call": call})
         summary.update([result.outcome, "total"])
     # Every shard collects all the cases, and deselects the others'.

@@ -32,7 +32,8 @@ def read(path: Path) -> tuple[list[Element], str]:
         return list(ElementTree.fromstring(text).iter("testsuite")), ""
     except ElementTree.ParseError as error:
         cases = _whole_cases(text)
-        return [_suite("recovered", cases)] if cases else [], str(error)
+        recovered = [_suite("recovered", cases)] if cases else []
+        return recovered, str(error)
 
 
 def _whole_cases(text: str) -> list[Element]:
@@ -69,7 +70,8 @@ def _address(case: str) -> tuple[str, str]:
     if "::" in case.partition(" ")[0] or case.partition("::")[0].endswith(".py"):
         path, bracket, parameters = case.partition("[")
         file, *names = path.split("::")
-        *owners, function = file.removesuffix(".py").replace("/", "."), *names
+        module = file.removesuffix(".py").replace("/", ".")
+        *owners, function = module, *names
         return ".".join(owners), function + bracket + parameters
     owner, dot, function = case.partition(".")
     return (owner, function) if dot else ("accelshard", case)

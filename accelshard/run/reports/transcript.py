@@ -31,4 +31,4 @@ def read(log: Path) -> tuple[dict[str, Result], set[str]]:
                 running = ""
             else:
                 recent.append(line)
-    return results, {running} - {""}
+    return results, {running} if running else set()

@@ -111,5 +111,6 @@ def grouped(blocks: list[Block], home_of: Callable[[Case], str]) -> list[list[Bl
     groups: dict[str | int, list[Block]] = defaultdict(list)
     for index, block in enumerate(blocks):
         homes = set(map(home_of, block.cases))
-        groups[homes.pop() if len(homes) == 1 else index].append(block)
+        home = homes.pop() if len(homes) == 1 else index
+        groups[home].append(block)
     return list(groups.values())

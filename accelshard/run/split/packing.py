@@ -50,7 +50,7 @@ def deal(blocks: list[Block], total: int) -> list[Load]:
     loads = [Load() for _ in range(total)]
     lightest = [(0, index) for index in range(total)]
     for block in sorted(blocks, key=lambda block: -block.weight):
-        index = lightest[0][1]
+        _, index = lightest[0]
         loads[index].add(block)
         heapq.heapreplace(lightest, (loads[index].ticks, index))
     return loads
@@ -106,7 +106,8 @@ class _Packing:
         left = file.classes
         while left:
             passed_over = []
-            load, enough, taken = self._open(file.whole)
+            taken = []
+            load, enough = self._open(file.whole)
             for whole, atoms in left:
                 if load.ticks < enough and load.ticks_with(whole) <= self._size:
                     load.charge(whole)
@@ -121,7 +122,8 @@ class _Packing:
     def _place_runs(self, atoms: list[Block]) -> bool:
         left = deque(atoms)
         while left:
-            load, enough, taken = self._open(left[0])
+            taken = []
+            load, enough = self._open(left[0])
             while left and load.ticks < enough and load.ticks_with(left[0]) <= self._size:
                 load.charge(left[0])
                 taken.append(left.popleft())
@@ -129,14 +131,14 @@ class _Packing:
                 return False
         return True
 
-    def _open(self, first: Block) -> tuple[Load, float, list[Block]]:
+    def _open(self, first: Block) -> tuple[Load, float]:
         """The lightest shard, and the load at which its piece is large enough."""
-        load = self._loads[self._order[0][1]]
+        _, lightest = self._order[0]
         idle = bisect.bisect_left(self._order, (1, 0))
         setups = sum(first.setups.values())
         # Idle shards share the work evenly, but not in pieces smaller than their set-ups.
         enough = setups + max(self._unplaced / idle, setups) if idle else self._size
-        return load, enough, []
+        return self._loads[lightest], enough
 
     def _close(self, taken: list[Block]) -> bool:
         if taken:
