@@ -56,8 +56,10 @@ class Record:
     def decode(cls, line: str) -> Self:
         """Raises ValueError for text that `encode` cannot have written."""
         record = cls.__new__(cls)
+        if not line:
+            return record
         fields, types = vars(record), cls.__annotations__
-        for field in line.split(";") if line else ():
+        for field in line.split(";"):
             name, text = field.split("=", 1)
             if name in types:
                 fields[name] = _DECODERS[types[name]](text)

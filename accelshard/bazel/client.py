@@ -96,8 +96,9 @@ class Client:
         startup, command = self._selecting(request, labels)
         users = request.value(_EVENTS)
         file = request.workspace / users
-        if not users or file.is_relative_to("/dev") or (file.exists() and not file.is_file()):
-            file = self._folder / "results"  # a stream cannot be read back
+        is_stream = file.is_relative_to("/dev") or (file.exists() and not file.is_file())
+        if not users or is_stream:  # which cannot be read back
+            file = self._folder / "results"
             added = [*added, f"--{_EVENTS}={file}"]
         status = self._run([self._bazel, *startup, *command, *added])
         if users and file == self._folder / "results" and file.exists():

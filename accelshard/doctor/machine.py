@@ -86,7 +86,8 @@ def _is_private_to_container(path: str, root: str) -> bool:
     """Container engines name their own /dev/shm "shm", and the root is an overlay."""
     _, subtree, kind, source = sysfs.mount_of(path)
     in_container = any(os.path.exists(f"{root}/{f}") for f in (".dockerenv", "run/.containerenv"))
-    return (source == "shm" and subtree == "/") or (in_container and kind == "overlay")
+    is_own_shm = source == "shm" and subtree == "/"
+    return is_own_shm or (in_container and kind == "overlay")
 
 
 def check_devices(settings: Settings) -> Iterator[Finding]:

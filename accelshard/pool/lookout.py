@@ -33,7 +33,8 @@ class Lookout:
         for name in names[:_MAX_OPEN]:
             fifo = self._ledger.watch(name)
             if fifo is None and name in self._holders:
-                fifo = os.dup(self._holders[name][0])
+                remembered, _ = self._holders[name]
+                fifo = os.dup(remembered)
             if fifo is None:
                 for opened in fifos:
                     os.close(opened)

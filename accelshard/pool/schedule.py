@@ -110,7 +110,8 @@ def must_follow(ticket: Ticket, earlier: Ticket) -> bool:
         device in earlier.acceptable and share >= earlier.acceptable[device]
         for device, share in ticket.acceptable.items()
     )
-    return earlier.backfills and needs_as_much and not (outranks(ticket, earlier) or may_fit_a_gap)
+    may_overtake = outranks(ticket, earlier) or may_fit_a_gap
+    return earlier.backfills and needs_as_much and not may_overtake
 
 
 def lease_for(ticket: Ticket, devices: list[Device], now: float) -> Lease:

@@ -101,11 +101,11 @@ class View:
     def leases(self) -> list[Lease]:
         """All that takes up the scope's capacity."""
         inside, kind = self.scope.name, self.scope.lease_kind
-        leases = [
-            self._lease(name, entry)
-            for name, entry in self.holders.items()
-            if name.startswith(kind) and (not inside or (entry.sized and entry.inside == inside))
-        ]
+        leases = []
+        for name, entry in self.holders.items():
+            draws_on_it = not inside or (entry.sized and entry.inside == inside)
+            if name.startswith(kind) and draws_on_it:
+                leases.append(self._lease(name, entry))
         if inside:
             held = self.scope.parent.shares
             rest = {device: max(0, WHOLE - share - _ROUNDING) for device, share in held.items()}

@@ -150,12 +150,14 @@ class Surveyor:
         for item in items:
             marked, traits = self._marked(item)
             if needs or exclusions:
-                numbers = tuple(
-                    number
-                    for number, (cases, wanted) in enumerate(needs)
-                    if (not cases or item in named[number]) and (not wanted or marked & set(wanted))
-                )
-                traits = traits._replace(needs=numbers, exclusions=tuple(exclusions.get(item, ())))
+                numbers = []
+                for number, (cases, wanted) in enumerate(needs):
+                    is_named = not cases or item in named[number]
+                    is_marked = not wanted or not marked.isdisjoint(wanted)
+                    if is_named and is_marked:
+                        numbers.append(number)
+                excluded_by = tuple(exclusions.get(item, ()))
+                traits = traits._replace(needs=tuple(numbers), exclusions=excluded_by)
             found[item] = traits
         return found
 

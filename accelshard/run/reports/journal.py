@@ -52,7 +52,9 @@ class Session:
 
     @property
     def is_cut_short(self) -> bool:
-        return bool(self.running or not self.has_ended or (self.was_disrupted and self.unfinished))
+        if self.running or not self.has_ended:
+            return True
+        return self.was_disrupted and bool(self.unfinished)
 
     @property
     def finished(self) -> set[str]:
