@@ -20,7 +20,7 @@ _LISTED = 20
 
 
 def some(labels: list[str]) -> str:
-    more = f" and {len(labels) - _LISTED} more" if labels[_LISTED:] else ""
+    more = f" and {len(labels) - _LISTED} more" if len(labels) > _LISTED else ""
     return " ".join(labels[:_LISTED]) + more
 
 
@@ -109,7 +109,7 @@ class Accounts:
             by_peak = sorted(self._outcomes.get(label, []), key=lambda each: each.peak)
             sizes = [outcome.size_note for outcome in by_peak if outcome.size_note]
             blames = dict.fromkeys(outcome.blame for outcome in by_peak if outcome.blame)
-            retried = [advice.RETRIED] * (self._results[label] == _RETRIED)
+            retried = [advice.RETRIED] if self._results[label] == _RETRIED else []
             for note in [*sizes[-1:], *blames, *retried]:
                 say(f"{label} {note}")
 
@@ -121,7 +121,8 @@ class Accounts:
         if self._left_out:
             counts["left out"] = self._left_out
         parts = ", ".join(f"{count} {result}" for result, count in counts.items())
-        say(f"{counted(counts.total(), 'test')}{': ' * bool(parts)}{parts}")
+        total = counted(counts.total(), "test")
+        say(f"{total}: {parts}" if parts else total)
 
 
 def _times(outcomes: list[Outcome]) -> str:

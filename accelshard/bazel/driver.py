@@ -18,6 +18,8 @@ from accelshard.estimates import store
 from accelshard.estimates.outcome import Outcome
 from accelshard.pool.jobs import cores
 from accelshard.rules.rules import RULES_VARIABLE
+from accelshard.run.review import Review, review, time_covered
+from accelshard.run.review.closing import RunEntry
 
 _SKIP_INCOMPATIBLE = "skip_incompatible_explicit_targets"
 
@@ -25,6 +27,7 @@ _SKIP_INCOMPATIBLE = "skip_incompatible_explicit_targets"
 def run_suite(host: Host, arguments: list[str], environ: dict[str, str], folder: Path) -> int:
     settings = host.settings
     client = Client(settings.bazel, arguments, environ, folder)
+    entry = RunEntry("accelshard bazel test", settings.pool)
     say("asking Bazel for the tests and their tags")
     request = client.ask()
     host = host.as_tests_see_it(_test_env(request))
@@ -50,6 +53,8 @@ def run_suite(host: Host, arguments: list[str], environ: dict[str, str], folder:
     books = accounts.Accounts(request.targets, plan, events.results, outcomes, events.retried)
     books.show_times(only_failures=request.value("test_summary").lower() in ("terse", "none"))
     books.show_memory()
+    if outcomes:
+        entry.close(_review(outcomes, plan, request))
     objections = books.objections(require_all=settings.require_all)
     if status in (0, NO_TESTS) and (missing := books.unaccounted_for()):
         objections.append(f"Bazel reported no pass for {accounts.some(missing)}")
@@ -61,7 +66,18 @@ def run_suite(host: Host, arguments: list[str], environ: dict[str, str], folder:
     books.show_counts()
     if status not in (0, NO_TESTS):
         return status
-    return BUILD_FAILED if refusals else FAILED if objections else status
+    if refusals:
+        return BUILD_FAILED
+    return FAILED if objections else status
+
+
+def _review(outcomes: list[Outcome], plan: Plan, request: Events) -> Review:
+    """Of the time in which any test ran or waited, since the bound knows nothing of builds."""
+    spans = [(each.ended - each.seconds - each.waited, each.ended) for each in outcomes]
+    devices = {device.id for step in plan.steps for device in step.fit.devices}
+    bazels_jobs = _bazels_jobs(request)
+    jobs = min(plan.jobs, int(bazels_jobs)) if bazels_jobs.isdecimal() else plan.jobs
+    return review(outcomes, time_covered(spans), len(devices), jobs)
 
 
 def _test_env(request: Events) -> dict[str, str]:

@@ -49,6 +49,8 @@ def published(plan: Plan, request: Events, settings: Settings) -> Iterator[Logbo
             stack.enter_context(_lock(file))
             heading = plan_file.Heading(
                 run=_run_name(request.output_base),
+                recorded_run=settings.pool.run,
+                place=settings.pool.place,
                 grace=int(request.value("local_termination_grace_seconds") or _GRACE),
                 samples=stack.enter_context(_sampling(plan, request, settings)),
                 retry_oom=settings.retry_oom,

@@ -11,10 +11,11 @@ from rich.text import Text
 from accelshard.devices.device import GIB
 from accelshard.errors import printable
 
+LOG_WIDTH = 1000  # in a log, a folded row cannot be searched for
+
 
 def console() -> Console:
-    # In a log, a folded row cannot be searched for.
-    return Console(highlight=False, width=None if Console().is_terminal else 1000)
+    return Console(highlight=False, width=None if Console().is_terminal else LOG_WIDTH)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -28,12 +29,3 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 def size(memory_bytes: int) -> str:
     return f"{memory_bytes / GIB:.1f} GiB" if memory_bytes else "unknown"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s"
-    minutes, seconds = divmod(round(seconds), 60)
-    return (
-        f"{minutes} m {seconds:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} m"
-    )

@@ -11,9 +11,8 @@ from contextlib import suppress
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from accelshard.cli.display import duration
 from accelshard.cli.output import CLOSED, unwritable
-from accelshard.errors import Error, counted, say
+from accelshard.errors import Error, counted, duration, say
 from accelshard.run.shards import Shard
 from accelshard.run.siblings import Siblings
 

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from accelshard.cli import display, options
 from accelshard.cli.devices import notes
-from accelshard.errors import Error
+from accelshard.errors import Error, duration
 from accelshard.needs.need import WHOLE
 from accelshard.pool.ledger import LEASE, NESTED_TICKET, TICKET, Entry, pid_namespace
 from accelshard.pool.pool import Pool
@@ -100,7 +100,7 @@ def _view(pool: Pool) -> RenderableType:
             label += " (inside a lease)"
         if entry.simulated:
             label += " (simulated)"
-        age = display.duration(max(0, time.time() - entry.since))
+        age = duration(max(0, time.time() - entry.since))
         return (label, devices, f"{_share(entry):.0%}", entry.user, _process(entry), age)
 
     columns = ("devices", "share", "user", "process", "for")

@@ -31,16 +31,21 @@ def on_size(peak: int, limit: int, shares: dict[str, int], devices: list[Device]
         excess = f"its share of {size(share)}"
     else:
         return ""
-    return f"used {size(peak)}, over {excess}; {_to_write(peak, devices)}"
+    smallest = min(device.memory_bytes for device in devices)
+    return f"used {size(peak)}, over {excess}; {to_write(peak, smallest)}"
 
 
-def _to_write(peak: int, devices: list[Device]) -> str:
+def bytes_to_state(peak: int) -> int:
     wanted = with_headroom(peak)
     step = GIB if wanted >= 2 * GIB else 64 * MIB
-    rounded = divide_up(wanted, step) * step
-    amount = f"{rounded // MIB}MiB" if rounded % GIB else f"{rounded // GIB}GiB"
-    fits = all(rounded <= device.memory_bytes for device in devices)
-    return f'write memory = "{amount}"' if fits else 'write memory = "100%"'
+    return divide_up(wanted, step) * step
+
+
+def to_write(peak: int, device_bytes: int) -> str:
+    if (amount := bytes_to_state(peak)) > device_bytes:
+        return 'write memory = "100%"'
+    text = f"{amount // MIB}MiB" if amount % GIB else f"{amount // GIB}GiB"
+    return f'write memory = "{text}"'
 
 
 def takes_too_much(neighbour: Neighbour, devices: list[Device]) -> bool:

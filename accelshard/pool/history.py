@@ -1,20 +1,50 @@
-"""A bounded record of this host's runs: one line a lease, in two files a user."""
+"""A bounded record of what this host's pool has done: a line a record, in two files a kind a user.
+
+Every user can read it, and nothing in it is trusted. No test's result depends on it.
+"""
 
 from __future__ import annotations
 
 import os
 
-from accelshard.devices.device import Device
 from accelshard.needs.need import WHOLE
-from accelshard.pool.ledger import OwnEntry
 from accelshard.record import Record
-from accelshard.statedir import StateDir, host_time
+from accelshard.statedir import StateDir
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    Kind = TypeVar("Kind", "PastLease", "PastWait", "PastRun", "Roster")
 
 FORMAT = 1
 MAX_FILE_BYTES = 4 << 20
 
 
-class Run(Record):
+def _are_times(*seconds: float) -> bool:
+    return all(0 <= each < 2**33 for each in seconds)
+
+
+def _are_amounts(*numbers: int) -> bool:
+    return all(0 <= each < 2**63 for each in numbers)
+
+
+def new_run_name() -> str:
+    return os.urandom(4).hex()
+
+
+def current_place() -> str:
+    """The working directory, but not by its path: containers may well have the same paths."""
+    try:
+        here = os.stat(".")
+    except OSError:
+        return ""
+    return f"{here.st_dev:x}.{here.st_ino:x}"
+
+
+class PastLease(Record):
+    """Release 701dc07 knows the keys up to `simulated`."""
+
     format: int = 0
     label: str = ""
     started: float = 0.0
@@ -26,39 +56,94 @@ class Run(Record):
     titles: tuple[str, ...] = ()  # of the devices in `shares`
     simulated: bool = False
     peak: int | None = None  # bytes, on any one device
-
-    @staticmethod
-    def of(own: OwnEntry, devices: list[Device], waited: float, status: int, leaks: int) -> Run:
-        lease = own.entry
-        return Run(
-            format=FORMAT,
-            label=lease.label,
-            started=lease.since,
-            ended=lease.since + (host_time() - own.began),  # the wall clock may have been set
-            waited=round(waited, 3),
-            status=status,
-            leaks=leaks,
-            shares=lease.shares,
-            titles=tuple(f"{device.title} {device.name}" for device in devices),
-            simulated=lease.simulated,
-        )
+    name: str = ""  # in the ledger
+    run: str = ""
+    place: str = ""
+    candidates: int = 0  # the devices that it might have got
+    device_bytes: int = 0  # of its smallest device
+    is_sized: bool = False
+    uid: int = -1  # not stored in any record: it is the file's owner
 
     def is_sound(self) -> bool:
         return (
-            self.format == FORMAT
-            and 0 < self.started <= self.ended < 2**33
-            and 0 <= self.waited < 2**33
-            and 0 <= (self.peak or 0) < 2**63
+            0 < self.started <= self.ended
+            and _are_times(self.ended, self.waited)
+            and _are_amounts(self.peak or 0, self.candidates, self.device_bytes)
             and 0 < len(self.shares) == len(self.titles)
             and all(0 < share <= WHOLE for share in self.shares.values())
         )
 
 
-def append(state: StateDir, run: Run) -> None:
-    name = f"history.{os.geteuid()}"
+class PastWait(Record):
+    """A request that gave up."""
+
+    format: int = 0
+    label: str = ""
+    started: float = 0.0
+    ended: float = 0.0
+    count: int = 0  # of devices
+    run: str = ""
+    place: str = ""
+    uid: int = -1
+
+    def is_sound(self) -> bool:
+        return 0 < self.started <= self.ended and _are_times(self.ended)
+
+
+class PastRun(Record):
+    """A run of a front end. It is recorded as it starts, and again with its review."""
+
+    format: int = 0
+    label: str = ""
+    started: float = 0.0
+    ended: float = 0.0
+    run: str = ""
+    place: str = ""
+    review: str = ""  # encoded
+    uid: int = -1
+
+    def is_sound(self) -> bool:
+        return 0 < self.started <= self.ended and _are_times(self.ended)
+
+
+class PastCase(Record):
+    test: str = ""
+    ended: float = 0.0
+    seconds: float = 0.0
+    result: str = "passed"  # or failed, or skipped
+    peak: int = 0
+
+    def is_sound(self) -> bool:
+        return _are_times(self.ended, self.seconds) and _are_amounts(self.peak)
+
+
+class Roster(Record):
+    """The cases that one pytest ran under one lease."""
+
+    format: int = 0
+    lease: str = ""
+    count: int = 0
+    seconds: float = 0.0
+    notable: tuple[str, ...] = ()  # encoded
+    failed_elsewhere: bool = False  # its pytest failed, but only on other leases
+    uid: int = -1
+
+    def cases(self) -> list[PastCase]:
+        return [PastCase.decode(line) for line in self.notable]
+
+    def is_sound(self) -> bool:
+        return _are_times(self.seconds) and all(case.is_sound() for case in self.cases())
+
+
+_FILES = {PastLease: "history", PastWait: "waits", PastRun: "runs", Roster: "cases"}
+
+
+def append(state: StateDir, record: PastLease | PastWait | PastRun | Roster) -> None:
+    name = f"{_FILES[type(record)]}.{os.geteuid()}"
+    line = record.replace(format=FORMAT).encode()
     try:
         with open(state.open_own(name, 0o644), "ab", buffering=0) as file:
-            file.write(f"\n{run.encode()}".encode())  # first, to end a line that was cut short
+            file.write(f"\n{line}".encode())  # first, to end a line that was cut short
             size = file.tell()
             current = state.stat(name)
             if size > MAX_FILE_BYTES and current and current.st_size >= size:
@@ -67,15 +152,16 @@ def append(state: StateDir, run: Run) -> None:
         pass  # a test's result matters more than its record
 
 
-def read(state: StateDir) -> list[Run]:
-    """Every user's runs, oldest first."""
-    runs = []
+def read(state: StateDir, kind: type[Kind]) -> list[Kind]:
+    """Every user's."""
+    records = []
     for name in state.names():
-        if name.startswith("history."):
+        if name.startswith(f"{_FILES[kind]}.") and (file := state.stat(name)):
             for line in state.read(name, limit=2 * MAX_FILE_BYTES).splitlines():
                 try:
-                    if (run := Run.decode(line)).is_sound():
-                        runs.append(run)
+                    record = kind.decode(line)
+                    if record.format == FORMAT and record.is_sound():
+                        records.append(record.replace(uid=file.st_uid))
                 except ValueError:
                     continue
-    return sorted(runs, key=lambda run: run.started)
+    return records

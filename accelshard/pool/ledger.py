@@ -72,18 +72,22 @@ class Entry(Record):
 
     @property
     def user(self) -> str:
-        import pwd
-
-        try:
-            return pwd.getpwuid(self.uid).pw_name
-        except KeyError:
-            return str(self.uid)
+        return user_name(self.uid)
 
     def shares_of(self, device_ids: list[str]) -> dict[str, int]:
         """With no shares known, only assuming that it has all of `device_ids` is safe."""
         if not self.shares:
             return dict.fromkeys(device_ids, WHOLE)
         return self.shares
+
+
+def user_name(uid: int) -> str:
+    import pwd
+
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
 
 
 def stamp_of(name: str) -> int:

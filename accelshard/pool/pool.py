@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from accelshard.devices.device import NO_INDEX, Device, NoDriverError
 from accelshard.devices.inventory import Inventory
 from accelshard.devices.masks import apply_masks, assume_devices, write_masks
@@ -35,6 +37,8 @@ class PoolSettings(Record):
     min_devices: int = 0
     min_devices_met: int = 0  # by an outer run, before its mask hid the devices
     does_without_driver: bool = False  # the user has set the run's need to no device
+    run: str = ""  # in history, for all the leases of one command
+    place: str = ""  # where that command was started
 
 
 class Hint(Record):
@@ -60,6 +64,7 @@ class HeldLease:
         devices: list[Device],
         candidates: list[Device],
         waited: float,
+        need: Need,
     ) -> None:
         self.own = own
         self.devices = devices
@@ -68,14 +73,25 @@ class HeldLease:
         self.waited = waited
         self.is_nested = bool(scope.within)
         # What a run inside this one draws on. A guest has no share of its own to offer.
-        is_guest = self.is_nested and not own.entry.sized
-        self.within = scope.within if is_guest else (own.name, *scope.within)
+        self.is_guest = self.is_nested and not own.entry.sized
+        self.within = scope.within if self.is_guest else (own.name, *scope.within)
         self.mask = pool.mask_for(devices)
+        self.need = need
         self._pool = pool
 
     @property
     def is_shared(self) -> bool:
         return min(self.own.entry.shares.values()) < WHOLE
+
+    @property
+    def device_bytes(self) -> int:
+        """Of its smallest device. 0: unknown."""
+        return min(device.memory_bytes for device in self.devices)
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether its need, and not the device, set its share."""
+        return self.need.states_size and not self.devices[0].one_process
 
     def rotate(self, steps: int) -> None:
         """Show another device first: processes that share them all would crowd on the default."""
@@ -100,8 +116,28 @@ class HeldLease:
             self._pool.recheck_health()
         self.own.close()
         if not self.is_nested:
-            run = history.Run.of(self.own, self.devices, self.waited, status, leaks)
-            history.append(self._pool.ledger.state, run.replace(peak=peak or None))
+            self.record(self._as_past().replace(status=status, leaks=leaks, peak=peak or None))
+
+    def record(self, past: history.PastLease | history.Roster) -> None:
+        history.append(self._pool.ledger.state, past)
+
+    def _as_past(self) -> history.PastLease:
+        entry, settings = self.own.entry, self._pool.settings
+        return history.PastLease(
+            label=entry.label,
+            started=entry.since,
+            ended=entry.since + (host_time() - self.own.began),  # the wall clock may have been set
+            waited=round(self.waited, 3),
+            shares=entry.shares,
+            titles=tuple(f"{device.title} {device.name}" for device in self.devices),
+            simulated=entry.simulated,
+            name=self.own.name,
+            run=settings.run,
+            place=settings.place,
+            candidates=len(self.candidates),
+            device_bytes=self.device_bytes,
+            is_sized=self.is_sized,
+        )
 
 
 class Pool:
@@ -171,7 +207,7 @@ class Pool:
         try:
             while not (lease := waiter.attempt(devices)):
                 if host_time() >= self._deadline:
-                    raise self.gave_up(waiter)
+                    raise self.give_up(waiter)
                 if waiter.is_queued:
                     waiter.wait(self._deadline, self._may_have_changed)
                 else:
@@ -185,12 +221,24 @@ class Pool:
             waiter.leave()
 
     def lease_if_free(self, need: Need, label: str, devices: list[Device]) -> HeldLease | None:
+        """For a process that has yet to start."""
         try:
-            return Waiter(self, need, label).attempt(devices, only_if_free=True)
+            return Waiter(self, need, label, for_worker=True).attempt(devices, only_if_free=True)
         except OSError as error:
             raise self.ledger.state.unusable(error) from None
 
-    def gave_up(self, waiter: Waiter) -> Error:
+    def give_up(self, waiter: Waiter) -> Error:
+        """Record the wait, and give the error to raise."""
+        now = time.time()
+        wait = history.PastWait(
+            label=waiter.label,
+            started=now - waiter.waited,
+            ended=now,
+            count=waiter.count,
+            run=self.settings.run,
+            place=self.settings.place,
+        )
+        history.append(self.ledger.state, wait)
         return Error(
             f"gave up after {self.settings.wait:g} s {waiter.describe()}",
             "run fewer tests at once, or raise --wait",
@@ -220,23 +268,27 @@ class Pool:
 class Waiter:
     """One request, in steps, so that a process can have several and do other work between."""
 
-    def __init__(self, pool: Pool, need: Need, label: str, hint: Hint = NO_HINT) -> None:
+    def __init__(
+        self, pool: Pool, need: Need, label: str, hint: Hint = NO_HINT, for_worker: bool = False
+    ) -> None:
         self.label = label
-        self._pool, self._need, self._hint = pool, need, hint
+        self._pool, self._need, self._hint, self._for_worker = pool, need, hint, for_worker
         self._started = host_time()
-        self._applicant = Applicant(pool.ledger, Scope(), label, need.states_size)
+        self._applicant = self._apply_in(Scope())
         # As of the last attempt.
         self._ticket = Ticket()
         self._devices: list[Device] = []
         self._candidates: list[Device] = []  # they bear on the environment, so no hint narrows them
 
+    def _apply_in(self, scope: Scope) -> Applicant:
+        is_sized = self._need.states_size
+        return Applicant(self._pool.ledger, scope, self.label, is_sized, self._for_worker)
+
     def look(self, devices: list[Device]) -> None:
         """Take note of the devices, and of the leases around this process, as they are now."""
         if (scope := self._pool.scope(devices)).within != self._applicant.scope.within:
             self._applicant.leave()
-            self._applicant = Applicant(
-                self._pool.ledger, scope, self.label, self._need.states_size
-            )
+            self._applicant = self._apply_in(scope)
         self._applicant.label = self.label
         hint, ticket = self._hint, _ticket_in(scope, self._need, devices)
         self._devices, self._candidates = devices, ticket.candidates(devices)
@@ -249,10 +301,18 @@ class Waiter:
         applicant, ticket, candidates = self._applicant, self._ticket, self._candidates
         if not applicant.is_queued:  # a mask that cannot be written fails now, not after the wait
             self._pool.mask_for(best_of(ticket.count, candidates, {}))
-        waited = host_time() - self._started
+        waited = self.waited
         if granted := applicant.attempt(ticket, devices, only_if_free=only_if_free):
-            return HeldLease(self._pool, applicant.scope, *granted, candidates, waited)
+            return HeldLease(self._pool, applicant.scope, *granted, candidates, waited, self._need)
         return None
+
+    @property
+    def waited(self) -> float:
+        return host_time() - self._started
+
+    @property
+    def count(self) -> int:
+        return self._ticket.count
 
     @property
     def is_queued(self) -> bool:
@@ -276,7 +336,7 @@ class Waiter:
         return self._applicant.leases(self._devices)
 
     def describe(self) -> str:
-        wanted = counted(self._ticket.count, "device")
+        wanted = counted(self.count, "device")
         if (scope := self._applicant.scope).within:
             wanted += f" inside the lease of {scope.parent.label}"
         return f"waiting for {wanted}: {self._applicant.obstacles(self._ticket, self._devices)}"

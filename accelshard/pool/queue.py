@@ -31,12 +31,16 @@ _CROWD, _LOOK_PER_PLACE = 8, 0.25
 
 
 class Applicant:
-    def __init__(self, ledger: Ledger, scope: Scope, label: str, sized: bool) -> None:
+    def __init__(
+        self, ledger: Ledger, scope: Scope, label: str, sized: bool, for_worker: bool
+    ) -> None:
         """Inside a lease, a request that is not `sized` is a guest: it takes no capacity."""
         self.scope = scope
         self._ledger = ledger
         self.label = label
         self._sized = sized
+        # Until its worker starts, a sampler must not charge the lease with this process's others.
+        self._worker = 0 if for_worker else None
         self.is_guest = bool(scope.within) and not sized
         self._queued: OwnEntry | None = None
         self._lookout = Lookout(ledger)
@@ -144,7 +148,7 @@ class Applicant:
         self, view: View, ticket: Ticket, chosen: list[Device]
     ) -> OwnEntry | None:
         slot = view.free_slot()
-        entry = self._entry(ticket, chosen).replace(slot=slot)
+        entry = self._entry(ticket, chosen).replace(slot=slot, worker=self._worker)
         arrival = self._in_line(view, ticket).arrival
         if self._queued:
             entry = entry.replace(arrival=arrival)

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
+from accelshard.errors import counted, outcome
 from accelshard.needs.need import WHOLE
-from accelshard.pool.history import Run
+from accelshard.pool.history import PastCase, PastLease, Roster
+from accelshard.pool.past import Past
 
-_TOP = 10
+TOP = 10
+_TESTS_FAILED = 1  # pytest's exit status
+_Row = TypeVar("_Row")
 
 
 @dataclass
@@ -18,72 +23,124 @@ class Use:
 
     id: str
     name: str
-    runs: int = 0
+    runs: int = 0  # leases
     failures: int = 0
     busy_seconds: float = 0  # with any lease
     leased_seconds: float = 0  # each weighted by its share
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Time under a lease: all of it, or that of one pytest case."""
+
+    lease: PastLease
+    test: str
+    started: float
+    ended: float
+    result: str
+    has_failed: bool
+    peak: int
+    is_case: bool = False
+    cases: tuple[Stretch, ...] = ()  # the notable ones
+    is_idle: bool = False  # a pytest that ran no case
+    case_seconds: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.started
+
+    @property
+    def leased_bytes(self) -> int:
+        return self.lease.device_bytes * max(self.lease.shares.values()) // WHOLE
+
+    @property
+    def is_a_test(self) -> bool:
+        """Not a pytest, whose cases stand for it, unless it failed and none of them did."""
+        fails_alone = self.has_failed and not any(case.has_failed for case in self.cases)
+        return fails_alone or not (self.cases or self.is_idle)
+
+    @property
+    def name(self) -> str:
+        return self.test if self.test == self.lease.label else f"{self.test} ({self.lease.label})"
+
+
+def _of_case(lease: PastLease, case: PastCase) -> Stretch:
+    # A suite that freezes its clock may date a case outside its lease.
+    ended = min(max(case.ended, lease.started), lease.ended)
+    started = max(ended - case.seconds, lease.started)
+    has_failed = case.result == "failed"
+    return Stretch(
+        lease, case.test, started, ended, case.result, has_failed, case.peak, is_case=True
+    )
+
+
+def _of_lease(lease: PastLease, rosters: list[Roster]) -> Stretch:
+    whole = Stretch(
+        lease=lease,
+        test=lease.label,
+        started=lease.started,
+        ended=lease.ended,
+        result=outcome(lease.status),
+        has_failed=bool(lease.status),
+        peak=lease.peak or 0,
+    )
+    # The first of xdist's workers shares a lease with pytest itself, which exits for them all.
+    if lease.status == _TESTS_FAILED and rosters and all(r.failed_elsewhere for r in rosters):
+        whole = replace(whole, result="passed; another worker failed", has_failed=False)
+    cases = [_of_case(lease, case) for roster in rosters for case in roster.cases()]
+    count = sum(roster.count for roster in rosters)
+    if not cases:
+        return replace(whole, is_idle=bool(rosters) and not count)
+    test = max(cases, key=lambda case: (case.has_failed, case.seconds)).test
+    return replace(
+        whole,
+        test=f"{test} and {counted(count - 1, 'other case')}" if count > 1 else test,
+        cases=tuple(sorted(cases, key=lambda case: case.started)),
+        case_seconds=sum(roster.seconds for roster in rosters),
+    )
 
 
 def _natural(text: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), text)
 
 
+def top(rows: list[_Row], measure: Callable[[_Row], float]) -> list[_Row]:
+    return sorted(filter(measure, rows), key=measure, reverse=True)[:TOP]
+
+
 class Summary:
-    def __init__(self, runs: list[Run], since: float) -> None:
-        """`runs` are in the order in which they started."""
-        self.runs = runs
-        self.start = max(since, runs[0].started) if runs else 0
-        self.end = max((run.ended for run in runs), default=0)
+    def __init__(self, past: Past, since: float) -> None:
+        self.past = past
+        self.leases = [_of_lease(each, past.rosters.get(each.name, [])) for each in past.leases]
+        self.tests = [
+            test for lease in self.leases for test in (*lease.cases, lease) if test.is_a_test
+        ]
+        events = past.events
+        self.start = max(since, events[0].started) if events else 0
+        self.end = max((event.ended for event in events), default=0)
         self.span = max(self.end - self.start, 1e-3)
-        self.waited = sum(run.waited for run in runs)
-        self.failures = sum(bool(run.status) for run in runs)
+        self.waited = sum(lease.waited for lease in past.leases)
+        self.waited += sum(wait.ended - wait.started for wait in past.waits)
+        self.failures = sum(lease.has_failed for lease in self.leases)
+        self.uses = self._uses()
+        self.longest_waiting = top(self.leases, _noticeable_wait)
+        self.leaking = top(self.leases, lambda each: each.lease.leaks)
+
+    def _uses(self) -> list[Use]:
         uses: dict[str, Use] = {}
         busy_until: dict[str, float] = {}
-        for run in runs:
-            started = max(run.started, self.start)
-            for (device, share), title in zip(run.shares.items(), run.titles, strict=True):
-                use = uses.setdefault(device, Use(device, title + " (simulated)" * run.simulated))
+        for each in self.leases:
+            lease, started = each.lease, max(each.started, self.start)
+            for (device, share), title in zip(lease.shares.items(), lease.titles, strict=True):
+                name = f"{title} (simulated)" if lease.simulated else title
+                use = uses.setdefault(device, Use(device, name))
                 use.runs += 1
-                use.failures += bool(run.status)
-                use.leased_seconds += (run.ended - started) * share / WHOLE
-                use.busy_seconds += max(0, run.ended - max(started, busy_until.get(device, 0)))
-                busy_until[device] = max(run.ended, busy_until.get(device, 0))
-        self.uses = sorted(uses.values(), key=lambda use: _natural(use.name))
-        self.slowest = self._top(lambda run: run.ended - run.started)
-        self.longest_waiting = self._top(lambda run: run.waited if run.waited >= 0.1 else 0)
-        self.largest = self._top(lambda run: run.peak or 0)
-        self.leaking = self._top(lambda run: run.leaks)
+                use.failures += each.has_failed
+                use.leased_seconds += (lease.ended - started) * share / WHOLE
+                use.busy_seconds += max(0, lease.ended - max(started, busy_until.get(device, 0)))
+                busy_until[device] = max(lease.ended, busy_until.get(device, 0))
+        return sorted(uses.values(), key=lambda use: _natural(use.name))
 
-    def _top(self, measure: Callable[[Run], float]) -> list[Run]:
-        return sorted(filter(measure, self.runs), key=measure, reverse=True)[:_TOP]
 
-    def document(self) -> dict[str, object]:
-        def described(runs: list[Run]) -> list[dict[str, object]]:
-            return [
-                {
-                    "label": run.label,
-                    "started": run.started,
-                    "seconds": run.ended - run.started,
-                    "waited_seconds": run.waited,
-                    "status": run.status,
-                    "leaks": run.leaks,
-                    "peak_memory_bytes": run.peak or None,
-                    "devices": list(run.shares),
-                    "simulated": run.simulated,
-                }
-                for run in runs
-            ]
-
-        return {
-            "version": 1,
-            "start": self.start,
-            "end": self.end,
-            "failures": self.failures,
-            "waited_seconds": self.waited,
-            "devices": [asdict(use) for use in self.uses],
-            "slowest": described(self.slowest),
-            "longest_waiting": described(self.longest_waiting),
-            "largest": described(self.largest),
-            "leaking": described(self.leaking),
-            "runs": described(self.runs),
-        }
+def _noticeable_wait(each: Stretch) -> float:
+    return each.lease.waited if each.lease.waited >= 0.1 else 0

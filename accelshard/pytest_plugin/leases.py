@@ -15,13 +15,14 @@ import pytest
 
 import accelshard
 from accelshard import own_python
-from accelshard.errors import counted, say
+from accelshard.errors import Error, counted, say
 from accelshard.needs.need import ALL, Need
 from accelshard.pool.jobs import job_count
 from accelshard.pool.placement import seats, ticket_for
 from accelshard.pool.pool import HeldLease, Pool, TooFewDevicesError
 from accelshard.pool.queue import RENEW_INTERVAL
-from accelshard.pytest_plugin.reporting import reported
+from accelshard.pytest_plugin.casebook import Casebooks
+from accelshard.pytest_plugin.reporting import reported, say_in
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.rules.rules import Rules
 from accelshard.rules.search import project_rules
@@ -176,6 +177,8 @@ class WorkerLeases:
         # By the worker's spec, which a replacement inherits.
         self._leases: dict[int, HeldLease] = {}
         self._keeper: _Keeper | None = None
+        self._casebooks = Casebooks(inherited.root)
+        self._here = read_surroundings(dict(os.environ), Rules())  # before a case can change it
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
@@ -196,12 +199,12 @@ class WorkerLeases:
                     break
                 if need.gpus == ALL:
                     lease.rotate(number)
-                lease.assign(0)
                 self._leases[id(spec)] = lease
                 spec.env.update(lease_variables(need, lease, settings, environ))
         self._keeper = _Keeper(self._config, list(self._leases.values()))
         if (granted := len(self._leases) + 1) < len(specs):
-            self._say(f"-n {len(specs)} lowered to {granted}: {counted(granted, 'lease')} free")
+            free = counted(granted, "lease")
+            say_in(self._config, f"-n {len(specs)} lowered to {granted}: {free} free")
             del specs[granted:]
             self._config.option.tx = [str(spec) for spec in specs]
             self._config.option.numprocesses = granted
@@ -209,19 +212,23 @@ class WorkerLeases:
             leased = [lease.devices for lease in self._leases.values()]
             titles = {d.title: d.index for d in chain(self._inherited.leased_devices(), *leased)}
             in_order = sorted(titles, key=lambda title: (titles[title], title))
-            self._say(f"{granted} workers on {', '.join(in_order)}")
+            say_in(self._config, f"{granted} workers on {', '.join(in_order)}")
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_newgateway(self, gateway: Any) -> None:
         if lease := self._leases.get(id(gateway.spec)):
             lease.assign(gateway._rinfo().pid)
 
-    def _say(self, text: str) -> None:
-        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
-            terminal.write_line(f"accelshard: {text}")
-
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         node = getattr(report, "node", None)
         lease = self._leases.get(id(node.gateway.spec)) if node else None
         if report.failed and lease and self._keeper:
             self._keeper.blame(lease)
+        self._casebooks.note(lease.within[-1] if lease else self._inherited.root, report)
+
+    def pytest_sessionfinish(self) -> None:
+        with suppress(Error):  # a test's result matters more than its record
+            state = StateDir(self._here.pool.state_dir)
+            # Under Bazel, the target is the test.
+            self._casebooks.write(state, with_names=not self._here.under_bazel)
+            os.close(state.fd)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from accelshard.errors import Error
+from accelshard.errors import Error, printable, say
 
 
 @contextmanager
@@ -14,3 +14,15 @@ def reported() -> Iterator[None]:
         yield
     except Error as error:
         raise pytest.UsageError(f"accelshard: {error}") from None
+
+
+def say_in(config: pytest.Config, text: str) -> None:
+    """In its place among pytest's own output."""
+    if not (terminal := config.pluginmanager.get_plugin("terminalreporter")):
+        say(text)
+        return
+    terminal.ensure_newline()
+    if config.get_terminal_writer().width_of_current_line:  # the dots of -q
+        terminal.write_line("")
+    terminal.write_line(f"accelshard: {printable(text)}")
+    terminal.flush()

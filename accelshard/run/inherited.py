@@ -16,7 +16,7 @@ LEASE_VARIABLE = "ACCELSHARD_LEASE"
 class InheritedLease(Record):
     root: str = ""  # the ledger entry that holds the capacity; "" on the CPU
     within: tuple[str, ...] = ()  # the entries with a share to offer, from the innermost to `root`
-    request: str = ""  # the fields of the need, and of the pool's settings that options can give
+    request: str = ""  # the fields of the need, and the pool's settings that are the run's own
     label: str = ""  # as the user gave it
     min_devices_met: int = 0
     strict_memory: bool | None = None
@@ -40,7 +40,13 @@ class InheritedLease(Record):
 
     @staticmethod
     def describe_request(need: Need, pool: PoolSettings) -> str:
-        chosen = PoolSettings(simulate=pool.simulate, ids=pool.ids, pool_size=pool.pool_size)
+        chosen = PoolSettings(
+            simulate=pool.simulate,
+            ids=pool.ids,
+            pool_size=pool.pool_size,
+            run=pool.run,
+            place=pool.place,
+        )
         return ";".join(filter(None, [need.encode(), chosen.encode()]))
 
     def need(self) -> Need:

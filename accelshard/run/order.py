@@ -25,6 +25,7 @@ class Lesson(NamedTuple):
     peak: int
     cached: int
     is_measured: bool
+    extent: str
 
 
 class Tally(NamedTuple):
@@ -34,15 +35,19 @@ class Tally(NamedTuple):
     left_out: int  # for lack of hardware
     outcomes: list[Lesson]
     overflowed: bool = False  # a case ran out of memory on a shared device
+    devices: int = 0  # that its cases could have got
+    jobs: int = 0
 
 
 class Order(Record):
     options: dict[str, str] = {}  # as typed
     folder: str = ""  # for this run alone
     estimates: str = ""
+    run: str = ""  # its name in history
 
     def settings(self, environ: dict[str, str]) -> Settings:
         settings = read_settings(self.options, environ)
+        settings = settings.replace(pool=settings.pool.replace(run=self.run))
         if settings.under_bazel or settings.rules.path:
             return settings
         # The rules that an outer accelshard passes by value have no needs of cases.

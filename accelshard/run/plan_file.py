@@ -19,7 +19,9 @@ NAME = "accelshard-plan"
 
 
 class Heading(Record):
-    run: str = ""
+    run: str = ""  # the same for every run in this output base
+    recorded_run: str = ""  # its name in history
+    place: str = ""
     grace: int = 0  # seconds from SIGTERM to SIGKILL
     samples: str = ""  # the sampler's folder
     retry_oom: bool = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from accelshard.errors import say
-from accelshard.estimates.outcome import Outcome, arch_of
+from accelshard.estimates.outcome import Outcome, arch_of, extent_of
 from accelshard.memory import advice
 from accelshard.needs.need import Need
 from accelshard.pool.pool import HeldLease, Hint
@@ -38,6 +38,7 @@ class PlannedTest:
         slots = Need(slots_per_device=self._assignment.slots_per_device)
         self.settings = settings.replace(
             rules=rules,
+            pool=settings.pool.replace(run=self._heading.recorded_run, place=self._heading.place),
             option=settings.option.over(slots),
             measure=True,
             samples=self._heading.samples,
@@ -105,6 +106,8 @@ class PlannedTest:
             is_retry=self.is_retry,
             size_note=verdict.size_note,
             blame=verdict.blame,
+            ended=host_time(),
+            extent=extent_of(lease).encode(),
         )
         self._logbook.add(outcome)
         if self.is_retry and not status:

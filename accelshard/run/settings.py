@@ -11,6 +11,7 @@ from accelshard.errors import Error
 from accelshard.needs.need import ALL, UNSTATED, Need
 from accelshard.needs.resolver import resolve
 from accelshard.needs.spelling import NEED_READERS, parse_need
+from accelshard.pool import history
 from accelshard.pool.pool import PoolSettings
 from accelshard.record import Record
 from accelshard.rules.rules import RULES_VARIABLE, Rules, decode_rules
@@ -164,6 +165,9 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
         masks=implied_masks(sysroot) | rules.masks | masks_in(environ),
         within=around.within if around else (),
         min_devices_met=around.min_devices_met if around else 0,
+        # Bazel tells a test nothing of the invocation that it is part of.
+        run="" if under_bazel else history.new_run_name(),
+        place="" if under_bazel else history.current_place(),
     )
     return Settings(
         rules=rules,

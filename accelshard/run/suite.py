@@ -9,10 +9,13 @@ from accelshard.errors import NOT_FOUND, Error, counted, say
 from accelshard.estimates import store
 from accelshard.estimates.outcome import Outcome
 from accelshard.needs.need import Need
+from accelshard.pool import history
 from accelshard.run import launch, scratch
 from accelshard.run.environment import PYTEST_VARIABLE, for_shard, lease_variables
 from accelshard.run.order import ORDER_VARIABLE, Lesson, Order
 from accelshard.run.plugin_offer import LOAD_PLUGIN, plugin_variables
+from accelshard.run.review import review
+from accelshard.run.review.closing import RunEntry
 from accelshard.run.settings import Settings
 from accelshard.run.supervise import Supervisor
 
@@ -25,7 +28,7 @@ def run_suite(
     position: tuple[int, int] | None,
     environ: dict[str, str],
 ) -> int:
-    order = Order(options=options)
+    order = Order(options=options, run=history.new_run_name())
     settings = order.settings(environ)
     program = _find_pytest(environ)
     environ = {name: value for name, value in environ.items() if name != PYTEST_VARIABLE}
@@ -38,6 +41,7 @@ def run_suite(
     estimates = store.path_for(settings.estimates, project).absolute()
 
     scratch.fill_closed_streams()
+    entry = RunEntry("accelshard pytest", settings.pool)
     with scratch.folder() as folder:
         order = order.replace(folder=str(folder), estimates=str(estimates))
         supervisor = Supervisor()
@@ -56,8 +60,10 @@ def run_suite(
             )
         return status
     if tally.outcomes:
+        seconds = entry.seconds
         outcomes = [Outcome(**Lesson(*each)._asdict()) for each in tally.outcomes]
         store.learn(estimates, outcomes, tally.overflowed)
+        entry.close(review(outcomes, seconds, tally.devices, tally.jobs))
     if tally.left_out:
         say(
             f"{counted(tally.selected, 'case')}: {tally.left_out} skipped for lack of hardware; "

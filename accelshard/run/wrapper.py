@@ -7,7 +7,7 @@ import os
 from accelshard.devices import sysfs
 from accelshard.devices.device import Device
 from accelshard.errors import say
-from accelshard.needs.need import WHOLE, Need
+from accelshard.needs.need import WHOLE, Need, percentage
 from accelshard.pool.pool import NO_HINT, HeldLease, Pool
 from accelshard.rules.rules import RULES_VARIABLE, encode_rules
 from accelshard.run import launch, plugin_offer
@@ -87,7 +87,8 @@ def _attempt(
     if receipt:
         plugin_offer.check_receipt(receipt)
     has_lost_cases = shard and shard.finish(status)
-    if status == 0 and (has_lost_cases or (is_watched and os.path.exists(flag))):
+    has_left_flag = is_watched and os.path.exists(flag)
+    if status == 0 and (has_lost_cases or has_left_flag):
         say("the test exited with 0 before its cases had run; look for a call to exit in the last")
         status = 1
     is_retry = bool(planned and planned.is_retry)
@@ -173,15 +174,15 @@ def _announcement(need: Need, lease: HeldLease) -> str:
     is_raised = share > need.share(first)
     portion = "all" if share == WHOLE else f"1/{WHOLE // share}"
     if (need.states_memory or is_raised) and share < WHOLE:
-        portion = f"{100 * share / WHOLE:.3g}%"
+        portion = percentage(share)
     notes = [*dict.fromkeys(device.name for device in lease.devices)]
-    notes += ["simulated"] * first.simulated
+    if first.simulated:
+        notes.append("simulated")
     text = f"{', '.join(device.title for device in lease.devices)} ({', '.join(notes)})"
+    after = f" after {lease.waited:.1f} s" if lease.waited >= 0.1 else ""
     if lease.is_nested:
-        return f"using {text} inside the parent's lease"
-    return f"leased {portion} of {text}" + (
-        f" after {lease.waited:.1f} s" if lease.waited >= 0.1 else ""
-    )
+        return f"using {text} inside the parent's lease{after}"
+    return f"leased {portion} of {text}{after}"
 
 
 def _sandbox_hides(path: str, test_tmpdir: str) -> bool:
@@ -202,7 +203,9 @@ def _offer_exclusions(
     """None if no case is excluded."""
     # Frameworks deal cases out after filtering, so shards with different filters would lose some.
     is_sharded = settings.total_shards not in ("", "1")
-    devices = [] if not lease else lease.candidates if is_sharded else lease.devices
+    devices = []
+    if lease:
+        devices = lease.candidates if is_sharded else lease.devices
     matching = settings.rules.exclusions_for(settings.target, devices)
     if not (exclusions := [exclusion for exclusion in matching if exclusion.cases]):
         return None

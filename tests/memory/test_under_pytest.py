@@ -307,3 +307,20 @@ def test_a_sampler_that_hangs_or_dies_costs_only_figures(suite, gpus, mishap):
     output = suite.run("-n2", "--strict-memory", status=1)
     assert "1 failed, 3 passed" in output
     assert said(output) == ["warning: --strict-memory has no peak for 3 cases"]
+
+
+def test_a_worker_that_is_starting_is_not_charged_with_its_siblings_memory(suite, gpus):
+    suite.write("import vram\ndef test_hog(): vram.hog(12288)", "test_hog.py")
+    suite.write(
+        """
+        import vram
+        def test_crash():
+            until(lambda: vram.happened("full"))
+            os._exit(1)
+        def test_in_the_next_worker():
+            with vram.holding(100): vram.tell("tried")
+        """
+    )
+    gpus.collide()
+    suite.run("-n2", "--accelshard-shard-by=file", status=1)
+    assert gpus.peaks()["pytest gw2"] == 100

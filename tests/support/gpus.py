@@ -5,10 +5,6 @@ import sys
 import textwrap
 from pathlib import Path
 
-from accelshard.needs.need import WHOLE
-from accelshard.pool import history
-from accelshard.statedir import StateDir
-
 MIB = 1 << 20
 SIZE_MIB = 16384
 
@@ -40,8 +36,8 @@ class Gpus:
 
     def leased(self):
         """In MiB, by label, of the latest runs."""
-        runs = history.read(StateDir(str(self.machine.state)))
-        return {run.label: round(max(run.shares.values()) * SIZE_MIB / WHOLE) for run in runs}
+        runs = self.machine.runs()
+        return {run["label"]: round(run["leased_memory_bytes"] / MIB) for run in runs}
 
     def tell(self, event):
         (self.folder / event).touch()

@@ -267,8 +267,16 @@ class Controller:
                 self._reports.warn(line)
         cases = sum(refusal.cause is Cause.HARDWARE for refusal in roll.refused.values())
         left_out = 0 if brief.settings.require_all else cases + modules
-        learned, overflowed = self._outcomes.learned, self._footprints.overflowed
-        brief.order.write_tally(Tally(len(roll.listed) + modules, left_out, learned, overflowed))
+        crews = [crew for crew in self._crews.all if crew.size]
+        tally = Tally(
+            selected=len(roll.listed) + modules,
+            left_out=left_out,
+            outcomes=self._outcomes.learned,
+            overflowed=self._footprints.overflowed,
+            devices=len({device.id for crew in crews for device in crew.candidates}),
+            jobs=brief.cap.number,
+        )
+        brief.order.write_tally(tally)
         if self._stop:
             raise self._stop
 

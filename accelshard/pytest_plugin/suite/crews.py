@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from accelshard.devices.device import Device
 from accelshard.errors import Error, counted
-from accelshard.needs.need import ALL, WHOLE, Need
+from accelshard.estimates.outcome import extent_of
+from accelshard.needs.need import ALL, WHOLE, Need, percentage
 from accelshard.pool.placement import Ticket, check_fits, left_out, place, raised
 from accelshard.pool.pool import HeldLease, Pool
 from accelshard.pool.reserve import EVERYTHING, reserve_for
 from accelshard.pool.schedule import precedence
+from accelshard.pytest_plugin.casebook import Casebook
 from accelshard.pytest_plugin.suite.piles import Card, Hand, Piles
 from accelshard.run.wrapper import runs_on_cpu
 
@@ -92,7 +94,7 @@ class Crew:
     def describe(self) -> str:
         if not self.ticket:
             return "no device"
-        portion = "all" if self.share == WHOLE else f"{100 * self.share / WHOLE:.3g}%"
+        portion = "all" if self.share == WHOLE else percentage(self.share)
         return f"{portion} of {counted(self.count, self._kind())}"
 
     def _kind(self) -> str:
@@ -111,6 +113,8 @@ class Worker:
         self.peak = 0  # bytes, once it has gone
         self.error = ""  # why xdist lost it
         self.hired_at = time.monotonic()
+        self.casebook = Casebook()
+        self.extent = extent_of(lease).encode()
         self._places: dict[str, int] = {}
 
     @property
@@ -125,7 +129,7 @@ class Worker:
         """By its need, whatever an estimate has added."""
         own = self.crew.need.shares(self.devices)
         wanted = other.ticket.acceptable if other.ticket else own
-        has_each = all(wanted.get(device, WHOLE + 1) <= its for device, its in own.items())
+        has_each = all(device in wanted and wanted[device] <= its for device, its in own.items())
         return has_each and self.crew.count >= other.count
 
     def seat(self, places: dict[str, int]) -> None:
@@ -154,6 +158,7 @@ class Worker:
         self.node.close()
         if self.lease:
             self.lease.release(int(has_failed), self.node.leaks, self.peak)
+            self.lease.record(self.casebook.roster(self.lease.within[-1]))
 
     def _send(self, cards: list[Card]) -> None:
         if cards:

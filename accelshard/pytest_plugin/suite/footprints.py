@@ -64,7 +64,8 @@ class Footprints:
 
     def close(self) -> None:
         if self._victims:
-            self._trace.await_look_after(self._victims[-1][0].span.end)
+            last_victim, _ = self._victims[-1]
+            self._trace.await_look_after(last_victim.span.end)
         self._stack.close()
 
     def of_worker(self, lease: HeldLease) -> int:

@@ -11,6 +11,7 @@ import pytest
 from accelshard.errors import counted
 from accelshard.estimates.outcome import arch_of
 from accelshard.pytest_plugin.bonds import AWAITED
+from accelshard.pytest_plugin.casebook import believable, result_of
 from accelshard.pytest_plugin.suite.attempts import Attempts
 from accelshard.pytest_plugin.suite.crews import Cause, Refusal, Role, Worker
 from accelshard.pytest_plugin.suite.reports import Reports
@@ -19,7 +20,6 @@ from accelshard.pytest_plugin.suite.survey import Survey, node_id_of
 from accelshard.run.order import Lesson
 
 _MOST_NAMED = 5
-_MOST_SECONDS = 10**6  # a case that freezes the clock may seem to take years
 
 
 class Outcomes:
@@ -87,7 +87,7 @@ class Outcomes:
 
     def completion(self, worker: Worker, seconds: float) -> None:
         assert worker.hand
-        seconds = seconds if 0 <= seconds < _MOST_SECONDS else 0
+        seconds = believable(seconds)
         card = worker.crew.piles.finish(worker.hand, seconds, time.monotonic())
         case = card.case
         if not (reports := self._running.pop(worker, None)):
@@ -108,7 +108,9 @@ class Outcomes:
             peak=peak,
             cached=cached,
             is_measured=is_measured,
+            extent=worker.extent,
         )
+        worker.casebook.add(lesson.test, seconds, result_of(reports) if reports else "failed", peak)
         self.learned.append(lesson)
         if reports:
             self._conclude(case.name, reports)
@@ -132,6 +134,7 @@ class Outcomes:
         assert worker.hand
         case = worker.hand.sent[0].case
         text = f"worker {worker.node.name!r} crashed while running {node_id_of(case.name)!r}: {how}"
+        worker.casebook.add(node_id_of(case.name), time.monotonic() - worker.hand.since, "failed")
         self._must_run_again = False
         self._reports.crash(case, worker.node.xdists, text, self)
         if not self._must_run_again:
@@ -162,7 +165,7 @@ class Outcomes:
         unrun = [each.case for name, each in self._roll.listed.items() if name in self._roll.open]
         if unrun and was_stopped:
             names = [node_id_of(case.name) for case in unrun[:_MOST_NAMED]]
-            more = ", ..." * (len(unrun) > _MOST_NAMED)
+            more = ", ..." if len(unrun) > _MOST_NAMED else ""
             self._reports.say(
                 f"{counted(len(unrun), 'case')} did not run: {', '.join(names)}{more}"
             )

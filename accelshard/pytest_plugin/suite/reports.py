@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pytest
 
-from accelshard.errors import printable, say
+from accelshard.pytest_plugin.reporting import say_in
 from accelshard.pytest_plugin.suite.survey import node_id_of
 from accelshard.run.split import Case
 
@@ -18,11 +18,7 @@ class Reports:
         self._warnings: set[str] = set()
 
     def say(self, text: str) -> None:
-        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
-            terminal.write_line(f"accelshard: {printable(text)}")
-            terminal.flush()
-        else:
-            say(text)
+        say_in(self._config, text)
 
     def warn(self, text: str) -> None:
         if text not in self._warnings:

@@ -113,7 +113,7 @@ class Staffing:
 
     def _waiter(self, crew: Crew, hint: Hint) -> Waiter:
         if crew not in self._waiters:
-            self._waiters[crew] = Waiter(self._pool, crew.need, "", hint)
+            self._waiters[crew] = Waiter(self._pool, crew.need, "", hint, for_worker=True)
         self._waiters[crew].label = self._employer.next_label()
         return self._waiters[crew]
 
@@ -124,7 +124,7 @@ class Staffing:
         waiter = next(iter(self._waiters.values()))
         now = time.monotonic()
         if now - (self._idle_since or now) >= self._pool.settings.wait:
-            raise self._pool.gave_up(waiter)
+            raise self._pool.give_up(waiter)
         if not self._idle_since:
             self._idle_since = now
             self._employer.say(waiter.describe())

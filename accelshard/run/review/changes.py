@@ -1,0 +1,105 @@
+"""The tests to shard, resize or declare."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from accelshard.errors import duration
+from accelshard.estimates.outcome import Extent, Outcome
+from accelshard.memory.advice import bytes_to_state, size, to_write
+from accelshard.needs.need import WHOLE
+
+_WORTHWHILE = 0.05  # of the bound
+_LEAST_SECONDS_SAVED = 1.0
+_MOST_PIECES = 8  # each pays for its own start, which no figure here shows
+_BAZELS_MOST_SHARDS = 50
+decode_extent = cache(Extent.decode)  # thousands of tests have a few between them
+
+
+class Change(NamedTuple):
+    gain: float  # seconds of all the devices' time
+    text: str
+
+
+def _is_target(test: str) -> bool:
+    return test.startswith(("//", "@"))
+
+
+def _is_case(test: str) -> bool:
+    return "::" in test and not _is_target(test)
+
+
+def to_shard(outcomes: list[Outcome], floor: float) -> Iterator[Change]:
+    """Those that outlast `floor`, which is the bound if every test could be cut at will."""
+    too_long = [each for each in outcomes if each.seconds >= floor + _LEAST_SECONDS_SAVED]
+    slowest_shards = {each.test: each for each in sorted(too_long, key=lambda each: each.seconds)}
+    for test, outcome in slowest_shards.items():
+        if outcome.status:  # it may have hung
+            continue
+        shards = int(outcome.shard.partition("/")[2] or 1)
+        pieces = math.ceil(outcome.seconds / max(floor, outcome.seconds / _MOST_PIECES))
+        pieces = min(pieces, _BAZELS_MOST_SHARDS // shards)
+        saved = outcome.seconds - max(floor, outcome.seconds / max(pieces, 1))
+        if saved < _WORTHWHILE * outcome.seconds:
+            continue
+        subject = "its slowest shard" if shards > 1 else "it"
+        ran = f"{test}: {subject} ran for {duration(outcome.seconds)}"
+        saving = f"would save up to {duration(saved)}"
+        if _is_target(test):
+            yield Change(saved, f"shard {ran}; shard_count = {pieces * shards} {saving}")
+        elif _is_case(test):
+            yield Change(saved, f"split {ran}; making it {pieces} cases {saving}")
+
+
+def to_size(outcomes: list[Outcome], devices: int, by_room: float) -> Iterator[Change]:
+    """One line of a BUILD file, or one marker, serves all of a test's shards or parameters."""
+    groups = defaultdict(list)
+    for each in outcomes:
+        extent = decode_extent(each.extent)
+        if extent.device_bytes and not each.was_skipped:
+            name = each.test.partition("[")[0] if _is_case(each.test) else each.test
+            groups[name, _as_asked(extent)].append(each)
+    for (test, extent), group in groups.items():
+        seconds = sum(each.seconds for each in group)
+        # What a byte on each of its devices comes to, in seconds of all the devices.
+        weight = seconds * extent.devices / extent.device_bytes / devices
+        peak = max(each.peak for each in group)
+        if peak > extent.asked_bytes and extent.asked < WHOLE:
+            yield Change(weight * (peak - extent.asked_bytes), _too_small(test, extent, peak))
+        elif extent.is_sized and (peak := _surest_peak(group)) and 2 * peak < extent.asked_bytes:
+            freed = weight * (extent.asked_bytes - bytes_to_state(peak))
+            if freed > _WORTHWHILE * by_room:
+                yield Change(freed, _too_large(test, extent, peak, part_freed=freed / by_room))
+
+
+@cache
+def _as_asked(extent: Extent) -> Extent:
+    return extent.replace(share=extent.asked)
+
+
+def _surest_peak(group: list[Outcome]) -> int:
+    """0 if one failed or was not watched throughout, since it may need any amount more."""
+    if any(each.status or not each.is_measured for each in group):
+        return 0
+    return max(each.peak + each.cached for each in group)
+
+
+def _too_small(test: str, extent: Extent, peak: int) -> str:
+    asked, fix = size(extent.asked_bytes), to_write(peak, extent.device_bytes)
+    if extent.is_sized:
+        return f"resize {test}: it asks for {asked} but used {size(peak)}; {fix}"
+    return f"declare {test}: it states no size, and used {size(peak)} on a slot of {asked}; {fix}"
+
+
+def _too_large(test: str, extent: Extent, peak: int, part_freed: float) -> str:
+    fix = to_write(peak, extent.device_bytes)
+    if extent.asked == WHOLE:
+        fix = f"if it can share a device, {fix} and no `exclusive`,"
+    return (
+        f"resize {test}: it asks for {size(extent.asked_bytes)} but used {size(peak)}; "
+        f"{fix} to free {part_freed:.0%} of the run's device time"
+    )

@@ -1,0 +1,45 @@
+"""A front end's entry in the host's history, and the lines with which it closes."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+
+from accelshard.errors import Error, say
+from accelshard.pool import history
+from accelshard.pool.pool import PoolSettings
+from accelshard.run.review import Review
+from accelshard.statedir import StateDir, host_time
+
+_CHANGES_SAID = 2
+
+
+class RunEntry:
+    def __init__(self, label: str, pool: PoolSettings) -> None:
+        """Recorded at once, or `--run last` would take a run that leases nothing for an earlier."""
+        now, self._began, self._state_dir = time.time(), host_time(), pool.state_dir
+        self._run = history.PastRun(
+            label=label, started=now, ended=now, run=pool.run, place=pool.place
+        )
+        self._record(self._run)
+
+    @property
+    def seconds(self) -> float:
+        return host_time() - self._began
+
+    def close(self, review: Review) -> None:
+        ended = self._run.started + self.seconds
+        self._record(self._run.replace(ended=ended, review=review.encode()))
+        say(f"the tests {review.verdict()}")
+        for change in review.changes[:_CHANGES_SAID]:
+            say(change)
+        if len(review.changes) < _CHANGES_SAID:
+            nothing = "" if review.changes else "nothing to shard, resize or declare; "
+            say(f"{nothing}`accelshard report --run {self._run.run}` has the details")
+
+    def _record(self, run: history.PastRun) -> None:
+        with suppress(Error):  # a test that needs the directory will say what is wrong with it
+            state = StateDir(self._state_dir)
+            history.append(state, run)
+            os.close(state.fd)

@@ -1,0 +1,70 @@
+"""The review with which a report opens."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from accelshard.estimates.outcome import Extent, Outcome
+from accelshard.pool.history import PastRun
+from accelshard.pool.usage import Stretch, Summary
+from accelshard.run.review import Review, review, time_covered
+
+_SHARDS_LABEL = re.compile(r"(.*) \(shard (\d{1,9}/[1-9]\d{0,8})\)")
+
+
+def stored_review(run: PastRun) -> Review | None:
+    with suppress(ValueError):
+        if run.review and (found := Review.decode(run.review)).is_sound():
+            return found
+    return None
+
+
+def latest_review(summary: Summary) -> tuple[PastRun | None, Review] | None:
+    """A front end's own, if its run was the last to end. Or else one of all the other leases."""
+    reviews = {run: found for run in summary.past.runs if (found := stored_review(run))}
+    reviewed = {run.run for run in reviews}
+    others = [each for each in summary.leases if each.lease.run not in reviewed]
+    last = max(reviews, key=lambda run: run.ended, default=None)
+    if last and all(each.ended <= last.ended for each in others):
+        return last, reviews[last]
+    return (None, _review_leases(others)) if others else None
+
+
+def _review_leases(leases: list[Stretch]) -> Review:
+    used = {device for each in leases for device in each.lease.shares}
+    return review(
+        [outcome for each in leases for outcome in _outcomes(each)],
+        seconds=time_covered([(each.started, each.ended) for each in leases]),
+        devices=max(len(used), *(each.lease.candidates for each in leases)),
+        jobs=0,
+    )
+
+
+def _outcomes(whole: Stretch) -> Iterator[Outcome]:
+    lease, share = whole.lease, max(whole.lease.shares.values())
+    extent = Extent(
+        devices=len(lease.shares),
+        share=share,
+        asked=share,  # only a front end raises a share
+        device_bytes=lease.device_bytes,
+        is_sized=lease.is_sized,
+    )
+    held = Outcome(extent=extent.encode())
+    if whole.cases or whole.is_idle:
+        for case in whole.cases:
+            yield held.replace(test=case.test, seconds=case.seconds, status=int(case.has_failed))
+        unnamed = min(whole.case_seconds, whole.seconds) - sum(c.seconds for c in whole.cases)
+        yield held.replace(seconds=unnamed)
+        return
+    of_shard = _SHARDS_LABEL.fullmatch(lease.label)
+    test, shard = of_shard.groups() if of_shard else (lease.label, "")
+    yield held.replace(
+        test=test,
+        shard=shard,
+        seconds=whole.seconds,
+        status=lease.status,
+        peak=whole.peak,
+        is_measured=bool(whole.peak),
+    )

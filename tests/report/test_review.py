@@ -1,0 +1,168 @@
+"""What to change: the lower bound, and the tests to shard, resize or declare."""
+
+import re
+import shlex
+
+import pytest
+
+from accelshard.estimates.outcome import Extent, Outcome
+from accelshard.needs.need import WHOLE
+from accelshard.run.review import review
+
+from support.bazel import on_one_version
+from support.gpus import Gpus
+from support.past import GIB, record, report
+from support.recorded_suite import Suite
+
+
+def outcome(test, seconds, share=WHOLE // 4, devices=1, is_sized=False, **fields):
+    extent = Extent(
+        devices=devices, share=share, asked=share, device_bytes=80 * GIB, is_sized=is_sized
+    )
+    return Outcome(test=test, seconds=seconds, extent=extent.encode(), **fields)
+
+
+FILLER = [outcome(f"//:{number}", 10) for number in range(32)]  # 20 s of four devices
+
+
+@pytest.mark.parametrize(
+    ("more", "jobs", "bound", "limit"),
+    [
+        ([], 0, 20, "the room on 4 devices"),
+        ([outcome("//:wide", 5, WHOLE, 4)], 16, 25, "the room on 4 devices"),
+        ([], 8, 40, "the limit of 8 tests at once"),
+        ([Outcome(test="//:on_cpu", seconds=30)], 16, 30, "the longest test, //:on_cpu"),
+    ],
+)
+def test_the_bound_is_the_greatest_of_three(more, jobs, bound, limit):
+    found = review(FILLER + more, 2 * bound, 4, jobs)
+    assert (found.bound, found.limit) == (bound, limit)
+    assert ", 2.00 times the lower bound of " in found.verdict()
+
+
+@pytest.mark.parametrize(
+    ("test", "change"),
+    [
+        (
+            outcome("//:t", 80),
+            "shard //:t: it ran for 1 m 20 s; shard_count = 4 would save up to 55",
+        ),
+        (outcome("//:t", 80, shard="1/3"), "its slowest shard ran for 1 m 20 s; shard_count = 12 "),
+        (outcome("a.py::t[1]", 80), "split a.py::t[1]: it ran for 1 m 20 s; making it 4 cases"),
+        (
+            outcome("//:t", 1, peak=30 * GIB),
+            "declare //:t: it states no size, and used 30.0 GiB on a slot of 20.0 GiB; "
+            'write memory = "35GiB"',
+        ),
+        (
+            outcome("//:t", 1, is_sized=True, peak=30 * GIB),
+            'resize //:t: it asks for 20.0 GiB but used 30.0 GiB; write memory = "35GiB"',
+        ),
+        (
+            outcome("//:t", 20, WHOLE, is_sized=True, peak=6 * GIB, is_measured=True),
+            "resize //:t: it asks for 80.0 GiB but used 6.0 GiB; if it can share a device, "
+            'write memory = "7GiB" and no `exclusive`, to free 18% of',
+        ),
+    ],
+)
+def test_each_kind_of_change(test, change):
+    [found] = review([*FILLER, test], 100, 4, 0).changes
+    assert change in found
+
+
+OVERSIZED = outcome("a.py::t[0]", 20, WHOLE, is_sized=True, peak=GIB, is_measured=True)
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        [outcome("//:hung", 300, status=142)],
+        [outcome("//:at_bazels_limit", 300, shard="0/50")],
+        [outcome("bash", 300)],
+        [OVERSIZED.replace(is_measured=False)],
+        [OVERSIZED.replace(status=1)],
+        [OVERSIZED.replace(seconds=1)],
+        [OVERSIZED.replace(cached=60 * GIB)],
+        [OVERSIZED, OVERSIZED.replace(test="a.py::t[1]", peak=60 * GIB)],
+        [OVERSIZED, OVERSIZED.replace(test="a.py::t[1]", peak=0, is_measured=False)],
+    ],
+)
+def test_no_change_that_the_figures_do_not_bear_out(tests):
+    assert review([*FILLER, OVERSIZED], 100, 4, 0).changes
+    assert review([*FILLER, *tests], 100, 4, 0).changes == ()
+
+
+def test_the_greatest_gains_come_first():
+    long = [outcome(f"//:t{seconds}", seconds) for seconds in range(100, 800, 100)]
+    changes = review(long, 1000, 4, 0).changes
+    assert [change.split()[1] for change in changes] == [f"//:t{n}00:" for n in (7, 6, 5, 4, 3)]
+
+
+def test_leases_of_no_front_end_are_reviewed_without_the_time_between_them(machine):
+    record(machine, "//:long (shard 1/2)", 0, 60, candidates=2)
+    record(machine, "//:short", 1000, 1020, candidates=2)
+    found = report(machine)["review"]
+    assert (found["run"], found["seconds"], found["lower_bound_seconds"]) == (None, 80, 60)
+    assert "shard_count = 6 would save up to 40.0 s" in found["changes"][0]
+    assert machine.ok("report").startswith("What to change\nThese tests took 1 m 20 s, 1.33 times")
+
+
+def assert_report_agrees(machine, verdict, changes):
+    opening = machine.ok("report", "--run", "last").splitlines()
+    assert opening[1].endswith(verdict.removeprefix("accelshard: the tests") + ".")
+    assert [f"accelshard: {line[2:]}" for line in opening[2:4]] == changes
+
+
+def test_accelshard_pytest_closes_with_what_its_report_opens_with(machine):
+    gpus, suite = Gpus(machine), Suite(machine)
+    suite.conftest(f"sys.path.append({str(gpus.folder)!r})")
+    suite.write(
+        """
+        import vram
+        @needs(exclusive=True)
+        def test_modest():
+            with vram.holding(1000): pass
+        def test_greedy():
+            with vram.holding(3000): pass
+        """
+    )
+    for _ in range(2):  # an estimate that has raised its share is no reason to leave it undeclared
+        verdict, *changes = suite.run("-n1").splitlines()[-3:]
+        assert verdict.startswith("accelshard: the tests took ")
+        assert sorted(change.split()[1:3] for change in changes) == [
+            ["declare", "test_it.py::test_greedy:"],
+            ["resize", "test_it.py::test_modest:"],
+        ]
+    assert_report_agrees(machine, verdict, changes)
+
+
+def test_with_nothing_to_change_it_names_the_run(machine):
+    suite = Suite(machine.simulate("1xh100"))
+    suite.write("def test_it(): pass")
+    last_line = suite.run().splitlines()[-1]
+    assert "nothing to shard, resize or declare" in last_line
+    command = re.search("`accelshard (report .*)`", last_line)[1]
+    assert "test_it.py::test_it (pytest gw0)" in machine.ok(*command.split())
+
+
+@on_one_version
+def test_accelshard_bazel_test_does_too(workspace, machine):
+    gpus = Gpus(machine)
+    sizes = {"modest": 1000, "greedy": 3000}
+    workspace.build_file("\n".join(f'test("{name}", src = "{name}.sh")' for name in sizes))
+    for name, mib in sizes.items():
+        program = shlex.join(gpus.program(f"allocate({mib}); seen()"))
+        machine.write(f"{name}.sh", f"#!/bin/sh\nexec {program}\n", 0o755)
+    machine.write("accelshard.toml", "jobs = 1\n[[need]]\ntargets = '//:modest'\nmemory = '12GiB'")
+    machine.ok("exec", "--label", "another", "--", "true")
+    verdict, *changes, counts = workspace.drives("//...").output.splitlines()[-4:]
+    assert sorted(change.split()[1:3] for change in changes) == [
+        ["declare", "//:greedy:"],
+        ["resize", "//:modest:"],
+    ]
+    assert counts == "accelshard: 2 tests: 2 passed"
+    assert_report_agrees(machine, verdict, changes)
+    labels = {run["label"] for run in report(machine, "--run", "last")["runs"]}
+    assert labels == {"//:modest", "//:greedy"}
+    workspace.drives("//...")  # all cached
+    assert report(machine, "--run", "last")["runs"] == []
