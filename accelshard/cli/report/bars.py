@@ -21,7 +21,7 @@ STYLE = f"""
 .bar {{ position: absolute; min-width: 1px; box-sizing: border-box; color: #111;
   background: var(--leased); box-shadow: inset 0 0 0 .5px #0005; }}
 .bar:hover {{ filter: brightness(1.1); }}
-.bar i {{ position: absolute; inset: auto 0 0; background: var(--used); }}
+.bar i {{ position: absolute; inset: auto 0 0; background: var(--used); box-shadow: inherit; }}
 .bar b {{ position: absolute; inset: 0 2px; font: 11px/{LINE_HEIGHT}px monospace;
   word-break: break-all; display: none; }}
 .bar b.upright {{ inset: 2px 0; writing-mode: vertical-rl; }}
@@ -31,7 +31,7 @@ STYLE = f"""
   --used: #f06a5a; }}
 .worker {{ --leased: #8883; box-shadow: none; }}
 .gave-up {{ --leased: #ffe08a; }}
-.over {{ --used: #ffa53d; }}
+.over:not(.failed) {{ --used: #ffa53d; }}
 """
 
 

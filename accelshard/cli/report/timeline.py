@@ -39,7 +39,9 @@ STYLE = f"""{bars.STYLE}{axis.STYLE}
 .key {{ padding: 1px .5rem; color: #111; background: var(--leased); white-space: nowrap; }}
 .key.worker {{ color: inherit; }}
 .key.over {{ background: var(--used); }}
-.timeline {{ overflow-x: auto; }}
+.timeline {{ overflow: auto; }}
+/* Its scroll bar must be in reach. */
+#zoom1:not(:checked) ~ .timeline {{ max-height: 90vh; }}
 .timeline h3 {{ font-size: 13px; margin: .6rem 0 .1rem; position: sticky; left: 0;
   width: fit-content; }}
 .track {{ position: relative; outline: 1px solid var(--line); outline-offset: -1px; }}
