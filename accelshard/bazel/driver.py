@@ -25,9 +25,13 @@ _SKIP_INCOMPATIBLE = "skip_incompatible_explicit_targets"
 
 
 def run_suite(host: Host, arguments: list[str], environ: dict[str, str], folder: Path) -> int:
+    client = Client(host.settings.bazel, arguments, environ, folder)
+    entry = RunEntry("accelshard bazel test", host.settings.pool)
+    return entry.around(lambda: _run(host, client, folder, entry))
+
+
+def _run(host: Host, client: Client, folder: Path, entry: RunEntry) -> int:
     settings = host.settings
-    client = Client(settings.bazel, arguments, environ, folder)
-    entry = RunEntry("accelshard bazel test", settings.pool)
     say("asking Bazel for the tests and their tags")
     request = client.ask()
     host = host.as_tests_see_it(_test_env(request))
@@ -54,7 +58,7 @@ def run_suite(host: Host, arguments: list[str], environ: dict[str, str], folder:
     books.show_times(only_failures=request.value("test_summary").lower() in ("terse", "none"))
     books.show_memory()
     if outcomes:
-        entry.close(_review(outcomes, plan, request))
+        entry.close_with(_review(outcomes, plan, request))
     objections = books.objections(require_all=settings.require_all)
     if status in (0, NO_TESTS) and (missing := books.unaccounted_for()):
         objections.append(f"Bazel reported no pass for {accounts.some(missing)}")

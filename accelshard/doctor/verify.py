@@ -15,8 +15,9 @@ from accelshard.doctor.finding import Finding
 from accelshard.doctor.runtimes import RUNTIMES, Sight, identity
 from accelshard.errors import Error, counted
 from accelshard.needs.need import Need
+from accelshard.pool.held import HeldLease
 from accelshard.pool.placement import widest
-from accelshard.pool.pool import HeldLease, Pool
+from accelshard.pool.pool import Pool
 from accelshard.run.environment import lease_variables
 from accelshard.run.settings import Settings
 

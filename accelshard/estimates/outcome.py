@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from accelshard.devices.device import Device
 from accelshard.needs.need import WHOLE
-from accelshard.pool.pool import HeldLease
+from accelshard.pool.held import HeldLease
 from accelshard.record import Record
 
 CPU = "cpu"  # the architecture of a test that takes no lease
@@ -66,3 +66,7 @@ class Outcome(Record):
     # For the summary, where each goes on from the test's name.
     size_note: str = ""
     blame: str = ""
+
+    @property
+    def shard_count(self) -> int:
+        return int(self.shard.partition("/")[2] or 1)

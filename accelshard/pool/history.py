@@ -91,7 +91,7 @@ class PastWait(Record):
 
 
 class PastRun(Record):
-    """A run of a front end. It is recorded as it starts, and again with its review."""
+    """A run of a front end. It is recorded as it starts, and again as it ends."""
 
     format: int = 0
     label: str = ""
@@ -100,6 +100,7 @@ class PastRun(Record):
     run: str = ""
     place: str = ""
     review: str = ""  # encoded
+    status: int | None = None  # until it has ended
     uid: int = -1
 
     def is_sound(self) -> bool:

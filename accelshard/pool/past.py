@@ -33,8 +33,8 @@ class Past:
         rosters = defaultdict(list)
         for roster in history.read(state, Roster):
             rosters[roster.lease].append(roster)
-        by_end = sorted(history.read(state, PastRun), key=lambda run: (bool(run.review), run.ended))
-        last_words = {(run.uid, run.run): run for run in by_end}
+        ends_last = sorted(history.read(state, PastRun), key=lambda run: run.status is not None)
+        last_words = {(run.uid, run.run): run for run in ends_last}
         return Past(
             leases=sorted(history.read(state, PastLease), key=_start),
             waits=sorted(history.read(state, PastWait), key=_start),

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 
-from accelshard.devices.device import NO_INDEX, Device, NoDriverError
+from accelshard.devices.device import Device, NoDriverError
 from accelshard.devices.inventory import Inventory
 from accelshard.devices.masks import apply_masks, assume_devices, write_masks
 from accelshard.errors import GAVE_UP, Error, counted, say
-from accelshard.needs.need import UNSTATED, WHOLE, Need
+from accelshard.needs.need import UNSTATED, Need
 from accelshard.pool import history
-from accelshard.pool.ledger import LEASE, Entry, Ledger, OwnEntry
+from accelshard.pool.held import HeldLease
+from accelshard.pool.ledger import LEASE, Entry, Ledger
 from accelshard.pool.placement import Ticket, best_of, left_out, raised, ticket_for
 from accelshard.pool.queue import Applicant
 from accelshard.pool.view import Scope
@@ -51,93 +52,6 @@ class Hint(Record):
 
 
 NO_HINT = Hint()
-
-
-class HeldLease:
-    """A lease that this process keeps alive."""
-
-    def __init__(
-        self,
-        pool: Pool,
-        scope: Scope,
-        own: OwnEntry,
-        devices: list[Device],
-        candidates: list[Device],
-        waited: float,
-        need: Need,
-    ) -> None:
-        self.own = own
-        self.devices = devices
-        self.shown = devices  # in the mask's order
-        self.candidates = candidates  # what the same need might have got
-        self.waited = waited
-        self.is_nested = bool(scope.within)
-        # What a run inside this one draws on. A guest has no share of its own to offer.
-        self.is_guest = self.is_nested and not own.entry.sized
-        self.within = scope.within if self.is_guest else (own.name, *scope.within)
-        self.mask = pool.mask_for(devices)
-        self.need = need
-        self._pool = pool
-
-    @property
-    def is_shared(self) -> bool:
-        return min(self.own.entry.shares.values()) < WHOLE
-
-    @property
-    def device_bytes(self) -> int:
-        """Of its smallest device. 0: unknown."""
-        return min(device.memory_bytes for device in self.devices)
-
-    @property
-    def is_sized(self) -> bool:
-        """Whether its need, and not the device, set its share."""
-        return self.need.states_size and not self.devices[0].one_process
-
-    def rotate(self, steps: int) -> None:
-        """Show another device first: processes that share them all would crowd on the default."""
-        steps %= len(self.devices)
-        if self.devices[0].position == NO_INDEX:  # a mesh fixes the order
-            self.shown = self.devices[steps:] + self.devices[:steps]
-            self.mask = self._pool.mask_for(self.shown)
-
-    def renew(self) -> None:
-        try:
-            self.own.renew()
-        except (OSError, Error):
-            pass  # the test goes on, and the next renewal tries again
-
-    def assign(self, worker: int) -> None:
-        """Say that this lease is for another process and its descendants."""
-        self.own.name_worker(worker)
-        self.renew()
-
-    def release(self, status: int, leaks: int = 0, peak: int = 0) -> None:
-        if status:  # first, so that a device that just died is not handed on
-            self._pool.recheck_health()
-        self.own.close()
-        if not self.is_nested:
-            self.record(self._as_past().replace(status=status, leaks=leaks, peak=peak or None))
-
-    def record(self, past: history.PastLease | history.Roster) -> None:
-        history.append(self._pool.ledger.state, past)
-
-    def _as_past(self) -> history.PastLease:
-        entry, settings = self.own.entry, self._pool.settings
-        return history.PastLease(
-            label=entry.label,
-            started=entry.since,
-            ended=entry.since + (host_time() - self.own.began),  # the wall clock may have been set
-            waited=round(self.waited, 3),
-            shares=entry.shares,
-            titles=tuple(f"{device.title} {device.name}" for device in self.devices),
-            simulated=entry.simulated,
-            name=self.own.name,
-            run=settings.run,
-            place=settings.place,
-            candidates=len(self.candidates),
-            device_bytes=self.device_bytes,
-            is_sized=self.is_sized,
-        )
 
 
 class Pool:
@@ -195,6 +109,11 @@ class Pool:
     def mask_for(self, devices: list[Device]) -> dict[str, str]:
         return write_masks(devices, self._found, self.settings.masks, self.settings.ids)
 
+    def record(self, past: history.PastLease | history.PastWait | history.Roster) -> None:
+        if not isinstance(past, history.Roster):  # which is known by its lease
+            past = past.replace(run=self.settings.run, place=self.settings.place)
+        history.append(self.ledger.state, past)
+
     def recheck_health(self) -> None:
         if self._inventory:
             self._inventory.recheck()
@@ -230,15 +149,10 @@ class Pool:
     def give_up(self, waiter: Waiter) -> Error:
         """Record the wait, and give the error to raise."""
         now = time.time()
-        wait = history.PastWait(
-            label=waiter.label,
-            started=now - waiter.waited,
-            ended=now,
-            count=waiter.count,
-            run=self.settings.run,
-            place=self.settings.place,
+        started = now - waiter.waited
+        self.record(
+            history.PastWait(label=waiter.label, started=started, ended=now, count=waiter.count)
         )
-        history.append(self.ledger.state, wait)
         return Error(
             f"gave up after {self.settings.wait:g} s {waiter.describe()}",
             "run fewer tests at once, or raise --wait",

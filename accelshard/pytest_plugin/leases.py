@@ -17,9 +17,10 @@ import accelshard
 from accelshard import own_python
 from accelshard.errors import Error, counted, say
 from accelshard.needs.need import ALL, Need
+from accelshard.pool.held import HeldLease
 from accelshard.pool.jobs import job_count
 from accelshard.pool.placement import seats, ticket_for
-from accelshard.pool.pool import HeldLease, Pool, TooFewDevicesError
+from accelshard.pool.pool import Pool, TooFewDevicesError
 from accelshard.pool.queue import RENEW_INTERVAL
 from accelshard.pytest_plugin.casebook import Casebooks
 from accelshard.pytest_plugin.reporting import reported, say_in

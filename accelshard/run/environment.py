@@ -9,7 +9,7 @@ from accelshard.devices import sysfs
 from accelshard.devices.device import MIB, Device
 from accelshard.devices.masks import write_masks
 from accelshard.needs.need import WHOLE, Need
-from accelshard.pool.pool import HeldLease
+from accelshard.pool.held import HeldLease
 from accelshard.run.inherited import LEASE_VARIABLE, InheritedLease
 from accelshard.run.settings import Settings
 

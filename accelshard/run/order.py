@@ -18,14 +18,14 @@ class Lesson(NamedTuple):
 
     test: str
     arch: str
+    extent: str
     seconds: float
     status: int
-    was_skipped: bool
-    is_retry: bool
-    peak: int
-    cached: int
-    is_measured: bool
-    extent: str
+    was_skipped: bool = False
+    is_retry: bool = False
+    peak: int = 0
+    cached: int = 0
+    is_measured: bool = False
 
 
 class Tally(NamedTuple):

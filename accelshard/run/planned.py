@@ -8,7 +8,8 @@ from accelshard.errors import say
 from accelshard.estimates.outcome import Outcome, arch_of, extent_of
 from accelshard.memory import advice
 from accelshard.needs.need import Need
-from accelshard.pool.pool import HeldLease, Hint
+from accelshard.pool.held import HeldLease
+from accelshard.pool.pool import Hint
 from accelshard.pool.reserve import EVERYTHING
 from accelshard.rules.rules import RULES_VARIABLE, decode_rules, encode_rules
 from accelshard.run import plan_file

@@ -30,6 +30,19 @@ def run_suite(
 ) -> int:
     order = Order(options=options, run=history.new_run_name())
     settings = order.settings(environ)
+    scratch.fill_closed_streams()
+    entry = RunEntry("accelshard pytest", settings.pool)
+    return entry.around(lambda: _run(arguments, order, settings, position, environ, entry))
+
+
+def _run(
+    arguments: list[str],
+    order: Order,
+    settings: Settings,
+    position: tuple[int, int] | None,
+    environ: dict[str, str],
+    entry: RunEntry,
+) -> int:
     program = _find_pytest(environ)
     environ = {name: value for name, value in environ.items() if name != PYTEST_VARIABLE}
     if position:
@@ -40,8 +53,6 @@ def run_suite(
     project = Path(settings.rules.path).parent if settings.rules.path else Path.cwd()
     estimates = store.path_for(settings.estimates, project).absolute()
 
-    scratch.fill_closed_streams()
-    entry = RunEntry("accelshard pytest", settings.pool)
     with scratch.folder() as folder:
         order = order.replace(folder=str(folder), estimates=str(estimates))
         supervisor = Supervisor()
@@ -63,7 +74,7 @@ def run_suite(
         seconds = entry.seconds
         outcomes = [Outcome(**Lesson(*each)._asdict()) for each in tally.outcomes]
         store.learn(estimates, outcomes, tally.overflowed)
-        entry.close(review(outcomes, seconds, tally.devices, tally.jobs))
+        entry.close_with(review(outcomes, seconds, tally.devices, tally.jobs))
     if tally.left_out:
         say(
             f"{counted(tally.selected, 'case')}: {tally.left_out} skipped for lack of hardware; "

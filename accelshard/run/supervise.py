@@ -13,7 +13,7 @@ from accelshard.run.relay import Relay
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from accelshard.pool.pool import HeldLease
+    from accelshard.pool.held import HeldLease
 
 _PR_SET_CHILD_SUBREAPER = 36
 _TIMED_OUT = 128 + signal.SIGALRM  # as from Bazel's own process wrapper

@@ -8,7 +8,7 @@ from accelshard.errors import Error, say
 from accelshard.memory import advice
 from accelshard.memory.trace import Trace, now_in
 from accelshard.needs.need import Need
-from accelshard.pool.pool import HeldLease
+from accelshard.pool.held import HeldLease
 from accelshard.record import Record
 from accelshard.run.environment import rival_of_torch_cap
 from accelshard.run.settings import Settings

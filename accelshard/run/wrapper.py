@@ -8,7 +8,8 @@ from accelshard.devices import sysfs
 from accelshard.devices.device import Device
 from accelshard.errors import say
 from accelshard.needs.need import WHOLE, Need, percentage
-from accelshard.pool.pool import NO_HINT, HeldLease, Pool
+from accelshard.pool.held import HeldLease
+from accelshard.pool.pool import NO_HINT, Pool
 from accelshard.rules.rules import RULES_VARIABLE, encode_rules
 from accelshard.run import launch, plugin_offer
 from accelshard.run.environment import for_shard, lease_variables

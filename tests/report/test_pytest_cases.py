@@ -50,6 +50,21 @@ def test_a_case_that_crashes_its_worker_is_named(machine, suite, command):
     assert table(machine, "Failed")[0]["Test"].startswith("test_it.py::test_crash (")
 
 
+@pytest.mark.parametrize(
+    ("marker", "outer"), [("@needs(gpus=0)", []), ("", ["exec", "--", "accelshard"])]
+)
+def test_a_run_that_failed_with_no_failed_lease_says_so(machine, suite, marker, outer):
+    suite.write(f"{marker}\ndef test_it(): assert False")
+    assert machine.run(*outer, "pytest").returncode == 1
+    assert re.search(r"Run \w+ failed with exit 1\. ", machine.ok("report", "--run", "last"))
+    assert table(machine, "Runs", "--run", "last")[0]["Result"] == "failed with exit 1"
+
+
+def test_a_case_that_crashed_counts_in_the_review(machine, suite):
+    suite.write("def test_crash(): time.sleep(1); os._exit(3)\ndef test_quick(): pass")
+    assert "the longest test, test_it.py::test_crash" in suite.run("-n2", status=1)
+
+
 def test_of_many_cases_the_longest_and_the_failed_are_kept(machine, suite):
     suite.write(
         """

@@ -7,11 +7,12 @@ import pytest
 
 from accelshard.estimates.outcome import Extent, Outcome
 from accelshard.needs.need import WHOLE
+from accelshard.pool import history
 from accelshard.run.review import review
 
 from support.bazel import on_one_version
 from support.gpus import Gpus
-from support.past import GIB, record, report
+from support.past import GIB, NOON, append, record, report
 from support.recorded_suite import Suite
 
 
@@ -28,7 +29,7 @@ FILLER = [outcome(f"//:{number}", 10) for number in range(32)]  # 20 s of four d
 @pytest.mark.parametrize(
     ("more", "jobs", "bound", "limit"),
     [
-        ([], 0, 20, "the room on 4 devices"),
+        ([], 99, 20, "the room on 4 devices"),
         ([outcome("//:wide", 5, WHOLE, 4)], 16, 25, "the room on 4 devices"),
         ([], 8, 40, "the limit of 8 tests at once"),
         ([Outcome(test="//:on_cpu", seconds=30)], 16, 30, "the longest test, //:on_cpu"),
@@ -66,7 +67,7 @@ def test_the_bound_is_the_greatest_of_three(more, jobs, bound, limit):
     ],
 )
 def test_each_kind_of_change(test, change):
-    [found] = review([*FILLER, test], 100, 4, 0).changes
+    [found] = review([*FILLER, test], 100, 4, 99).changes
     assert change in found
 
 
@@ -88,23 +89,51 @@ OVERSIZED = outcome("a.py::t[0]", 20, WHOLE, is_sized=True, peak=GIB, is_measure
     ],
 )
 def test_no_change_that_the_figures_do_not_bear_out(tests):
-    assert review([*FILLER, OVERSIZED], 100, 4, 0).changes
-    assert review([*FILLER, *tests], 100, 4, 0).changes == ()
+    assert review([*FILLER, OVERSIZED], 100, 4, 99).changes
+    assert review([*FILLER, *tests], 100, 4, 99).changes == ()
+
+
+def test_a_size_covers_the_shards_on_devices_of_every_size():
+    on_small = Extent(devices=1, share=WHOLE, asked=WHOLE, device_bytes=40 * GIB, is_sized=True)
+    shards = [OVERSIZED.replace(extent=on_small.encode()), OVERSIZED.replace(peak=18 * GIB)]
+    [change] = review([*FILLER, *shards], 100, 4, 99).changes
+    assert 'write memory = "21GiB"' in change
+
+
+def test_a_test_that_leases_what_its_plan_did_not_know_of():
+    assert review([outcome("//:t", 5, WHOLE, 2, peak=GIB)] * 2, 10, 0, 2).bound == 10
 
 
 def test_the_greatest_gains_come_first():
     long = [outcome(f"//:t{seconds}", seconds) for seconds in range(100, 800, 100)]
-    changes = review(long, 1000, 4, 0).changes
+    changes = review(long, 1000, 4, 99).changes
     assert [change.split()[1] for change in changes] == [f"//:t{n}00:" for n in (7, 6, 5, 4, 3)]
 
 
 def test_leases_of_no_front_end_are_reviewed_without_the_time_between_them(machine):
     record(machine, "//:long (shard 1/2)", 0, 60, candidates=2)
-    record(machine, "//:short", 1000, 1020, candidates=2)
+    record(machine, "//:short", 0, 20, candidates=2)
+    record(machine, "//:late", 1000, 1020, candidates=2)
     found = report(machine)["review"]
     assert (found["run"], found["seconds"], found["lower_bound_seconds"]) == (None, 80, 60)
-    assert "shard_count = 6 would save up to 40.0 s" in found["changes"][0]
+    assert "shard_count = 4 would save up to 10.0 s" in found["changes"][0]
     assert machine.ok("report").startswith("What to change\nThese tests took 1 m 20 s, 1.33 times")
+
+
+def test_a_change_that_was_made_is_not_suggested_again(machine):
+    record(machine, "//:t", 0, 1, peak=50 * GIB)
+    assert report(machine)["review"]["changes"][0].startswith("declare //:t")
+    record(machine, "//:t", 5, 6, share=WHOLE * 3 // 4, peak=50 * GIB, is_sized=True)
+    assert report(machine)["review"]["changes"] == []
+
+
+def test_a_serial_pytest_under_exec_is_sized_whole_and_not_split(machine):
+    record(machine, "pytest", 0, 60, peak=50 * GIB, name="l")
+    case = history.PastCase(test="a.py::t", ended=NOON + 60, seconds=59)
+    append(machine, history.Roster(lease="l", count=1, seconds=59, notable=(case.encode(),)))
+    [change] = report(machine)["review"]["changes"]
+    assert change.startswith("declare pytest: it states no size, and used 50.0 GiB")
+    assert 'class="bar passed over"' in machine.ok("report", "--format", "html")
 
 
 def assert_report_agrees(machine, verdict, changes):

@@ -20,7 +20,7 @@ def show(summary: Summary, console: Console | None = None) -> None:
         console.print("What to change", style="bold")
         for line in (opening.verdict, *(f"- {change}" for change in opening.changes), ""):
             console.print(Text(printable(line)), soft_wrap=True)
-    console.print(Text(headline(summary)), soft_wrap=True)
+    console.print(Text(printable(headline(summary))), soft_wrap=True)
     for title, headings, rows in tables(summary):
         console.print(f"\n{title}", style="bold")
         console.print(display.table(headings, rows))
@@ -38,7 +38,7 @@ def markdown(summary: Summary) -> str:
         lines += ["### What to change", "", _escaped(opening.verdict), ""]
         lines += [f"- {_escaped(change)}" for change in opening.changes]
         lines += ["", "### Where the time went", ""]
-    lines.append(headline(summary))
+    lines.append(_escaped(headline(summary)))
     for title, headings, rows in tables(summary):
         lines += ["", f"### {title}", "", _table_line(headings), "|---" * len(headings) + "|"]
         lines += map(_table_line, rows)

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from accelshard.errors import counted, duration
+from accelshard.errors import counted, duration, outcome
 from accelshard.memory.advice import size
 from accelshard.pool.history import PastRun, PastWait
 from accelshard.pool.ledger import user_name
 from accelshard.pool.past import Event
 from accelshard.pool.usage import TOP, Stretch, Summary, Use, top
-from accelshard.run.review.recalled import latest_review, stored_review
+from accelshard.run.review.recalled import latest_review
 
 Row = tuple[object, ...]
 Table = tuple[str, tuple[str, ...], list[Row]]
 _WAIT_HEADINGS = ("Test", "User", "Waited", "Devices", "Gave up at")
-_RUN_HEADINGS = ("Command", "User", "Run", "Started", "Took", "Leases", "Failed")
+_RUN_HEADINGS = ("Command", "User", "Run", "Started", "Took", "Leases", "Result")
 
 
 class Opening(NamedTuple):
@@ -32,7 +32,7 @@ def what_to_change(summary: Summary) -> Opening | None:
     run, review = latest
     if run:
         subject = f"The tests of run {run.run} ({run.label}, by {user_name(run.uid)})"
-    elif any(map(stored_review, summary.past.runs)):
+    elif summary.past.runs:
         subject = "The tests outside `accelshard bazel` and `accelshard pytest`"
     else:
         subject = "These tests"
@@ -48,11 +48,22 @@ def headline(summary: Summary) -> str:
     if not summary.past.events:
         return "No runs were recorded in this window."
     gave_up = f"{len(waits)} gave up waiting, " if (waits := summary.past.waits) else ""
-    return (
+    leases = (
         f"{counted(len(summary.leases), 'lease')} in {duration(summary.span)} "
         f"from {clock(summary.start)}: {summary.failures} failed, {gave_up}"
         f"and {duration(summary.waited)} went to waiting."
     )
+    # A run may fail with no failed lease: in its build, on the CPU, or for lack of hardware.
+    last = summary.past.runs[-1] if summary.past.runs else None
+    if last and last.status != 0:
+        return f"Run {last.run} {_ending(last)}. {leases}"
+    return leases
+
+
+def _ending(run: PastRun) -> str:
+    if run.status is None:
+        return "has not ended, or was killed"
+    return f"failed with {outcome(run.status)}" if run.status else "passed"
 
 
 def tables(summary: Summary) -> Iterator[Table]:
@@ -124,11 +135,15 @@ def _run_rows(summary: Summary) -> list[Row]:
         if event.run:
             runs.setdefault(event.run, []).append(event)
     leases = Counter(each.lease.run for each in summary.leases)
-    failures = Counter(each.lease.run for each in summary.leases if each.has_failed)
+    failed = {each.lease.run for each in summary.leases if each.has_failed}
+    failed |= {wait.run for wait in summary.past.waits}
     rows: list[Row] = []
     for name, events in runs.items():
         first = next((event for event in events if isinstance(event, PastRun)), events[0])
         took = duration(max(event.ended for event in events) - first.started)
         who, when = user_name(first.uid), clock(first.started)
-        rows.append((first.label, who, name, when, took, leases[name], failures[name]))
+        result = "failed" if name in failed else "no lease failed"
+        if isinstance(first, PastRun):
+            result = _ending(first)
+        rows.append((first.label, who, name, when, took, leases[name], result))
     return rows

@@ -104,19 +104,21 @@ def _bars_on(device: str, leases: list[Stretch], cases: set[int], window: Window
     here = [each for each in leases if device in each.lease.shares]
     places = stack([(each.started, each.ended, each.lease.shares[device]) for each in here])
     for whole, bands in zip(here, places, strict=True):
-        yield _bar(whole, device, bands, window)
+        yield _bar(whole, device, bands, window, whole.peak)
+        # Under `exec`, only a whole pytest has a peak.
+        pytests_peak = 0 if any(case.peak for case in whole.cases) else whole.peak
         for case in whole.cases:
             if id(case) in cases and case.ended >= window.start:
-                yield _bar(case, device, bands, window)
+                yield _bar(case, device, bands, window, case.peak or pytests_peak)
 
 
-def _bar(test: Stretch, device: str, bands: list[Band], window: Window) -> Bar:
+def _bar(test: Stretch, device: str, bands: list[Band], window: Window, peak: int) -> Bar:
     left, right = window.part(test.started), window.part(test.ended)
     details = _details(test, device)
     if not test.is_a_test:  # its cases are drawn over it
         return Bar(left, right, bands, "worker", details)
     kind = "several" if len(test.lease.shares) > 1 else "passed"
-    used = test.peak / test.leased_bytes if test.leased_bytes else 0
+    used = peak / test.leased_bytes if test.leased_bytes else 0
     caption = "" if test.cases else caption_for(test.test)
     return Bar(left, right, bands, "failed" if test.has_failed else kind, details, caption, used)
 

@@ -11,8 +11,9 @@ import pytest
 from accelshard import own_python, values
 from accelshard.errors import counted
 from accelshard.needs.need import Need
+from accelshard.pool.held import HeldLease
 from accelshard.pool.jobs import host_limit
-from accelshard.pool.pool import HeldLease, Pool
+from accelshard.pool.pool import Pool
 from accelshard.pytest_plugin import session
 from accelshard.pytest_plugin.suite.crews import Crews
 from accelshard.pytest_plugin.suite.selection import is_whole_suite

@@ -12,8 +12,8 @@ import pytest
 
 from accelshard.errors import Error
 from accelshard.estimates.store import Estimates
+from accelshard.pool.held import HeldLease
 from accelshard.pool.jobs import cores
-from accelshard.pool.pool import HeldLease
 from accelshard.pytest_plugin import QUESTIONS
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite import survey

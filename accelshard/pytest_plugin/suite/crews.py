@@ -12,8 +12,9 @@ from accelshard.devices.device import Device
 from accelshard.errors import Error, counted
 from accelshard.estimates.outcome import extent_of
 from accelshard.needs.need import ALL, WHOLE, Need, percentage
+from accelshard.pool.held import HeldLease
 from accelshard.pool.placement import Ticket, check_fits, left_out, place, raised
-from accelshard.pool.pool import HeldLease, Pool
+from accelshard.pool.pool import Pool
 from accelshard.pool.reserve import EVERYTHING, reserve_for
 from accelshard.pool.schedule import precedence
 from accelshard.pytest_plugin.casebook import Casebook
@@ -158,7 +159,7 @@ class Worker:
         self.node.close()
         if self.lease:
             self.lease.release(int(has_failed), self.node.leaks, self.peak)
-            self.lease.record(self.casebook.roster(self.lease.within[-1]))
+            self.lease.record_cases(self.casebook.roster(self.lease.within[-1]))
 
     def _send(self, cards: list[Card]) -> None:
         if cards:

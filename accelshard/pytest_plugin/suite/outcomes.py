@@ -134,7 +134,9 @@ class Outcomes:
         assert worker.hand
         case = worker.hand.sent[0].case
         text = f"worker {worker.node.name!r} crashed while running {node_id_of(case.name)!r}: {how}"
-        worker.casebook.add(node_id_of(case.name), time.monotonic() - worker.hand.since, "failed")
+        test, seconds = node_id_of(case.name), time.monotonic() - worker.hand.since
+        worker.casebook.add(test, seconds, "failed")
+        self.learned.append(Lesson(test, arch_of(worker.devices), worker.extent, seconds, status=1))
         self._must_run_again = False
         self._reports.crash(case, worker.node.xdists, text, self)
         if not self._must_run_again:

@@ -14,8 +14,9 @@ from typing import Protocol
 from accelshard.devices.device import Device
 from accelshard.errors import Error
 from accelshard.needs.need import WHOLE
+from accelshard.pool.held import HeldLease
 from accelshard.pool.placement import Ticket, best_of, place
-from accelshard.pool.pool import HeldLease, Hint, Pool, Waiter
+from accelshard.pool.pool import Hint, Pool, Waiter
 from accelshard.pytest_plugin.suite.crews import Crew, Crews, Worker
 
 

@@ -33,10 +33,13 @@ class Review(Record):
 
 
 def review(outcomes: list[Outcome], seconds: float, devices: int, jobs: int) -> Review:
-    """`jobs` is 0 if unknown. An outcome with no name stands for many short tests."""
-    leased = sum(o.seconds * changes.decode_extent(o.extent).whole_devices for o in outcomes)
-    by_room = leased / devices if devices else 0
-    by_jobs = sum(each.seconds for each in outcomes) / jobs if jobs else 0
+    """An outcome with no name counts only for its time."""
+    extents = [changes.decode_extent(each.extent) for each in outcomes]
+    # A test may have leased devices that its plan did not know of.
+    devices = max(devices, 1, *(extent.devices for extent in extents))
+    leased = (o.seconds * e.whole_devices for o, e in zip(outcomes, extents, strict=True))
+    by_room = sum(leased) / devices
+    by_jobs = sum(each.seconds for each in outcomes) / max(jobs, 1)
     named = [each for each in outcomes if each.test]
     longest = max(named, key=lambda each: each.seconds, default=Outcome())
     bounds = {

@@ -40,7 +40,7 @@ def to_shard(outcomes: list[Outcome], floor: float) -> Iterator[Change]:
     for test, outcome in slowest_shards.items():
         if outcome.status:  # it may have hung
             continue
-        shards = int(outcome.shard.partition("/")[2] or 1)
+        shards = outcome.shard_count
         pieces = math.ceil(outcome.seconds / max(floor, outcome.seconds / _MOST_PIECES))
         pieces = min(pieces, _BAZELS_MOST_SHARDS // shards)
         saved = outcome.seconds - max(floor, outcome.seconds / max(pieces, 1))
@@ -59,26 +59,35 @@ def to_size(outcomes: list[Outcome], devices: int, by_room: float) -> Iterator[C
     """One line of a BUILD file, or one marker, serves all of a test's shards or parameters."""
     groups = defaultdict(list)
     for each in outcomes:
-        extent = decode_extent(each.extent)
-        if extent.device_bytes and not each.was_skipped:
+        if decode_extent(each.extent).device_bytes and not each.was_skipped:
             name = each.test.partition("[")[0] if _is_case(each.test) else each.test
-            groups[name, _as_asked(extent)].append(each)
-    for (test, extent), group in groups.items():
-        seconds = sum(each.seconds for each in group)
-        # What a byte on each of its devices comes to, in seconds of all the devices.
-        weight = seconds * extent.devices / extent.device_bytes / devices
-        peak = max(each.peak for each in group)
-        if peak > extent.asked_bytes and extent.asked < WHOLE:
-            yield Change(weight * (peak - extent.asked_bytes), _too_small(test, extent, peak))
-        elif extent.is_sized and (peak := _surest_peak(group)) and 2 * peak < extent.asked_bytes:
-            freed = weight * (extent.asked_bytes - bytes_to_state(peak))
-            if freed > _WORTHWHILE * by_room:
-                yield Change(freed, _too_large(test, extent, peak, part_freed=freed / by_room))
+            groups[name].append(each)
+    for test, group in groups.items():
+        extents = [decode_extent(each.extent) for each in group]
+        least = min(extents, key=lambda extent: extent.asked_bytes)
+        if any(map(_overran, group)):
+            peak = max(each.peak for each in group)
+            yield Change(_misfit(group, peak) / devices, _too_small(test, least, peak))
+        elif all(extent.is_sized for extent in extents) and (peak := _surest_peak(group)):
+            freed = _misfit(group, bytes_to_state(peak)) / devices
+            is_oversized = max(2 * peak, bytes_to_state(peak)) < least.asked_bytes
+            if is_oversized and freed > _WORTHWHILE * by_room:
+                yield Change(freed, _too_large(test, least, peak, part_freed=freed / by_room))
 
 
-@cache
-def _as_asked(extent: Extent) -> Extent:
-    return extent.replace(share=extent.asked)
+def _overran(outcome: Outcome) -> bool:
+    extent = decode_extent(outcome.extent)
+    return extent.asked < WHOLE and outcome.peak > extent.asked_bytes
+
+
+def _misfit(group: list[Outcome], amount: int) -> float:
+    """How far what they asked for is from so many bytes, in seconds of one whole device."""
+    seconds = 0.0
+    for each in group:
+        extent = decode_extent(each.extent)
+        part_of_a_device = abs(extent.asked_bytes - amount) / extent.device_bytes
+        seconds += each.seconds * extent.devices * part_of_a_device
+    return seconds
 
 
 def _surest_peak(group: list[Outcome]) -> int:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
-from accelshard.errors import Error, say
+from accelshard.errors import FAILED, Error, say
 from accelshard.pool import history
 from accelshard.pool.pool import PoolSettings
 from accelshard.run.review import Review
@@ -17,20 +18,30 @@ _CHANGES_SAID = 2
 
 class RunEntry:
     def __init__(self, label: str, pool: PoolSettings) -> None:
-        """Recorded at once, or `--run last` would take a run that leases nothing for an earlier."""
         now, self._began, self._state_dir = time.time(), host_time(), pool.state_dir
         self._run = history.PastRun(
             label=label, started=now, ended=now, run=pool.run, place=pool.place
         )
-        self._record(self._run)
 
     @property
     def seconds(self) -> float:
         return host_time() - self._began
 
-    def close(self, review: Review) -> None:
-        ended = self._run.started + self.seconds
-        self._record(self._run.replace(ended=ended, review=review.encode()))
+    def around(self, run: Callable[[], int]) -> int:
+        """Record it at once too, or `--run last` would take one that is killed for an earlier."""
+        self._record(self._run)
+        status = FAILED
+        try:
+            status = run()
+            return status
+        except Error as error:
+            status = error.status
+            raise
+        finally:
+            self._record(self._run.replace(ended=self._run.started + self.seconds, status=status))
+
+    def close_with(self, review: Review) -> None:
+        self._run = self._run.replace(review=review.encode())
         say(f"the tests {review.verdict()}")
         for change in review.changes[:_CHANGES_SAID]:
             say(change)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import accumulate
 
 from accelshard.estimates.outcome import Extent, Outcome
 from accelshard.pool.history import PastRun
@@ -14,7 +15,7 @@ from accelshard.run.review import Review, review, time_covered
 _SHARDS_LABEL = re.compile(r"(.*) \(shard (\d{1,9}/[1-9]\d{0,8})\)")
 
 
-def stored_review(run: PastRun) -> Review | None:
+def _stored_review(run: PastRun) -> Review | None:
     with suppress(ValueError):
         if run.review and (found := Review.decode(run.review)).is_sound():
             return found
@@ -23,9 +24,9 @@ def stored_review(run: PastRun) -> Review | None:
 
 def latest_review(summary: Summary) -> tuple[PastRun | None, Review] | None:
     """A front end's own, if its run was the last to end. Or else one of all the other leases."""
-    reviews = {run: found for run in summary.past.runs if (found := stored_review(run))}
-    reviewed = {run.run for run in reviews}
-    others = [each for each in summary.leases if each.lease.run not in reviewed]
+    reviews = {run: found for run in summary.past.runs if (found := _stored_review(run))}
+    of_front_ends = {run.run for run in summary.past.runs}
+    others = [each for each in summary.leases if each.lease.run not in of_front_ends]
     last = max(reviews, key=lambda run: run.ended, default=None)
     if last and all(each.ended <= last.ended for each in others):
         return last, reviews[last]
@@ -34,12 +35,29 @@ def latest_review(summary: Summary) -> tuple[PastRun | None, Review] | None:
 
 def _review_leases(leases: list[Stretch]) -> Review:
     used = {device for each in leases for device in each.lease.shares}
+    spans = [(each.started, each.ended) for each in leases]
     return review(
-        [outcome for each in leases for outcome in _outcomes(each)],
-        seconds=time_covered([(each.started, each.ended) for each in leases]),
+        _named_only_when_latest([outcome for each in leases for outcome in _outcomes(each)]),
+        seconds=time_covered(spans),
         devices=max(len(used), *(each.lease.candidates for each in leases)),
-        jobs=0,
+        jobs=_most_at_once(spans),  # nothing says whether the limit was higher
     )
+
+
+def _most_at_once(spans: list[tuple[float, float]]) -> int:
+    steps = sorted(step for start, end in spans for step in ((start, 1), (end, -1)))
+    return max(accumulate(change for _, change in steps))
+
+
+def _named_only_when_latest(outcomes: list[Outcome]) -> list[Outcome]:
+    """A test may have been resized or sharded since it first ran."""
+    shard_counts = {each.test: each.shard_count for each in outcomes}
+    latest = {(each.test, each.shard): each for each in outcomes}
+
+    def is_current(each: Outcome) -> bool:
+        return latest[each.test, each.shard] is each and each.shard_count == shard_counts[each.test]
+
+    return [each if is_current(each) else each.replace(test="") for each in outcomes]
 
 
 def _outcomes(whole: Stretch) -> Iterator[Outcome]:
@@ -57,6 +75,7 @@ def _outcomes(whole: Stretch) -> Iterator[Outcome]:
             yield held.replace(test=case.test, seconds=case.seconds, status=int(case.has_failed))
         unnamed = min(whole.case_seconds, whole.seconds) - sum(c.seconds for c in whole.cases)
         yield held.replace(seconds=unnamed)
+        yield held.replace(test=lease.label, peak=whole.peak)  # which no one case has
         return
     of_shard = _SHARDS_LABEL.fullmatch(lease.label)
     test, shard = of_shard.groups() if of_shard else (lease.label, "")

@@ -1,0 +1,104 @@
+"""A lease that this process keeps alive."""
+
+from __future__ import annotations
+
+from accelshard.devices.device import NO_INDEX, Device
+from accelshard.errors import Error
+from accelshard.needs.need import WHOLE, Need
+from accelshard.pool import history
+from accelshard.pool.ledger import OwnEntry
+from accelshard.pool.view import Scope
+from accelshard.statedir import host_time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Protocol
+
+    class Lender(Protocol):
+        def mask_for(self, devices: list[Device]) -> dict[str, str]: ...
+        def recheck_health(self) -> None: ...
+        def record(self, past: history.PastLease | history.Roster) -> None: ...
+
+
+class HeldLease:
+    def __init__(
+        self,
+        pool: Lender,
+        scope: Scope,
+        own: OwnEntry,
+        devices: list[Device],
+        candidates: list[Device],
+        waited: float,
+        need: Need,
+    ) -> None:
+        self.own = own
+        self.devices = devices
+        self.shown = devices  # in the mask's order
+        self.candidates = candidates  # what the same need might have got
+        self.waited = waited
+        self.is_nested = bool(scope.within)
+        # What a run inside this one draws on. A guest has no share of its own to offer.
+        self.is_guest = self.is_nested and not own.entry.sized
+        self.within = scope.within if self.is_guest else (own.name, *scope.within)
+        self.mask = pool.mask_for(devices)
+        self.need = need
+        self._pool = pool
+
+    @property
+    def is_shared(self) -> bool:
+        return min(self.own.entry.shares.values()) < WHOLE
+
+    @property
+    def device_bytes(self) -> int:
+        """Of its smallest device. 0: unknown."""
+        return min(device.memory_bytes for device in self.devices)
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether its need, and not the device, set its share."""
+        return self.need.states_size and not self.devices[0].one_process
+
+    def rotate(self, steps: int) -> None:
+        """Show another device first: processes that share them all would crowd on the default."""
+        steps %= len(self.devices)
+        if self.devices[0].position == NO_INDEX:  # a mesh fixes the order
+            self.shown = self.devices[steps:] + self.devices[:steps]
+            self.mask = self._pool.mask_for(self.shown)
+
+    def renew(self) -> None:
+        try:
+            self.own.renew()
+        except (OSError, Error):
+            pass  # the test goes on, and the next renewal tries again
+
+    def assign(self, worker: int) -> None:
+        """Say that this lease is for another process and its descendants."""
+        self.own.name_worker(worker)
+        self.renew()
+
+    def release(self, status: int, leaks: int = 0, peak: int = 0) -> None:
+        if status:  # first, so that a device that just died is not handed on
+            self._pool.recheck_health()
+        self.own.close()
+        if not self.is_nested:
+            past = self._as_past().replace(status=status, leaks=leaks, peak=peak or None)
+            self._pool.record(past)
+
+    def record_cases(self, roster: history.Roster) -> None:
+        self._pool.record(roster)
+
+    def _as_past(self) -> history.PastLease:
+        entry = self.own.entry
+        return history.PastLease(
+            label=entry.label,
+            started=entry.since,
+            ended=entry.since + (host_time() - self.own.began),  # the wall clock may have been set
+            waited=round(self.waited, 3),
+            shares=entry.shares,
+            titles=tuple(f"{device.title} {device.name}" for device in self.devices),
+            simulated=entry.simulated,
+            name=self.own.name,
+            candidates=len(self.candidates),
+            device_bytes=self.device_bytes,
+            is_sized=self.is_sized,
+        )
