@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Generator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -79,6 +79,19 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
         with reported():
             begin(early_config)
     yield
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, None]:
+    if not (questions := getattr(config, "workerinput", {}).get(QUESTIONS)):
+        yield
+        return
+    from accelshard.pytest_plugin.suite import ending
+    from accelshard.pytest_plugin.suite.survey import Questions
+
+    result = yield
+    reported_status = getattr(config, "workeroutput", {}).get("exitstatus")
+    ending.note(Questions(*questions).file, result, reported_status)
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)

@@ -16,6 +16,13 @@ from accelshard.statedir import StateDir
 _LONGEST, _FAILED, _LARGEST = 50, 50, 10
 _LONGEST_NAME = 300
 _MOST_SECONDS = 10**6  # a case that freezes the clock may seem to take years
+# Taken before any suite is imported, since one may mock the clocks or travel in time.
+_clock = time.clock_gettime
+_WALL_CLOCKS_LEAD = time.time() - _clock(time.CLOCK_MONOTONIC)
+
+
+def _now() -> float:
+    return _clock(time.CLOCK_MONOTONIC) + _WALL_CLOCKS_LEAD
 
 
 class _Case(NamedTuple):
@@ -41,11 +48,10 @@ class Casebook:
 
     def __init__(self) -> None:
         self._cases: list[_Case] = []
-        self._clock = time.clock_gettime  # which freezegun leaves alone
 
     def add(self, test: str, seconds: float, result: str, peak: int = 0) -> None:
         """As the case ends."""
-        self._cases.append(_Case(test, self._clock(time.CLOCK_REALTIME), seconds, result, peak))
+        self._cases.append(_Case(test, _now(), seconds, result, peak))
 
     @property
     def failures(self) -> list[_Case]:

@@ -15,7 +15,7 @@ import pytest
 
 import accelshard
 from accelshard import own_python
-from accelshard.errors import Error, counted, say
+from accelshard.errors import counted, say
 from accelshard.needs.need import ALL, Need
 from accelshard.pool.held import HeldLease
 from accelshard.pool.jobs import job_count
@@ -221,14 +221,14 @@ class WorkerLeases:
             lease.assign(gateway._rinfo().pid)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        node = getattr(report, "node", None)
-        lease = self._leases.get(id(node.gateway.spec)) if node else None
+        gateway = getattr(getattr(report, "node", None), "gateway", None)
+        lease = self._leases.get(id(gateway.spec)) if gateway else None
         if report.failed and lease and self._keeper:
             self._keeper.blame(lease)
         self._casebooks.note(lease.within[-1] if lease else self._inherited.root, report)
 
     def pytest_sessionfinish(self) -> None:
-        with suppress(Error):  # a test's result matters more than its record
+        with suppress(Exception):  # the suite may have mocked anything
             state = StateDir(self._here.pool.state_dir)
             # Under Bazel, the target is the test.
             self._casebooks.write(state, with_names=not self._here.under_bazel)

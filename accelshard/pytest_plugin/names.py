@@ -24,6 +24,11 @@ class Names:
             item for index in indexes for name in index.named(glob) for item in index.bearers[name]
         ]
 
+    def covered_by(self, globs: tuple[str, ...], markers: tuple[str, ...]) -> set[pytest.Item]:
+        """By a [[need]], in which either list may be left out."""
+        named = {item for glob in globs for item in self.matching(glob)} if globs else self._items
+        return {item for item in named if not markers or any(map(item.get_closest_marker, markers))}
+
     @cached_property
     def _by_name(self) -> NameIndex[pytest.Item]:
         """Class.method, with or without its module and its parameters."""

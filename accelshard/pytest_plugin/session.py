@@ -75,7 +75,7 @@ def activate(config: pytest.Config, in_suite: bool) -> None:
         if exclusions := list(settings.rules.exclusions_for(settings.target, devices)):
             parts.append(Excluding(exclusions))
         if not in_suite:
-            parts.append(Shortfalls(inherited))
+            parts.append(Shortfalls(inherited, settings.with_case_needs().rules.case_needs))
         if inherited.root and is_worker and not in_suite:
             leases.hold(config, settings.pool.state_dir, inherited)
     if inherited and not _another_is_sharding(config, runner):

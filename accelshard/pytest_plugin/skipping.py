@@ -8,15 +8,16 @@ import pytest
 
 from accelshard.devices.device import Device
 from accelshard.errors import Error, counted
-from accelshard.needs.need import ALL, Need, percentage
+from accelshard.needs.need import ALL, UNSTATED, Need, percentage
 from accelshard.pytest_plugin import markers
 from accelshard.pytest_plugin.names import Names
-from accelshard.rules.rules import Exclusion
+from accelshard.rules.rules import CaseNeed, Exclusion
 from accelshard.run.inherited import InheritedLease
 
 # Keywords, since those reach xdist's controller.
 _SKIPPED, _CRAMPED = "accelshard_short_of_devices", "accelshard_only_one_device"
 _EXCLUDED = pytest.StashKey[str]()
+_FILES_NEED = pytest.StashKey[Need]()
 
 
 def _skip(item: pytest.Item, reason: str) -> None:
@@ -48,15 +49,26 @@ class Excluding:
 class Shortfalls:
     """For a pytest that has one lease for all its cases."""
 
-    def __init__(self, inherited: InheritedLease) -> None:
+    def __init__(self, inherited: InheritedLease, rules: tuple[CaseNeed, ...]) -> None:
+        self._rules = rules
         self._devices = inherited.leased_devices()
         self._leased = inherited.need()
         self._cases: dict[str, set[str]] = {_SKIPPED: set(), _CRAMPED: set()}
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        names = Names(session.items)
+        for rule in self._rules:
+            for item in names.covered_by(rule.cases, rule.markers):
+                item.stash[_FILES_NEED] = rule.need.over(item.stash.get(_FILES_NEED, UNSTATED))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         try:
             needs = list(map(markers.need_of, item.iter_markers(markers.OURS)))
+            if _FILES_NEED in item.stash:
+                marked = markers.joint_need(markers.ours_nearest_first(item))
+                needs.append(marked.over(item.stash[_FILES_NEED]))
         except Error as error:
             raise pytest.fail.Exception(f"accelshard: {error}", pytrace=False) from None
         if _EXCLUDED in item.stash:
@@ -82,10 +94,8 @@ class Shortfalls:
             if objection := need.objection(device):
                 return f"{device.name} is {objection}"
             if need.states_size and need.share(device) > self._leased.share(device):
-                wanted, held = (
-                    percentage(need.share(device)),
-                    percentage(self._leased.share(device)),
-                )
+                wanted = percentage(need.share(device))
+                held = percentage(self._leased.share(device))
                 return f"needs {wanted} of a device, and the lease has {held}"
         return ""
 

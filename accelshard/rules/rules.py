@@ -30,7 +30,7 @@ class NeedRule(Record):
 
 
 class CaseNeed(Record):
-    """A [[need]] for `accelshard pytest`. It never travels to a Bazel test."""
+    """A [[need]] for pytest's cases. It never travels to a Bazel test."""
 
     cases: tuple[str, ...] = ()  # none: every case
     markers: tuple[str, ...] = ()  # a case needs one of them; none: it needs no marker

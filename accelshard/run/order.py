@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accelshard.record import Record
-from accelshard.rules.search import project_rules
 from accelshard.run.settings import Settings, read_settings
 
 ORDER_VARIABLE = "ACCELSHARD_SUITE"
@@ -46,12 +45,8 @@ class Order(Record):
     run: str = ""  # its name in history
 
     def settings(self, environ: dict[str, str]) -> Settings:
-        settings = read_settings(self.options, environ)
-        settings = settings.replace(pool=settings.pool.replace(run=self.run))
-        if settings.under_bazel or settings.rules.path:
-            return settings
-        # The rules that an outer accelshard passes by value have no needs of cases.
-        return settings.replace(rules=project_rules())
+        settings = read_settings(self.options, environ).with_case_needs()
+        return settings.replace(pool=settings.pool.replace(run=self.run))
 
     def write_tally(self, tally: Tally) -> None:
         Path(self.folder, "tally").write_text(json.dumps(tally))

@@ -96,6 +96,10 @@ class Settings(Record):
         )
         return need.replace(gpus=rules.all) if need.gpus == ALL and rules.all else need
 
+    def with_case_needs(self) -> Settings:
+        """The rules that an outer accelshard passes by value have none."""
+        return self if self.under_bazel or self.rules.path else self.replace(rules=project_rules())
+
     def is_strict_with(self, need: Need) -> bool:
         return self.strict_memory and need.states_memory
 

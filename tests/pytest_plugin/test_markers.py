@@ -140,3 +140,26 @@ def test_a_thousand_exclusions_take_a_few_lines(machine):
     assert "10 passed, 1000 skipped" in result.stdout
     assert "997 more exclusions" in result.stderr
     assert len(result.stderr.splitlines()) <= 6
+
+
+@pytest.mark.parametrize("more", ["", "[[exclude]]\ncases = 'other'\nreason = 'r'"])
+@pytest.mark.parametrize("options", ["-- pytest", "-- pytest -n2", "--shards 2 -- pytest"])
+def test_a_case_that_a_need_in_the_file_names_is_skipped_on_too_little(machine, options, more):
+    machine.simulate("2xh100").write(
+        "test_it.py",
+        """
+        import pytest
+        @pytest.mark.pair
+        def test_marked(): assert False
+        def test_named(): assert False
+        @pytest.mark.pair
+        @pytest.mark.accelerator(gpus=1)
+        def test_whose_marker_wins(): pass
+        """,
+    )
+    needs = "[[need]]\nmarkers = 'pair'\ngpus = 2\n[[need]]\ncases = '*_named'\nmemory = '50%'\n"
+    machine.write("accelshard.toml", needs + more)
+    output = machine.ok("exec", *options.split(), "-rsp")
+    assert "needs 2 devices, and the lease has 1" in output
+    assert "needs 50% of a device" in output
+    assert "PASSED test_it.py::test_whose_marker_wins" in output

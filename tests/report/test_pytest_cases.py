@@ -81,6 +81,29 @@ def test_of_many_cases_the_longest_and_the_failed_are_kept(machine, suite):
     assert row["Test"].startswith("test_it.py::test_it[250] and 300 other cases")
 
 
+@pytest.mark.parametrize(
+    "conftest",
+    [
+        """
+        from unittest import mock
+        def pytest_runtestloop(): mock.patch("time.clock_gettime", side_effect=[]).start()
+        """,
+        """
+        from unittest import mock
+        def pytest_runtest_teardown(): mock.patch("builtins.open", mock.mock_open()).start()
+        """,
+        """
+        @pytest.hookimpl(hookwrapper=True)
+        def pytest_runtest_makereport(item): (yield).get_result().node = item.name
+        """,
+    ],
+)
+def test_recording_the_cases_fails_no_suite(machine, suite, conftest):
+    suite.write("def test_it(): pass")
+    suite.conftest(conftest)
+    assert "1 passed" in machine.ok("exec", "--", "pytest", "-pno:cacheprovider")
+
+
 def test_a_frozen_clock_leaves_a_case_inside_its_lease(machine, suite):
     suite.write(
         """

@@ -55,6 +55,37 @@ def test_a_crash_after_the_last_case_fails_the_run(suite):
 
 
 @pytest.mark.parametrize(
+    ("conftest", "said"),
+    [
+        ("def spoil(): __import__('atexit').register(os.abort)", "signal 6"),
+        ("def spoil(): __import__('atexit').register(os._exit, 1)", "exit 1"),
+        ("def pytest_unconfigure(): SPOILT and os.abort()", "signal 6"),
+        ("def pytest_unconfigure(): assert not SPOILT, 'a leak'", "a leak"),
+        ("def pytest_sessionfinish(session):\n if SPOILT: session.exitstatus = 1", "status to 1"),
+    ],
+)
+def test_a_failure_as_a_worker_ends_fails_the_run_as_under_plain_pytest(suite, conftest, said):
+    suite.write("import conftest\ndef test_it(): conftest.spoil()")
+    suite.conftest(f"SPOILT = []\ndef spoil(): SPOILT.append(1)\n{conftest}")
+    assert suite.machine.call("pytest").returncode
+    output = suite.run(status=1)
+    assert "a worker failed as it was ending" in output
+    assert said in output
+
+
+def test_a_hook_may_object_to_a_worker_that_ran_nothing(suite):
+    suite.write("@needs(gpus=2)\ndef test_it(): pass")
+    suite.conftest(
+        """
+        RAN = []
+        def pytest_runtest_logreport(): RAN.append(1)
+        def pytest_sessionfinish(session): session.exitstatus = int(not RAN)
+        """
+    )
+    assert "1 passed" in suite.run()
+
+
+@pytest.mark.parametrize(
     "conftest",
     [
         "os._exit(0)",

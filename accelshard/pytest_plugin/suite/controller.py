@@ -144,7 +144,7 @@ class Controller:
             lease.rotate(crew.hired)
         first = self._roll.first
         questions = self._brief.questions._replace(
-            file=str(self._survey_file(self._nodes.next_name)),
+            file=str(self._nodes.survey_file(self._nodes.next_name)),
             ignores_last_failed=bool(first and not first.is_retry),
             samples=self._footprints.start_sampler() if lease else "",
         )
@@ -169,9 +169,6 @@ class Controller:
             self._reports.error(case, f"{refusal.reason}, and --require-all is set")
         else:
             self._reports.skip(case, refusal.reason)
-
-    def _survey_file(self, name: str) -> Path:
-        return self._nodes.folder / f"{name}.survey"
 
     # What workers say.
 
@@ -223,7 +220,7 @@ class Controller:
                 self._review_due = 0
 
     def _collected(self, worker: Worker, node_ids: list[str]) -> None:
-        found = survey.read(self._survey_file(worker.node.name), node_ids)
+        found = survey.read(worker.node.survey_file, node_ids)
         self._startup_seconds = time.monotonic() - worker.hired_at
         self._needs_in_use.update(found.needs_in_use)
         is_first = not self._roll.first

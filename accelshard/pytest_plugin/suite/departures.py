@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from accelshard.errors import counted, outcome
+from accelshard.pytest_plugin.suite import ending
 from accelshard.pytest_plugin.suite.crews import Worker
 from accelshard.pytest_plugin.suite.outcomes import Outcomes
 from accelshard.pytest_plugin.suite.reports import Reports
@@ -55,6 +56,7 @@ class Departures:
 
         has_crashed = worker.is_in_case or not has_finished
         has_run = bool(hand and hand.has_run)
+        fault = ending.fault_in(node.survey_file, None if node.was_killed else status, has_run)
         is_false_start = not hand or (not has_run and bool(hand.sent))
         if has_crashed and hand and hand.sent:
             self._outcomes.crash(worker, how)
@@ -62,11 +64,13 @@ class Departures:
         elif has_crashed or (is_false_start and not is_stopping):
             when = "after its last case" if has_run else "before any case"
             self._reports.trouble(node.name, f"a worker on {crew.describe()} ended {when}: {how}")
+        elif fault:
+            self._reports.trouble(node.name, f"a worker failed as it was ending: {fault}")
         if hand:
             crew.piles.unseat(hand)
             for case, refusal in self._roll.move_out_of(crew):  # of what it was sent
                 self._roll.refuse(case, refusal)
-        worker.leave(has_failed=worker.has_failed or has_crashed)
+        worker.leave(has_failed=worker.has_failed or has_crashed or bool(fault))
 
         crew.false_starts = crew.false_starts + 1 if is_false_start else 0
         if crew.false_starts >= _MOST_FALSE_STARTS and not crew.workers:

@@ -58,6 +58,9 @@ class Nodes:
     def next_name(self) -> str:
         return f"gw{self._started}"
 
+    def survey_file(self, name: str) -> Path:
+        return self.folder / f"{name}.survey"
+
     def start(self, charge: Charge, worker_input: dict[str, Any]) -> Node:
         model = self.specs[self._started % len(self.specs)]
         node = Node(self, self.next_name, worker_input)
@@ -80,6 +83,8 @@ class Node:
     def __init__(self, nodes: Nodes, name: str, worker_input: dict[str, Any]) -> None:
         self.name = name
         self.leaks_file = nodes.folder / f"{name}.leaks"
+        self.survey_file = nodes.survey_file(name)
+        self.was_killed = False  # by us
         self.xdists: Any = None  # the node that xdist's hooks know
         self._nodes, self._input = nodes, worker_input
         self._gateway: Any = None
@@ -137,7 +142,7 @@ class Node:
 
     def kill_if_overdue(self) -> None:
         if self._pid and time.monotonic() > self._kill_at:
-            self._kill_at = float("inf")
+            self._kill_at, self.was_killed = float("inf"), True
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
 

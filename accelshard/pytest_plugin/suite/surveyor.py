@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Generator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
@@ -34,18 +34,13 @@ _IMPORTORSKIP = "could not import"
 _DEVICE_WORDS = re.compile(r"(?i)gpu|[tx]pus?\b|cuda|rocm|device|accelerator|world.?size")
 
 
-class _Marked(NamedTuple):
-    names: set[str]
-    traits: Traits  # as far as markers alone say
-
-
 class Surveyor:
     def __init__(self, config: pytest.Config, questions: Questions) -> None:
         self._config, self._questions = config, questions
         self._unfiltered: list[pytest.Item] = []
         self._skipped_with_needs: list[str] = []
         self._may_hide_more = False
-        self._by_markers: dict[object, _Marked] = {}
+        self._by_markers: dict[object, Traits] = {}
         self._ran: set[str] = set()
         self._maxfail = 0
         if questions.ignores_last_failed:
@@ -141,27 +136,22 @@ class Surveyor:
 
     def _traits_of(self, items: list[pytest.Item]) -> dict[pytest.Item, Traits]:
         names, needs = Names(items), self._questions.needs
-        named = [{item for glob in cases for item in names.matching(glob)} for cases, _ in needs]
+        covered = [names.covered_by(cases, marks) for cases, marks in needs]
         exclusions: dict[pytest.Item, list[int]] = defaultdict(list)
         for number, cases in enumerate(self._questions.exclusions):
             for item in {item for glob in cases for item in names.matching(glob)}:
                 exclusions[item].append(number)
         found = {}
         for item in items:
-            marked, traits = self._marked(item)
+            traits = self._marked(item)
             if needs or exclusions:
-                numbers = []
-                for number, (cases, wanted) in enumerate(needs):
-                    is_named = not cases or item in named[number]
-                    is_marked = not wanted or not marked.isdisjoint(wanted)
-                    if is_named and is_marked:
-                        numbers.append(number)
+                numbers = [number for number, its in enumerate(covered) if item in its]
                 excluded_by = tuple(exclusions.get(item, ()))
                 traits = traits._replace(needs=tuple(numbers), exclusions=excluded_by)
             found[item] = traits
         return found
 
-    def _marked(self, item: pytest.Item) -> _Marked:
+    def _marked(self, item: pytest.Item) -> Traits:
         # The cases of one function mostly share their markers, and there may be thousands.
         key = id(item.parent), *map(id, item.own_markers)
         if key not in self._by_markers:
@@ -169,7 +159,7 @@ class Surveyor:
         return self._by_markers[key]
 
 
-def _read_markers(item: pytest.Item) -> _Marked:
+def _read_markers(item: pytest.Item) -> Traits:
     marks = list(item.iter_markers())
     names = {mark.name for mark in marks}
     traits = Traits(
@@ -180,7 +170,7 @@ def _read_markers(item: pytest.Item) -> _Marked:
             traits = traits._replace(marker=markers.joint_need(ours).encode())
         except Error as error:
             traits = traits._replace(marker="", mistake=str(error))
-    return _Marked(names, traits)
+    return traits
 
 
 def _rewritten_masks() -> list[str]:

@@ -1,0 +1,39 @@
+"""How a worker ended after its last report. xdist does not look, where plain pytest would fail."""
+
+from __future__ import annotations
+
+import signal
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from accelshard.errors import outcome
+
+_SUFFIX = ".ending"
+_OVERRULED = "a hook set its exit status to"
+
+
+def note(survey_file: str, result: Any, reported_status: int | None) -> None:
+    """In the worker, with the result of its whole pytest."""
+    try:
+        status = int(result.get_result() or 0)
+        text = f"{_OVERRULED} {status}" if status not in (0, reported_status) else ""
+    except KeyboardInterrupt:
+        return  # as from execnet, which waits only 5 s
+    except BaseException:
+        text = traceback.format_exc()
+    with suppress(Exception):  # the suite may have mocked anything
+        Path(survey_file + _SUFFIX).write_text(text)
+
+
+def fault_in(survey_file: Path, status: int | None, has_run: bool) -> str:
+    """Empty if there was none. `status` is that of its process, or None if we ended that."""
+    file = Path(f"{survey_file}{_SUFFIX}")
+    if not file.exists():  # it crashed as it cleaned up, or was too slow and execnet ended it
+        return outcome(status) if status and status not in (1, -signal.SIGINT) else ""
+    text = file.read_text()
+    if text.startswith(_OVERRULED):
+        advice = "if it judges the whole run, have it skip workers, which have `config.workerinput`"
+        text = f"{text}; {advice}" if has_run else ""
+    return text or (outcome(status) if status else "")
