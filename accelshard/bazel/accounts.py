@@ -11,6 +11,7 @@ from accelshard.devices.device import Device
 from accelshard.errors import counted, say
 from accelshard.estimates.outcome import Outcome
 from accelshard.memory import advice
+from accelshard.needs.tags import meaning_of
 
 NOT_RUN, SKIPPED = "NO_STATUS", "SKIPPED"
 _RETRIED = "PASSED ON RETRY"
@@ -37,6 +38,16 @@ def announce(plan: Plan, devices: list[Device], bazels_jobs: str) -> None:
         say(f"running {counted(len(plan.steps), 'test')}, at most {at_once} at a time")
         if bazels_jobs.isdecimal() and int(bazels_jobs) < min(at_once, len(plan.steps)):
             say(f"your --jobs lowers that to {bazels_jobs}")
+
+
+def warn_of_filter(tag_filters: str) -> None:
+    """Such a filter is often left over from a job's two phases, and Bazel obeys it in silence."""
+    entries = [entry.strip() for entry in tag_filters.split(",")]
+    if of_hardware := [entry for entry in entries if meaning_of(entry.removeprefix("-"))]:
+        say(
+            f"warning: --test_tag_filters has {of_hardware[0]}, and the tests that it drops are "
+            "neither run nor counted; accelshard needs no filter for the hardware"
+        )
 
 
 class Accounts:

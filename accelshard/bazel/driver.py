@@ -38,6 +38,7 @@ def _run(host: Host, client: Client, folder: Path, entry: RunEntry) -> int:
     selection = survey(client, request)
     audit = Audit(client, request, host, selection)
     audit.report_unmatched()
+    accounts.warn_of_filter(request.value("test_tag_filters"))
 
     estimates = store.path_for(settings.estimates, request.workspace)
     rules = audit.rules_with_suites_expanded()

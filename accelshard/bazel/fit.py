@@ -127,7 +127,7 @@ class Judge:
         except Error as error:
             return LeftOut(Cause.HARDWARE, error.cause)
         if ticket.count < 2 and declared.gpus == ALL and set(tags) & set(MULTI_GPU_TAGS):
-            reason = "the test needs several devices, and this host or ACCELSHARD_GPUS gives 1"
+            reason = "the test needs several devices, and the pool or ACCELSHARD_GPUS gives 1"
             return LeftOut(Cause.HARDWARE, reason)
         candidates = ticket.candidates(devices)
         # A GPU is mandatory from here on, in case the driver vanishes.

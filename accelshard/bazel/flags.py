@@ -50,11 +50,29 @@ def split_words(run_under: str) -> list[str]:
         raise Error(f"cannot read the wrapper {run_under!r}: {error}", "mend its quotes") from None
 
 
+def _without_old_script(run_under: str) -> str:
+    """What is chained with it may be a sanitizer, without which a failing test would pass."""
+    kept: list[str] = []
+    for word in split_words(run_under):
+        if Path(word.replace(":", "/")).stem not in _OLD_SCRIPTS:
+            kept.append(word)
+            continue
+        say(f"leaving out {word}, which accelshard replaces: it would overwrite the lease's mask")
+        if kept and Path(kept[-1]).name in ("sh", "bash"):
+            kept.pop()
+    if is_old_script(rest := shlex.join(kept)):
+        raise Error(
+            f"--run_under seems to call a script that accelshard replaces: {run_under}",
+            "take that script out of it",
+        )
+    return rest
+
+
 def run_under_flag(host: Host, other: str) -> str:
     wrapper = wrapper_of(host)
     if is_old_script(other):
-        say(f"leaving out {other}, which accelshard replaces: it would overwrite the lease's mask")
-    if is_old_script(other) or not split_words(other):
+        other = _without_old_script(other)
+    if not split_words(other):
         return f"--run_under={shlex.quote(wrapper)}"
     if not split_words(other)[0].startswith(("//", "@")):
         return f"--run_under={shlex.quote(wrapper)} exec -- {other}"

@@ -15,6 +15,8 @@ from accelshard.rules.rules import decode_rules, encode_rules
 _JOB_COUNT = re.compile(rf"--local_(?:test_jobs|resources={flags.TESTS_RESOURCE})=(\d+)")
 # These change how fast a run is and what else it builds, but not what a test gets.
 _SCHEDULING = re.compile(r"--(jobs|local_test_jobs|default_test_resources|build_tests_only)\b")
+# In a filter. The old layout's filters lack these spellings.
+_NEWER_TAG = re.compile(r",-?requires-[\w-]+(-full(:\d+)?|:1)(?=,|$)")
 
 
 def is_current(text: str, recipe: Recipe, host: Host) -> bool:
@@ -78,5 +80,5 @@ def _essence(lines: list[tuple[str, str]], recipe: Recipe, host: Host) -> dict[s
             if not (host.preset.multi_gpu_jobs and name == recipe.config_name("multi_gpu")):
                 configs[name].add(count[1])
         elif name and not _SCHEDULING.match(word):
-            configs[name].add(word)
+            configs[name].add(_NEWER_TAG.sub("", word))
     return configs

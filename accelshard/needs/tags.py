@@ -96,6 +96,7 @@ def capability_tags(levels: tuple[int, ...]) -> list[str]:
 def known_tags() -> list[str]:
     """Bazel matches whole tags, so a filter has to spell out every count that it judges."""
     capabilities = capability_tags(_CAPABILITIES)
-    counted = [f"{tag}:{count}" for tag in _DEVICE_TAGS for count in (*range(2, 9), 16)]
-    counted += [f"{tag}:{count}" for tag in capabilities for count in (2, 4, 8)]
+    capabilities += [f"requires-gpu-sm{level}-full" for level in _CAPABILITIES]
+    counted = [f"{tag}:{count}" for tag in _DEVICE_TAGS for count in (*range(1, 9), 16)]
+    counted += [f"{tag}:{count}" for tag in capabilities for count in (1, 2, 4, 8)]
     return [*_OTHER_TAGS, *_DEVICE_TAGS, *capabilities, *counted]

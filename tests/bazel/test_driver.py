@@ -8,7 +8,7 @@ import tempfile
 
 import pytest
 
-from support.bazel import Outcome
+from support.bazel import Outcome, on_one_version
 from support.machine import PATIENCE, assert_refused, eventually
 
 
@@ -176,6 +176,28 @@ def test_but_the_script_that_accelshard_replaces_is_not(workspace, machine):
     assert "leaving out" in workspace.drive(f"--run_under={script}", "//:t").output
     assert workspace.mask("t") == "0"
     assert_refused(machine.run("bazelrc", "--run-under", script), "replaces that script")
+
+
+@on_one_version
+def test_a_checker_that_is_chained_with_that_script_still_fails_the_test(workspace, machine):
+    script = machine.write("parallel_gpu_execute.sh", "#!/bin/sh\nexit 0", 0o755)
+    checker = machine.write("a checker.sh", '#!/bin/sh\n"$@"; exit 1', 0o755)
+    workspace.build_file('test("t")')
+    machine.simulate("1xh100")
+    for chain in (f"bash {script} '{checker}'", f"'{checker}' {script}"):
+        assert workspace.drive(f"--run_under={chain}", "//:t").named("FAILED") == {"t"}
+        assert workspace.mask("t") == "0"
+    hidden = workspace.drive(f"--run_under=sh -c '{script} \"$@\"; exit 1' sh", "//:t")
+    assert (hidden.status, "take that script out" in hidden.output) == (125, True)
+
+
+@on_one_version
+def test_a_leftover_filter_for_hardware_is_pointed_out(workspace, machine):
+    workspace.build_file('test("t")\ntest("wide", tags = ["multiaccelerator"])')
+    machine.simulate("2xh100")
+    output = workspace.drives("--test_tag_filters=-slow,-multiaccelerator", "//...").output
+    assert "warning: --test_tag_filters has -multiaccelerator" in output
+    assert "--test_tag_filters" not in workspace.drives("--test_tag_filters=-slow", "//...").output
 
 
 def test_the_plan_obeys_the_users_test_env(workspace, machine):

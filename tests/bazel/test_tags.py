@@ -31,6 +31,23 @@ TESTS = {
 }
 
 
+@pytest.mark.parametrize(
+    ("tag", "configs"),
+    [
+        ("requires-gpu-sm90-full", ["single_gpu"]),
+        ("requires-gpu-sm90-full:2", ["multi_gpu"]),
+        ("requires-gpu-sm100-full", []),
+        ("requires-gpu-nvidia:1", ["single_gpu"]),
+        ("requires-gpu-amd:1", []),
+        ("requires-gpu-sm100:1", []),
+    ],
+)
+def test_other_spellings_of_a_tag_are_judged_too(machine, tag, configs):
+    machine.simulate("4xh100")
+    every = ("single_gpu", "multi_gpu", "cpu")
+    assert [name for name in every if passes([tag], tags(machine, "--config", name))] == configs
+
+
 def selected(entries):
     return " ".join(name for name, test_tags in TESTS.items() if passes(test_tags, entries))
 
