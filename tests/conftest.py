@@ -101,7 +101,8 @@ def bazel_version(request):
 
 @pytest.fixture(scope="session")
 def bazel_servers(bazel_version):
-    servers = bazel.Servers(bazel_version)
+    # Java's optimising compiler would take a third of the time of a server that lives so briefly.
+    servers = bazel.Servers(bazel_version, "--host_jvm_args=-XX:TieredStopAtLevel=1")
     yield servers
     servers.shut_down()
 

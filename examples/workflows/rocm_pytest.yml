@@ -12,5 +12,5 @@ jobs:
       - name: Install accelshard
         run: python3 -m pip install pytest-xdist "git+${{ vars.ACCELSHARD_GIT_URL }}"
       - run: accelshard exec --slots-per-device 2 -- python3 -m pytest -n 8
-      - run: accelshard report --since 2h --format markdown >> "$GITHUB_STEP_SUMMARY"
+      - run: accelshard report --run last --format markdown >> "$GITHUB_STEP_SUMMARY"
         if: ${{ !cancelled() }}

@@ -30,8 +30,12 @@ def host(machine):
 
 
 def peak_mib(host, *clients, **variables):
-    host.ok("exec", "--measure", "--", sys.executable, "-c", CLIENT, *clients, **variables)
-    return host.runs()[-1]["peak_memory_bytes"] >> 20
+    # These looks read every process, so a busy host can make one late, and the peak unknown.
+    for _ in range(3):
+        host.ok("exec", "--measure", "--", sys.executable, "-c", CLIENT, *clients, **variables)
+        if peak := host.runs()[-1]["peak_memory_bytes"]:
+            return peak >> 20
+    return None
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_the_rocm_workflow(machine):
     machine.simulate("4xmi210").env["GITHUB_STEP_SUMMARY"] = str(summary)
     run_steps(machine, "rocm_pytest.yml")
     assert workers(machine) == dict.fromkeys("0123", 2)
-    assert "8 runs" in summary.read_text()
+    assert "8 leases" in summary.read_text()
 
 
 def test_workers_are_lowered_to_the_leases_that_are_free(machine):

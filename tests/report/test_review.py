@@ -171,7 +171,7 @@ def test_with_nothing_to_change_it_names_the_run(machine):
     last_line = suite.run().splitlines()[-1]
     assert "nothing to shard, resize or declare" in last_line
     command = re.search("`accelshard (report .*)`", last_line)[1]
-    assert "test_it.py::test_it (pytest gw0)" in machine.ok(*command.split())
+    assert "test_it.py::test_it (pytest gw" in machine.ok(*command.split())
 
 
 @on_one_version

@@ -24,8 +24,8 @@ EXAMPLE = ROOT / "examples/bazel"
 class Servers:
     """Workspaces at fixed paths, so that one Bazel server serves many tests."""
 
-    def __init__(self, version):
-        self.launcher = launcher(version)
+    def __init__(self, version, *startup_options):
+        self.launcher = launcher(version, startup_options)
         self.folder = Path(tempfile.mkdtemp(prefix="workspaces-", dir=CACHE))
 
     def workspace(self, machine, name="main"):

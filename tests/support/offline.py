@@ -90,17 +90,18 @@ def _installed(version):
     return prefix
 
 
-def launcher(version):
+def launcher(version, startup_options=()):
     """A `bazel` of this version. Workers and checkouts share the cache, so they take turns."""
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(CACHE / "setup.lock"):
-        return _set_up(version)
+        return _set_up(version, startup_options)
 
 
-def _set_up(version):
+def _set_up(version, startup_options):
     prefix = _installed(version)
     # Named for the code that fills it, so checkouts that share the cache each get what they wrote.
-    folder = prefix / f"offline-{hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]}"
+    recipe = Path(__file__).read_text() + shlex.join(startup_options)
+    folder = prefix / f"offline-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
     script = folder / "bazel"
     if not os.access(script, os.X_OK):
         # The package's own script forces --batch. Its helpers find their libraries only when
@@ -110,6 +111,7 @@ def _set_up(version):
             f"--server_javabase={prefix}/lib/jvm",
             f"--output_user_root={prefix}/share/bazel",
             "--max_idle_secs=600",
+            *startup_options,
         ]
         subprocess.run(
             [*command, "--batch", "version"], cwd=prefix, check=True, capture_output=True
