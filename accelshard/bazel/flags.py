@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -54,7 +55,8 @@ def _without_old_script(run_under: str) -> str:
     """What is chained with it may be a sanitizer, without which a failing test would pass."""
     kept: list[str] = []
     for word in split_words(run_under):
-        if Path(word.replace(":", "/")).stem not in _OLD_SCRIPTS:
+        is_a_command_line = re.search(r"[\s;&|]", word)
+        if is_a_command_line or not is_old_script(word):
             kept.append(word)
             continue
         say(f"leaving out {word}, which accelshard replaces: it would overwrite the lease's mask")
