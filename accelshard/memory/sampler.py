@@ -81,10 +81,11 @@ class _Sampler:
         changes = self._census.changes()
         took = time.monotonic() - began
         self._due = began + took + self._interval
-        if (lateness := host_time() - self._next_look_by) > 0:
+        if (lateness := host_time() - self._next_look_by) >= 0:
             changes.append((trace.LATE, f"{lateness:.2f}"))
-        self._next_look_by = host_time() + self._interval + 2 * took + _LATENESS
-        lines = [*first_lines, *changes, (trace.LOOKED, f"{self._next_look_by:.2f}")]
+        # Rounded here, so that the sampler and its readers judge by the same deadline.
+        self._next_look_by = round(host_time() + self._interval + 2 * took + _LATENESS, 2)
+        lines = [*first_lines, *changes, (trace.LOOKED, str(self._next_look_by))]
         text = "".join("\t".join(fields) + "\n" for fields in lines)
         self._written += os.write(self._trace, text.encode())
 
