@@ -9,22 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from accelshard.errors import outcome
+from accelshard.record import Record
 
 _SUFFIX = ".ending"
-_OVERRULED = "a hook set its exit status to"
+
+
+class _Ending(Record):
+    status_from_hook: int = 0  # a failing one that the worker had not reported
+    traceback: str = ""
 
 
 def note(survey_file: str, result: Any, reported_status: int | None) -> None:
     """In the worker, with the result of its whole pytest."""
     try:
         status = int(result.get_result() or 0)
-        text = f"{_OVERRULED} {status}" if status not in (0, reported_status) else ""
+        ending = _Ending(status_from_hook=0 if status == reported_status else status)
     except KeyboardInterrupt:
         return  # as from execnet, which waits only 5 s
     except BaseException:
-        text = traceback.format_exc()
+        ending = _Ending(traceback=traceback.format_exc())
     with suppress(Exception):  # the suite may have mocked anything
-        Path(survey_file + _SUFFIX).write_text(text)
+        Path(survey_file + _SUFFIX).write_text(ending.encode())
 
 
 def fault_in(survey_file: Path, status: int | None, has_run: bool) -> str:
@@ -32,8 +37,8 @@ def fault_in(survey_file: Path, status: int | None, has_run: bool) -> str:
     file = Path(f"{survey_file}{_SUFFIX}")
     if not file.exists():  # it crashed as it cleaned up, or was too slow and execnet ended it
         return outcome(status) if status and status not in (1, -signal.SIGINT) else ""
-    text = file.read_text()
-    if text.startswith(_OVERRULED):
+    ending = _Ending.decode(file.read_text())
+    if ending.status_from_hook and has_run:
         advice = "if it judges the whole run, have it skip workers, which have `config.workerinput`"
-        text = f"{text}; {advice}" if has_run else ""
-    return text or (outcome(status) if status else "")
+        return f"a hook set its exit status to {ending.status_from_hook}; {advice}"
+    return ending.traceback or (outcome(status) if status else "")
