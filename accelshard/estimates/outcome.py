@@ -35,7 +35,7 @@ class Extent(Record):
 def extent_of(lease: HeldLease | None) -> Extent:
     if not lease or lease.is_guest:  # which takes no capacity
         return Extent()
-    smallest = min(lease.devices, key=lambda device: device.memory_bytes)
+    smallest = lease.smallest_device
     return Extent(
         devices=len(lease.devices),
         share=lease.own.entry.shares[smallest.id],

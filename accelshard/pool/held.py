@@ -49,9 +49,8 @@ class HeldLease:
         return min(self.own.entry.shares.values()) < WHOLE
 
     @property
-    def device_bytes(self) -> int:
-        """Of its smallest device. 0: unknown."""
-        return min(device.memory_bytes for device in self.devices)
+    def smallest_device(self) -> Device:
+        return min(self.devices, key=lambda device: device.memory_bytes)
 
     @property
     def is_sized(self) -> bool:
@@ -99,6 +98,7 @@ class HeldLease:
             simulated=entry.simulated,
             name=self.own.name,
             candidates=len(self.candidates),
-            device_bytes=self.device_bytes,
+            device_bytes=self.smallest_device.memory_bytes,
+            leased_bytes=min(d.memory_bytes * entry.shares[d.id] // WHOLE for d in self.devices),
             is_sized=self.is_sized,
         )

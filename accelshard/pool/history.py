@@ -61,6 +61,7 @@ class PastLease(Record):
     place: str = ""
     candidates: int = 0  # the devices that it might have got
     device_bytes: int = 0  # of its smallest device
+    leased_bytes: int = 0  # on the device where it had least
     is_sized: bool = False
     uid: int = -1  # not stored in any record: it is the file's owner
 
@@ -68,7 +69,7 @@ class PastLease(Record):
         return (
             0 < self.started <= self.ended
             and _are_times(self.ended, self.waited)
-            and _are_amounts(self.peak or 0, self.candidates, self.device_bytes)
+            and _are_amounts(self.peak or 0, self.candidates, self.device_bytes, self.leased_bytes)
             and 0 < len(self.shares) == len(self.titles)
             and all(0 < share <= WHOLE for share in self.shares.values())
         )

@@ -51,7 +51,7 @@ class Stretch:
 
     @property
     def leased_bytes(self) -> int:
-        return self.lease.device_bytes * max(self.lease.shares.values()) // WHOLE
+        return self.lease.leased_bytes
 
     @property
     def is_a_test(self) -> bool:

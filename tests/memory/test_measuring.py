@@ -240,3 +240,10 @@ def test_measuring_changes_nothing_that_the_test_sees(gpus, machine):
     assert plain | {"ACCELSHARD_LEASE": ""} == measured | {"ACCELSHARD_LEASE": ""}
     descriptors = ["--", sys.executable, "-c", "import os; print(os.listdir('/proc/self/fd'))"]
     assert machine.ok("exec", *descriptors) == machine.ok("exec", "--measure", *descriptors)
+
+
+def test_the_memory_leased_is_the_least_on_any_one_device(gpus, machine):
+    holds_one_process = {"mib": 81920, "mode": 3}
+    gpus.install({}, holds_one_process)
+    machine.ok("exec", "--label=t", "--gpus=2", "--memory=4GiB", "--", "true")
+    assert gpus.leased() == {"t": 4096}

@@ -27,6 +27,7 @@ def lease(label, start, end, devices="a", share=WHOLE // 2, **fields):
         shares=dict.fromkeys(devices, share),
         titles=tuple(devices),
         device_bytes=80 * GIB,
+        leased_bytes=80 * GIB * share // WHOLE,
         **fields,
     )
 

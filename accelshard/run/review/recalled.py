@@ -12,6 +12,7 @@ from accelshard.pool.history import PastRun
 from accelshard.pool.usage import Stretch, Summary
 from accelshard.run.review import Review, review, time_covered
 
+# History has a lease's shard only in its label, in every release.
 _SHARDS_LABEL = re.compile(r"(.*) \(shard (\d{1,9}/[1-9]\d{0,8})\)")
 
 
