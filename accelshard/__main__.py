@@ -12,19 +12,18 @@ def main() -> None:
     _drop_borrowed_import_paths()
     import signal
 
-    from accelshard.errors import FAILED, Error, say
+    from accelshard.base.errors import FAILED, Error, say
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing to tidy, so no traceback
     arguments = sys.argv[1:]
     try:
         if command := _command_without_options(arguments):
-            from accelshard.run import launch, settings, wrapper
+            from accelshard.wrapper import launch, settings
+            from accelshard.wrapper.run import run_test
 
             environ = launch.original_environment()
-            launch.exit_like(
-                wrapper.run_test(command, settings.read_settings({}, environ), environ)
-            )
+            launch.exit_like(run_test(command, settings.read_settings({}, environ), environ))
         else:
             from accelshard import cli
 

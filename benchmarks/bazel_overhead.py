@@ -8,10 +8,10 @@ import time
 
 from harness import ACCELSHARD, bazel, host, row
 
+from accelshard.bazel.driver.plan import make_plan
+from accelshard.bazel.driver.targets import Target, Targets
 from accelshard.bazel.host import Choices, Host
-from accelshard.bazel.plan import make_plan
-from accelshard.bazel.survey import Selection, Target
-from accelshard.estimates.store import Estimates
+from accelshard.results.estimates import Estimates
 
 TURNS = 7
 
@@ -67,7 +67,7 @@ def planning(machine):
     os.chdir(machine.cwd)
     started = time.perf_counter()
     here = Host(Choices(settings={"simulate": "8xh100"}), machine.env)
-    plan = make_plan(here, here.rules_for_tests, Selection(tests, []), Estimates())
+    plan = make_plan(here, here.rules_for_tests, Targets(tests, []), Estimates())
     took = time.perf_counter() - started
     row(f"a plan for {len(plan.steps):,} of 50,000", f"{took:.2f} s", "< 5 s", took < 5)
 

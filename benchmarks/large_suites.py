@@ -8,7 +8,7 @@ import timeit
 
 from harness import host, row
 
-from accelshard.run.split import Case, split
+from accelshard.shards.split import Case, split
 
 FILES, CASES_IN_A_FILE, EXCLUSIONS = 100, 100, 1000
 

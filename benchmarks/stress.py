@@ -22,8 +22,8 @@ from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from accelshard.base.statedir import StateDir
 from accelshard.pool.ledger import LEASE, TICKET, Ledger, is_overdue, stamp_of
-from accelshard.statedir import StateDir
 
 from support import release, users
 

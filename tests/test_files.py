@@ -5,9 +5,9 @@ import json
 import filelock
 import pytest
 
-from accelshard import files
-from accelshard.errors import Error
-from accelshard.run import durations
+from accelshard.base import files
+from accelshard.base.errors import Error
+from accelshard.results import durations
 
 from support.machine import ACCELSHARD, PATIENCE, assert_refused
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
+from accelshard.base.errors import Error
 from accelshard.devices.masks import apply_masks, mask_variables, masks_in, write_masks
 from accelshard.devices.simulation import simulate
 from accelshard.devices.vendors.amd import parse_properties
-from accelshard.errors import Error
 from accelshard.needs.need import WHOLE, Need
 from accelshard.needs.spelling import NEED_READERS
 from accelshard.needs.tags import meaning_of
@@ -17,7 +17,7 @@ from accelshard.pool.ledger import Entry
 from accelshard.rules import labels
 from accelshard.rules.globs import glob_matches, glob_regex
 from accelshard.rules.rules import Exclusion, Rules, decode_rules, encode_rules
-from accelshard.run.settings import read_settings
+from accelshard.wrapper.settings import read_settings
 
 
 def near(*pieces):

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from accelshard.base.errors import Error
 from accelshard.bazel.host import Host
-from accelshard.bazel.presets import Selection
+from accelshard.bazel.presets import TagChoice
 from accelshard.devices.device import Device
-from accelshard.errors import Error
 from accelshard.needs.tags import MULTI_GPU_TAGS, TagMeaning, known_tags, meaning_of
 
 CONFIGS = ("single_gpu", "multi_gpu", "cpu")
@@ -102,7 +102,7 @@ def _preset_filter(host: Host, config: str | None, devices: list[Device]) -> lis
     return [f"-{tag}" for tag in selection.skipped.split() + unmet] + added
 
 
-def _added_by(selection: Selection, config: str | None, width: int) -> str:
+def _added_by(selection: TagChoice, config: str | None, width: int) -> str:
     if config == "multi_gpu":
         return selection.multi_gpu
     if config or width < 2:

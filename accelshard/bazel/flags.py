@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 
 import accelshard
+from accelshard.base.errors import Error, say
 from accelshard.bazel.host import Host
 from accelshard.devices.masks import mask_variables
 from accelshard.devices.vendors import vendor
-from accelshard.errors import Error, say
-from accelshard.run.inherited import LEASE_VARIABLE
+from accelshard.wrapper.inherited import LEASE_VARIABLE
 
 LABEL = "@accelshard"
 TESTS_RESOURCE = "accelshard_tests"  # each test takes one

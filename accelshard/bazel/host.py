@@ -5,23 +5,23 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from accelshard.base.errors import Error
 from accelshard.bazel.presets import PRESETS, Preset
 from accelshard.bazel.rcfiles import workspace_root
 from accelshard.bazel.repositories import with_module_names
 from accelshard.devices.device import Device, DriverError
 from accelshard.devices.masks import mask_variables
 from accelshard.devices.simulation import simulate
-from accelshard.errors import Error
 from accelshard.needs.need import ALL, UNSTATED, Need
 from accelshard.needs.spelling import parse_need
 from accelshard.needs.tags import TagMeaning
-from accelshard.pool.jobs import job_count
-from accelshard.pool.placement import Ticket, check_fits, seats, widest
+from accelshard.pool.capacity import job_count, most_at_once
+from accelshard.pool.placement import Ticket, check_fits, widest
 from accelshard.pool.pool import Pool, check_min_devices
 from accelshard.rules.file import parse_tags
 from accelshard.rules.rules import Exclusion, Rules, encode_rules
 from accelshard.rules.search import project_rules
-from accelshard.run.settings import SETTING_VARIABLES, read_settings, variable_for
+from accelshard.wrapper.settings import SETTING_VARIABLES, read_settings, variable_for
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class Host:
         return meaning.admits(device)
 
     def jobs(self, ticket: Ticket | None, limit: int) -> int:
-        most = seats(ticket, self.devices) if ticket else None
+        most = most_at_once(ticket, self.devices) if ticket else None
         return job_count(most, limit or self.rules.jobs, self.settings.pool.sysroot)
 
     def multi_gpu_need(self) -> Need:

@@ -8,8 +8,8 @@ import sys
 import click
 
 from accelshard import __version__
+from accelshard.base.errors import Error
 from accelshard.cli.output import guard_streams
-from accelshard.errors import Error
 
 _COMMANDS = "exec pytest devices status doctor tags exclusions bazelrc bazel report merge-durations"
 _OWN_OPTIONS = ("-h", "--help", "--version")

@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from accelshard.bazel.driver import run_suite
+from accelshard.bazel.driver.run import run_suite
 from accelshard.bazel.host import Host
 from accelshard.cli import options
-from accelshard.run import launch
+from accelshard.wrapper import launch
 
 
-class _PassThrough(click.Command):
+class _PassesToBazel(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         args = _with_test_args_joined(args)
         # click would swallow Bazel's `--`, which negative patterns need.
@@ -29,7 +29,7 @@ def _with_test_args_joined(args: list[str]) -> list[str]:
 
 @click.command(
     "bazel",
-    cls=_PassThrough,
+    cls=_PassesToBazel,
     context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
 )
 @options.selection

@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
+from accelshard.base.errors import Error, say
 from accelshard.bazel import filters, flags
-from accelshard.bazel.bazelrc import Recipe, render, write
+from accelshard.bazel.configs.bazelrc import Recipe, render, write
 from accelshard.bazel.host import Host
 from accelshard.cli import options
-from accelshard.errors import Error, say
 
 
 @click.command("bazelrc")

@@ -7,10 +7,11 @@ from typing import Any
 
 import click
 
-from accelshard.cli import display, options
+from accelshard.cli import options
 from accelshard.devices.device import NO_INDEX, Device
 from accelshard.needs.need import Need
 from accelshard.pool.pool import Pool
+from accelshard.report import display
 
 
 @click.command("devices")

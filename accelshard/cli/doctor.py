@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
+from accelshard.base.errors import printable
 from accelshard.cli import options
 from accelshard.doctor.checks import examine
-from accelshard.errors import printable
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 

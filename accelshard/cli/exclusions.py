@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from accelshard.bazel.host import Choices, Host
-from accelshard.cli import display, options
+from accelshard.cli import options
+from accelshard.report import display
 
 
 @click.command("exclusions")

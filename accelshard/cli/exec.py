@@ -7,11 +7,12 @@ from typing import Any
 
 import click
 
+from accelshard.base.errors import Error
+from accelshard.base.values import parse
 from accelshard.cli import options
-from accelshard.errors import Error
-from accelshard.run import launch, wrapper
-from accelshard.run.settings import read_settings
-from accelshard.values import parse
+from accelshard.wrapper import launch
+from accelshard.wrapper.run import run_test
+from accelshard.wrapper.settings import read_settings
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -55,15 +56,15 @@ def command(
     test = (list(words), read_settings(options.given(values), environ), environ)
     if shards is not None:
         from accelshard.cli.shard_output import ShardOutput
-        from accelshard.run.sharded import read_total, run_all
+        from accelshard.shards.run import read_total, run_all
 
         status = run_all(*test, parse(read_total, shards, "--shards"), junit_xml, ShardOutput)
     elif shard is not None:
-        from accelshard.run.sharded import read_position, run_one
+        from accelshard.shards.run import read_position, run_one
 
         status = run_one(*test, parse(read_position, shard, "--shard"), junit_xml)
     elif junit_xml:
         raise Error("--junit-xml merges shards' results", "add --shards N or --shard I/N")
     else:
-        status = wrapper.run_test(*test)
+        status = run_test(*test)
     launch.exit_like(status)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from accelshard.errors import Error, counted, say
-from accelshard.run import durations
+from accelshard.base.errors import Error, counted, say
+from accelshard.results import durations
 
 
 @click.command("merge-durations")

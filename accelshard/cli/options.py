@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from accelshard.run.settings import Settings, read_settings
+from accelshard.wrapper.settings import Settings, read_settings
 
 if TYPE_CHECKING:
     from accelshard.bazel.host import Choices

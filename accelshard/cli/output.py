@@ -7,7 +7,7 @@ import io
 import sys
 from typing import Any
 
-from accelshard.errors import Error, write_whole
+from accelshard.base.errors import Error, write_whole
 
 CLOSED = OSError(errno.EBADF, "it is closed")
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
+from accelshard.base.values import parse
 from accelshard.cli import options
-from accelshard.run import launch
-from accelshard.run.suite import run_suite
-from accelshard.values import parse
+from accelshard.pytest_driver.run import run_suite
+from accelshard.wrapper import launch
 
 
-class _PassThrough(click.Command):
+class _PassesToPytest(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # What follows `--` is for pytest, even if one of our options has that name.
         end = args.index("--") if "--" in args else len(args)
@@ -22,7 +22,7 @@ class _PassThrough(click.Command):
 
 @click.command(
     "pytest",
-    cls=_PassThrough,
+    cls=_PassesToPytest,
     context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
 )
 @options.settings(*options.RUN_SETTINGS, "require-all", "retry-oom")
@@ -45,7 +45,7 @@ def command(
     """
     position = None
     if shard is not None:
-        from accelshard.run.sharded import read_position
+        from accelshard.shards.run import read_position
 
         position = parse(read_position, shard, "--shard")
     arguments = [*words, *context.meta["tail"]]

@@ -11,10 +11,10 @@ from contextlib import suppress
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from accelshard.base.errors import Error, counted, duration, say
 from accelshard.cli.output import CLOSED, unwritable
-from accelshard.errors import Error, counted, duration, say
-from accelshard.run.shards import Shard
-from accelshard.run.siblings import Siblings
+from accelshard.merging.shard import Shard
+from accelshard.shards.runner import ShardRunner
 
 _TICK = 0.25
 _PATIENCE_AFTER_CANCEL = 5  # seconds for a reader that has stalled
@@ -22,27 +22,27 @@ _MOST_NAMED = 5
 
 
 class ShardOutput:
-    def __init__(self, siblings: Siblings) -> None:
+    def __init__(self, runner: ShardRunner) -> None:
         self.failure: Error | None = None
-        self._siblings = siblings
+        self._runner = runner
         self._bytes_shown: dict[int, int] = {}
         self._failed: list[Shard] = []  # and not yet shown
         self._is_readable = True
         self._is_following = True
-        self._bar = _Bar(siblings.shards) if os.isatty(2) else None
+        self._bar = _Bar(runner.shards) if os.isatty(2) else None
 
     def follow(self) -> None:
-        siblings = self._siblings
-        say(f"running {counted(len(siblings.shards), 'shard')}")
+        runner = self._runner
+        say(f"running {counted(len(runner.shards), 'shard')}")
         has_seen_cancel = False
-        while siblings.is_running or siblings.ended:
-            if not siblings.ended:
+        while runner.is_running or runner.ended:
+            if not runner.ended:
                 if self._bar:
                     self._bar.draw()
-                siblings.attend(_TICK)
-            if siblings.ended:
-                self._take(siblings.ended.popleft())
-            if siblings.cancelled_by:  # SIGKILL may come next
+                runner.attend(_TICK)
+            if runner.ended:
+                self._take(runner.ended.popleft())
+            if runner.cancelled_by:  # SIGKILL may come next
                 self._show_failed()
                 if not has_seen_cancel:
                     self._show_running()
@@ -51,7 +51,7 @@ class ShardOutput:
         self._is_following = False
 
     def conclude(self) -> None:
-        shards = self._siblings.shards
+        shards = self._runner.shards
         stopped = sum(shard.was_stopped for shard in shards)
         passed = sum(not shard.problem for shard in shards)
         tally = f"{passed} passed, {len(shards) - passed - stopped} failed"
@@ -67,13 +67,13 @@ class ShardOutput:
                 self._show(shard, "was stopped")
         elif shard.problem:
             self._failed.append(shard)
-            if self._siblings.is_running and not self._siblings.cancelled_by:
+            if self._runner.is_running and not self._runner.cancelled_by:
                 say(f"{shard} failed after {duration(shard.seconds)}; its output comes last")
         else:
             self._show(shard, f"passed in {duration(shard.seconds)}")
 
     def _show_running(self) -> None:
-        for shard in self._siblings.shards:
+        for shard in self._runner.shards:
             if shard.status is None and shard.file("started").exists():
                 self._show(shard, "was running at the cancel")
 
@@ -118,8 +118,8 @@ class ShardOutput:
         began = time.monotonic()
         while not select.select([], [stream], [], _TICK)[1]:
             if self._is_following:
-                self._siblings.attend(0)
-            if self._siblings.cancelled_by and time.monotonic() > began + _PATIENCE_AFTER_CANCEL:
+                self._runner.attend(0)
+            if self._runner.cancelled_by and time.monotonic() > began + _PATIENCE_AFTER_CANCEL:
                 self._is_readable = False
                 return False
         return True

@@ -14,13 +14,14 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from accelshard.cli import display, options
+from accelshard.base.errors import Error, duration
+from accelshard.cli import options
 from accelshard.cli.devices import notes
-from accelshard.errors import Error, duration
 from accelshard.needs.need import WHOLE
 from accelshard.pool.ledger import LEASE, NESTED_TICKET, TICKET, Entry, pid_namespace
 from accelshard.pool.pool import Pool
 from accelshard.pool.schedule import Lease, loads_of
+from accelshard.report import display
 
 _BAR_WIDTH = 20
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
+from accelshard.base.errors import say
 from accelshard.bazel import filters
 from accelshard.bazel.host import Host
 from accelshard.cli import options
-from accelshard.errors import say
 
 
 @click.command("tags")

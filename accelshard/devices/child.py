@@ -6,9 +6,9 @@ import os
 import subprocess
 from collections.abc import Callable
 
-from accelshard import own_python
-from accelshard.record import Record
-from accelshard.statedir import keep_trying
+from accelshard.base import children
+from accelshard.base.record import Record
+from accelshard.base.statedir import keep_trying
 
 TIME_LIMIT = 20
 _TICK = 0.25
@@ -29,7 +29,7 @@ def ask(
 ) -> Reply | None:
     """`function` must call `reply`. `beat` is called often. None if time ran out."""
     child = subprocess.Popen(
-        own_python.command(function, argument),
+        children.command(function, argument),
         env=environ,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

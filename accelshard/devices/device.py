@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from accelshard.errors import Error
-from accelshard.record import Record
+from accelshard.base.errors import Error
+from accelshard.base.record import Record
 
 MIB = 1 << 20
 GIB = 1 << 30

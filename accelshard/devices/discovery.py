@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from accelshard.base.errors import Error
+from accelshard.base.record import Record
 from accelshard.devices import child
 from accelshard.devices.device import Device, NoDriverError
 from accelshard.devices.turn import out_of_time
 from accelshard.devices.vendors import vendor, vendor_names
-from accelshard.errors import Error
-from accelshard.record import Record
 
 
 class _Answer(Record):

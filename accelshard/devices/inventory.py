@@ -6,11 +6,11 @@ import os
 import time
 
 from accelshard import __version__
+from accelshard.base.errors import GAVE_UP, Error
+from accelshard.base.record import Record
+from accelshard.base.statedir import StateDir, host_time
 from accelshard.devices import sysfs
 from accelshard.devices.device import Device, DriverError, NoDriverError
-from accelshard.errors import GAVE_UP, Error
-from accelshard.record import Record
-from accelshard.statedir import StateDir, host_time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

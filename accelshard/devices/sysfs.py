@@ -54,31 +54,6 @@ def refusal(node: str) -> int:
     return 0
 
 
-def process_status(process: int | str) -> dict[str, str]:
-    """Empty once it has ended."""
-    fields = (line.partition(":") for line in read(f"/proc/{process}/status").splitlines())
-    return {key: value.strip() for key, _, value in fields}
-
-
-def is_own_proc() -> bool:
-    """Whether /proc numbers processes as our pid namespace does."""
-    return os.readlink("/proc/self") == str(os.getpid())
-
-
-def mount_of(path: str) -> tuple[str, str, str, str]:
-    """The mount that holds a path: its mount point, the subtree mounted, its type and source."""
-    deepest = subtree = kind = source = ""
-    for line in read("/proc/self/mountinfo").splitlines():
-        mount, _, filesystem = line.partition(" - ")
-        _, _, _, root, point, *_ = mount.split(" ")
-        point = point.replace(r"\040", " ")
-        holds_path = f"{path}/".startswith(f"{point.rstrip('/')}/")
-        if holds_path and len(point) >= len(deepest):
-            deepest, subtree = point, root
-            kind, source, *_ = filesystem.split(" ")
-    return deepest, subtree, kind, source
-
-
 def host_memory_bytes() -> int:
     """For discovery, which runs on workers that psutil may have no build for."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from accelshard.errors import GAVE_UP, Error
-from accelshard.statedir import StateDir, host_time, lock
+from accelshard.base.errors import GAVE_UP, Error
+from accelshard.base.statedir import StateDir, host_time, lock
 
 _SILENCE = 2.0  # a holder that shows no sign of life for this long was stopped
 _TAKEOVERS = 3

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from accelshard.base.errors import Error
 from accelshard.doctor import machine, verify, workspace
 from accelshard.doctor.finding import Finding
-from accelshard.errors import Error
 from accelshard.needs.need import UNSTATED
 from accelshard.rules.rules import Rules
 from accelshard.rules.search import project_rules
-from accelshard.run.settings import Settings, read_settings, read_surroundings
+from accelshard.wrapper.settings import Settings, read_settings, read_surroundings
 
 
 def examine(options: dict[str, str], environ: dict[str, str], verifies: bool) -> Iterator[Finding]:

@@ -11,20 +11,20 @@ from collections.abc import Iterable, Iterator
 
 import psutil
 
-from accelshard.devices import sysfs
+from accelshard.base import processes
+from accelshard.base.errors import counted
+from accelshard.base.statedir import StateDir, lock
 from accelshard.devices.device import Device, DriverError
 from accelshard.devices.masks import describe_masks, mask_variables
 from accelshard.doctor import memory
 from accelshard.doctor.finding import Finding
-from accelshard.errors import counted
 from accelshard.needs.need import Need
 from accelshard.pool.ledger import NESTED, Entry, Ledger
 from accelshard.pool.placement import check_fits
 from accelshard.pool.pool import Pool, PoolSettings, check_min_devices
 from accelshard.rules.rules import encode_rules
-from accelshard.run import wrapper
-from accelshard.run.settings import SETTING_VARIABLES, Settings
-from accelshard.statedir import StateDir, lock
+from accelshard.wrapper.run import runs_on_cpu
+from accelshard.wrapper.settings import SETTING_VARIABLES, Settings
 
 _OTHER_VARIABLES = "BAZEL ESTIMATES LEASE MEASURE PYTEST REQUIRE_ALL RULES SLOT"
 _LOW_SPACE = 16 << 20
@@ -84,7 +84,7 @@ def _state_problems(state: StateDir, sysroot: str) -> Iterator[tuple[str, str]]:
 
 def _is_private_to_container(path: str, root: str) -> bool:
     """Container engines name their own /dev/shm "shm", and the root is an overlay."""
-    _, subtree, kind, source = sysfs.mount_of(path)
+    _, subtree, kind, source = processes.mount_of(path)
     in_container = any(os.path.exists(f"{root}/{f}") for f in (".dockerenv", "run/.containerenv"))
     is_own_shm = source == "shm" and subtree == "/"
     return is_own_shm or (in_container and kind == "overlay")
@@ -116,7 +116,7 @@ def check_devices(settings: Settings) -> Iterator[Finding]:
         fix = "if that is not meant, unset it, or list indices from `accelshard devices`"
         yield Finding("warning", "masks", f"{masks} hides every device", fix)
     check_min_devices(settings.pool, devices)
-    if not wrapper.runs_on_cpu(need, devices):
+    if not runs_on_cpu(need, devices):
         check_fits(need, devices)
     elif not usable:
         yield Finding("ok", "devices", "no accelerator in use; tests run on the CPU")

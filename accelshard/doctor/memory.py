@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from accelshard.devices.child import TIME_LIMIT
 from accelshard.devices.device import Device
 from accelshard.doctor.finding import Finding
-from accelshard.memory.census import MEASURED_VENDORS
+from accelshard.memory.snapshot import MEASURED_VENDORS
 from accelshard.memory.trace import Trace
-from accelshard.run.measuring import measuring
-from accelshard.run.settings import Settings
+from accelshard.wrapper.measuring import measuring
+from accelshard.wrapper.settings import Settings
 
 _FIX = "state `memory` for large tests; --retry-oom works without figures"
 

@@ -11,9 +11,9 @@ from ctypes import byref, c_int, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from accelshard.base.record import Record
 from accelshard.devices import child
 from accelshard.devices.device import Device
-from accelshard.record import Record
 
 _NO_DEVICE = 100  # CUDA's error, and HIP's
 _HIP_NAMES_PARTITIONS = 60200000  # the first version whose PCI addresses tell them apart

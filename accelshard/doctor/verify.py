@@ -7,19 +7,19 @@ from collections import Counter
 from collections.abc import Iterator
 
 from accelshard import __version__
+from accelshard.base.errors import Error, counted
 from accelshard.devices import child, sysfs
 from accelshard.devices.device import Device
 from accelshard.devices.masks import describe_masks, mask_variables
 from accelshard.doctor import runtimes
 from accelshard.doctor.finding import Finding
 from accelshard.doctor.runtimes import RUNTIMES, Sight, identity
-from accelshard.errors import Error, counted
 from accelshard.needs.need import Need
 from accelshard.pool.held import HeldLease
 from accelshard.pool.placement import widest
 from accelshard.pool.pool import Pool
-from accelshard.run.environment import lease_variables
-from accelshard.run.settings import Settings
+from accelshard.wrapper.environment import lease_variables
+from accelshard.wrapper.settings import Settings
 
 _LABEL = "accelshard doctor --verify"
 _KERNEL_MODULES = ("nvidia", "amdgpu", "xe", "i915")

@@ -8,17 +8,19 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from accelshard.bazel import filters, flags, rcfiles, staleness
-from accelshard.bazel.bazelrc import HEADER, Recipe
+from accelshard.base.errors import counted
+from accelshard.bazel import filters, flags, rcfiles
+from accelshard.bazel.configs import staleness
+from accelshard.bazel.configs.bazelrc import HEADER, Recipe
 from accelshard.bazel.host import Choices, Host
 from accelshard.bazel.rcfiles import Flag
 from accelshard.bazel.repositories import with_module_names
 from accelshard.devices import sysfs
 from accelshard.doctor.finding import Finding
-from accelshard.errors import counted
-from accelshard.pool.placement import seats, ticket_for
+from accelshard.pool.capacity import most_at_once
+from accelshard.pool.placement import ticket_for
 from accelshard.rules.rules import Rules
-from accelshard.run.settings import read_settings, read_surroundings
+from accelshard.wrapper.settings import read_settings, read_surroundings
 
 _BAZEL_9_PATH = "/bin:/usr/bin:/usr/local/bin"
 _REPLACED_FLAGS = {
@@ -90,7 +92,7 @@ def _job_counts(
         need = read_settings(options, environ | test_env, host.rules).need()
         if not need.count:
             continue
-        most = seats(ticket_for(need, host.devices), host.devices)
+        most = most_at_once(ticket_for(need, host.devices), host.devices)
         if int(flag.value) > most:
             text = f"{flag.where} runs {flag.value} tests at once on {counted(most, 'slot')}"
             fix = f"waiting spends a test's timeout, so lower --local_test_jobs to {most}"

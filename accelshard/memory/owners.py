@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from accelshard.devices import sysfs
+from accelshard.base import processes
 from accelshard.pool.ledger import LEASE, NESTED, Entry, Ledger, pid_namespace
 
 _DESCRIPTION = ".info"
@@ -96,7 +96,7 @@ class Owners:
         return self._met[task]
 
     def _read_process(self, task: int) -> _Process:
-        if not (status := sysfs.process_status(task)):
+        if not (status := processes.process_status(task)):
             return _Process(task, ())
         pids = list(map(int, status.get("NStgid", status["Tgid"]).split()))  # outermost first
         namespace = self._namespace if len(pids) == 1 else 0

@@ -9,13 +9,13 @@ import signal
 import time
 from contextlib import suppress
 
+from accelshard.base.record import Record
+from accelshard.base.statedir import StateDir, host_time
 from accelshard.devices.device import Device
 from accelshard.memory import trace
-from accelshard.memory.budget import Budget
-from accelshard.memory.census import Census
+from accelshard.memory.snapshot import Snapshots
+from accelshard.memory.token_bucket import TokenBucket
 from accelshard.pool.ledger import Ledger
-from accelshard.record import Record
-from accelshard.statedir import StateDir, host_time
 
 TASK = "task"
 _PR_SET_PDEATHSIG = 1
@@ -39,12 +39,12 @@ def run(folder: str) -> None:
         task = Task.decode(file.read())
     if os.getppid() == task.parent:
         devices = list(map(Device.decode, task.devices))
-        _Sampler(folder, Census(Ledger(StateDir(task.state_dir)), devices, task.sysroot)).run()
+        _Sampler(folder, Snapshots(Ledger(StateDir(task.state_dir)), devices, task.sysroot)).run()
 
 
 class _Sampler:
-    def __init__(self, folder: str, census: Census) -> None:
-        self._folder, self._census = folder, census
+    def __init__(self, folder: str, snapshots: Snapshots) -> None:
+        self._folder, self._census = folder, snapshots
         self._trace = os.open(f"{folder}/{trace.TRACE}", os.O_WRONLY | os.O_APPEND)
         self._asks = os.open(f"{folder}/{trace.ASKS}", os.O_RDWR)
         self._written = 0
@@ -52,7 +52,7 @@ class _Sampler:
         self._cost = 0.0  # of a look, in seconds of a core; smoothed
         self._due = 0.0
         self._next_look_by = float("inf")
-        self._for_asks = Budget(_CORE_FOR_ASKS, _BURST_FOR_ASKS)
+        self._for_asks = TokenBucket(_CORE_FOR_ASKS, _BURST_FOR_ASKS)
 
     def run(self) -> None:
         # What it costs to meet every process for the first time sets no pace.

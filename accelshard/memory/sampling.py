@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from accelshard import own_python
+from accelshard.base import children
+from accelshard.base.errors import say
 from accelshard.devices.device import Device
-from accelshard.errors import say
 from accelshard.memory import sampler
 from accelshard.memory.trace import ASKS, TRACE
 from accelshard.pool.pool import PoolSettings
@@ -46,7 +46,7 @@ def _start(devices: list[Device], pool: PoolSettings, folder: Path) -> subproces
     )
     (folder / sampler.TASK).write_text(task.encode())
     return subprocess.Popen(
-        own_python.command(sampler.run, str(folder)),
+        children.command(sampler.run, str(folder)),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,  # vendors' libraries print
         stderr=subprocess.DEVNULL,

@@ -8,8 +8,8 @@ from __future__ import annotations
 import os
 from bisect import bisect_right
 
-from accelshard.record import Record
-from accelshard.statedir import host_time, keep_trying
+from accelshard.base.record import Record
+from accelshard.base.statedir import host_time, keep_trying
 
 TRACE, ASKS = "trace", "asks"  # in the sampler's folder
 MAX_BYTES = 1 << 30

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from accelshard.base.record import Record
 from accelshard.devices.device import MIB, Device
-from accelshard.record import Record
 
 WHOLE = 144_403_552_893_600  # a device's capacity; every number up to 32, and 100, divides it
 ALL = -1

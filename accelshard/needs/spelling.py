@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from accelshard import values
+from accelshard.base import values
 from accelshard.devices.device import MIB
 from accelshard.devices.vendors import vendor_names
 from accelshard.needs.need import ALL, UNSTATED, WHOLE, Need, divide_up

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+from accelshard.base.errors import Error
 from accelshard.devices.device import NO_INDEX, Device
-from accelshard.errors import Error
 from accelshard.needs.need import WHOLE, Need
-from accelshard.pool import history
 from accelshard.pool.ledger import OwnEntry
 from accelshard.pool.view import Scope
-from accelshard.statedir import host_time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Protocol
 
-    class Lender(Protocol):
+    class _Pool(Protocol):
+        run: str
+        place: str
+
         def mask_for(self, devices: list[Device]) -> dict[str, str]: ...
         def recheck_health(self) -> None: ...
-        def record(self, past: history.PastLease | history.Roster) -> None: ...
 
 
 class HeldLease:
     def __init__(
         self,
-        pool: Lender,
+        pool: _Pool,
         scope: Scope,
         own: OwnEntry,
         devices: list[Device],
@@ -42,6 +42,7 @@ class HeldLease:
         self.within = scope.within if self.is_guest else (own.name, *scope.within)
         self.mask = pool.mask_for(devices)
         self.need = need
+        self.run, self.place = pool.run, pool.place
         self._pool = pool
 
     @property
@@ -75,30 +76,7 @@ class HeldLease:
         self.own.name_worker(worker)
         self.renew()
 
-    def release(self, status: int, leaks: int = 0, peak: int = 0) -> None:
-        if status:  # first, so that a device that just died is not handed on
+    def release(self, has_failed: bool) -> None:
+        if has_failed:  # first, so that a device that just died is not handed on
             self._pool.recheck_health()
         self.own.close()
-        if not self.is_nested:
-            past = self._as_past().replace(status=status, leaks=leaks, peak=peak or None)
-            self._pool.record(past)
-
-    def record_cases(self, roster: history.Roster) -> None:
-        self._pool.record(roster)
-
-    def _as_past(self) -> history.PastLease:
-        entry = self.own.entry
-        return history.PastLease(
-            label=entry.label,
-            started=entry.since,
-            ended=entry.since + (host_time() - self.own.began),  # the wall clock may have been set
-            waited=round(self.waited, 3),
-            shares=entry.shares,
-            titles=tuple(f"{device.title} {device.name}" for device in self.devices),
-            simulated=entry.simulated,
-            name=self.own.name,
-            candidates=len(self.candidates),
-            device_bytes=self.smallest_device.memory_bytes,
-            leased_bytes=min(d.memory_bytes * entry.shares[d.id] // WHOLE for d in self.devices),
-            is_sized=self.is_sized,
-        )

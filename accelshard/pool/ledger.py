@@ -11,10 +11,10 @@ import os
 import stat
 import time
 
+from accelshard.base.record import Record
+from accelshard.base.statedir import StateDir, host_time
 from accelshard.needs.need import WHOLE
 from accelshard.pool.slots import MAX_SLOT, SlotLock
-from accelshard.record import Record
-from accelshard.statedir import StateDir, host_time
 
 FORMAT = 1
 LEASE = "lease"
@@ -216,7 +216,7 @@ class OwnEntry:
         self.entry = entry
         self.began = host_time()
         self._ledger = ledger
-        self._state = ledger.state
+        self.state = ledger.state
         self._text = entry.encode() + "\n"
         self._describe()
         self.fd = self._create_fifo()
@@ -224,7 +224,7 @@ class OwnEntry:
 
     def _lock_slot(self) -> SlotLock | None:
         slot, device_ids = self.entry.slot, list(self.entry.shares)
-        return None if slot is None else SlotLock(self._state, slot, device_ids)
+        return None if slot is None else SlotLock(self.state, slot, device_ids)
 
     def name_worker(self, pid: int) -> None:
         """Tell samplers whose memory is this lease's."""
@@ -232,23 +232,23 @@ class OwnEntry:
         self._text = self.entry.encode() + "\n"
 
     def _describe(self) -> None:
-        self._state.write(f"{self.name}.info", self._text, 0o644)
+        self.state.write(f"{self.name}.info", self._text, 0o644)
 
     def _create_fifo(self) -> int:
         # Under its real name it must have a writer from the start, or be swept as dead.
         draft = f"{self.name}.{os.urandom(4).hex()}"
-        os.mkfifo(draft, 0o600, dir_fd=self._state.fd)
-        fifo = self._state.open(draft, os.O_RDWR)
+        os.mkfifo(draft, 0o600, dir_fd=self.state.fd)
+        fifo = self.state.open(draft, os.O_RDWR)
         self._identity = os.fstat(fifo)
         if not stat.S_ISFIFO(self._identity.st_mode):
             raise PermissionError(0, f"{draft} was replaced")
         os.fchmod(fifo, 0o644)
-        self._state.rename(draft, self.name)
+        self.state.rename(draft, self.name)
         return fifo
 
     def is_published(self) -> bool:
         try:
-            return os.path.samestat(os.lstat(f"{self._state.path}/{self.name}"), self._identity)
+            return os.path.samestat(os.lstat(f"{self.state.path}/{self.name}"), self._identity)
         except OSError:
             return False
 
@@ -256,8 +256,8 @@ class OwnEntry:
         """Publish again whatever was deleted or overwritten."""
         published = self.is_published()
         if not published:
-            self._state.reattach()
-        if self._state.read(f"{self.name}.info") != self._text:
+            self.state.reattach()
+        if self.state.read(f"{self.name}.info") != self._text:
             self._describe()
         if not published:
             old, self.fd = self.fd, self._create_fifo()

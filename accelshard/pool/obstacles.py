@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from accelshard.errors import counted
+from accelshard.base.errors import counted
 from accelshard.needs.need import WHOLE
 from accelshard.pool.ledger import Entry, pid_namespace
 from accelshard.pool.placement import Ticket, place
@@ -19,7 +19,7 @@ def describe(view: View, ticket: Ticket) -> str:
         earlier = [other.name for other in view.tickets(earlier)]
     ahead = None
     if place(ticket, view.devices, loads_of(leases)):
-        ahead = next(iter(view.verdict_on(ticket, leases).behind), None)
+        ahead = next(iter(view.decision_on(ticket, leases).behind), None)
     # With room to spare, what really blocks it is what blocks the request that it waits behind.
     holders = _blocking(ahead or ticket, leases)
     competitors = (other for other in view.tickets(earlier[::-1]) if other.competes_with(ticket))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from accelshard.base.errors import Error, counted
+from accelshard.base.record import Record
 from accelshard.devices.device import BLOCK_SHAPES, NO_INDEX, Device
-from accelshard.errors import Error, counted
 from accelshard.needs.need import ALL, WHOLE, Need, divide_up
-from accelshard.record import Record
 
 
 class Ticket(Record):
@@ -38,7 +38,7 @@ def ticket_for(need: Need, devices: list[Device]) -> Ticket:
     suited = [d for d in devices if d.usable and not need.objection(d)]
     count = max(widest(suited), 1) if need.gpus == ALL else need.count
     need = need.replace(gpus=count)
-    groups = _grouped([d for d in suited if not need.objection(d)], "vendor")
+    groups = grouped([d for d in suited if not need.objection(d)], "vendor")
     candidates = [device for group in groups for team in _teams(count, group) for device in team]
     if not candidates:
         raise _never_fits(need, devices, max(map(len, groups), default=0))
@@ -88,7 +88,7 @@ def best_of(count: int, devices: list[Device], loads: dict[str, int]) -> list[De
     choices = []
     likenesses = (("island", "arch"), ("arch",), ()) if count > 1 else ((),)
     for looseness, traits in enumerate(likenesses):
-        for group in _grouped(ranked, "vendor", *traits):
+        for group in grouped(ranked, "vendor", *traits):
             for team in _teams(count, group):
                 chosen = _on_fewest_cards(count, team, loads)
                 if chosen[0].island or "island" not in traits:
@@ -131,33 +131,21 @@ def _on_fewest_cards(count: int, ranked: list[Device], loads: dict[str, int]) ->
         load = sum(loads.get(device.id, 0) for device in taken)
         return card[0].crowded, -len(taken), load, len(card)
 
-    cards = _grouped(ranked, "crowded", "card")
+    cards = grouped(ranked, "crowded", "card")
     while len(chosen) < count:
         cards.sort(key=cost)
         chosen += cards.pop(0)[: count - len(chosen)]
     return chosen
 
 
-def seats(ticket: Ticket, devices: list[Device]) -> int:
-    """How many such tickets an idle host serves at once, whatever order they end in."""
-    total = 0
-    for group in _grouped(ticket.candidates(devices), "vendor"):
-        slots = sorted(WHOLE // ticket.acceptable[device.id] for device in group)
-        # One more must wait only if all but `count - 1` devices are full. Filling them takes
-        # all their slots, and at least as many tests as the largest of them has.
-        full = slots[: len(slots) - ticket.count + 1]
-        total += max(divide_up(sum(full), ticket.count), full[-1])
-    return total
-
-
 def widest(devices: list[Device]) -> int:
     """The most of these devices that one test can have."""
-    groups = _grouped([device for device in devices if not device.slice_of], "vendor")
+    groups = grouped([device for device in devices if not device.slice_of], "vendor")
     counts = [n for group in groups for n in (len(group), *BLOCK_SHAPES) if _teams(n, group)]
     return max(counts, default=min(len(devices), 1))
 
 
-def _grouped(devices: list[Device], *traits: str) -> list[list[Device]]:
+def grouped(devices: list[Device], *traits: str) -> list[list[Device]]:
     groups: dict[tuple[object, ...], list[Device]] = {}
     for device in devices:
         groups.setdefault(tuple(getattr(device, trait) for trait in traits), []).append(device)
@@ -178,7 +166,7 @@ def _never_fits(need: Need, devices: list[Device], most: int) -> Error:
             + left_out(need, devices),
             f"ask for fewer, or make chips 0 to {need.count - 1} available",
         )
-    if most and len(_grouped(devices, "vendor")) > 1:
+    if most and len(grouped(devices, "vendor")) > 1:
         needs += " of one vendor"
     cause = f"{needs}, but this host has {most or 'none'} that can serve it"
     return Error(cause + left_out(need, devices), _fix_for_too_few(devices))

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import time
-
+from accelshard.base.errors import GAVE_UP, Error, counted, say
+from accelshard.base.record import Record
+from accelshard.base.statedir import StateDir, host_time
 from accelshard.devices.device import Device, NoDriverError
 from accelshard.devices.inventory import Inventory
 from accelshard.devices.masks import apply_masks, assume_devices, write_masks
-from accelshard.errors import GAVE_UP, Error, counted, say
 from accelshard.needs.need import UNSTATED, Need
-from accelshard.pool import history
 from accelshard.pool.held import HeldLease
 from accelshard.pool.ledger import LEASE, Entry, Ledger
 from accelshard.pool.placement import Ticket, best_of, left_out, raised, ticket_for
-from accelshard.pool.queue import Applicant
+from accelshard.pool.queue import Request
 from accelshard.pool.view import Scope
-from accelshard.record import Record
-from accelshard.statedir import StateDir, host_time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,6 +54,7 @@ NO_HINT = Hint()
 class Pool:
     def __init__(self, settings: PoolSettings) -> None:
         self.settings = settings
+        self.run, self.place = settings.run, settings.place
         self.ledger = Ledger(StateDir(settings.state_dir))
         self._deadline = host_time() + settings.wait  # discovery counts too
         self._found: list[Device] = []
@@ -109,11 +107,6 @@ class Pool:
     def mask_for(self, devices: list[Device]) -> dict[str, str]:
         return write_masks(devices, self._found, self.settings.masks, self.settings.ids)
 
-    def record(self, past: history.PastLease | history.PastWait | history.Roster) -> None:
-        if not isinstance(past, history.Roster):  # which is known by its lease
-            past = past.replace(run=self.settings.run, place=self.settings.place)
-        history.append(self.ledger.state, past)
-
     def recheck_health(self) -> None:
         if self._inventory:
             self._inventory.recheck()
@@ -126,7 +119,7 @@ class Pool:
         try:
             while not (lease := waiter.attempt(devices)):
                 if host_time() >= self._deadline:
-                    raise self.give_up(waiter)
+                    raise GaveUpError(self, waiter)
                 if waiter.is_queued:
                     waiter.wait(self._deadline, self._may_have_changed)
                 else:
@@ -145,19 +138,6 @@ class Pool:
             return Waiter(self, need, label, for_worker=True).attempt(devices, only_if_free=True)
         except OSError as error:
             raise self.ledger.state.unusable(error) from None
-
-    def give_up(self, waiter: Waiter) -> Error:
-        """Record the wait, and give the error to raise."""
-        now = time.time()
-        started = now - waiter.waited
-        self.record(
-            history.PastWait(label=waiter.label, started=started, ended=now, count=waiter.count)
-        )
-        return Error(
-            f"gave up after {self.settings.wait:g} s {waiter.describe()}",
-            "run fewer tests at once, or raise --wait",
-            GAVE_UP,
-        )
 
     def ticket(self, need: Need, devices: list[Device], reserve: int = 0) -> Ticket:
         """Raises Error if the need can never fit, on the host or in the lease around us."""
@@ -188,22 +168,22 @@ class Waiter:
         self.label = label
         self._pool, self._need, self._hint, self._for_worker = pool, need, hint, for_worker
         self._started = host_time()
-        self._applicant = self._apply_in(Scope())
+        self._request = self._request_in(Scope())
         # As of the last attempt.
         self._ticket = Ticket()
         self._devices: list[Device] = []
         self._candidates: list[Device] = []  # they bear on the environment, so no hint narrows them
 
-    def _apply_in(self, scope: Scope) -> Applicant:
+    def _request_in(self, scope: Scope) -> Request:
         is_sized = self._need.states_size
-        return Applicant(self._pool.ledger, scope, self.label, is_sized, self._for_worker)
+        return Request(self._pool.ledger, scope, self.label, is_sized, self._for_worker)
 
     def look(self, devices: list[Device]) -> None:
         """Take note of the devices, and of the leases around this process, as they are now."""
-        if (scope := self._pool.scope(devices)).within != self._applicant.scope.within:
-            self._applicant.leave()
-            self._applicant = self._apply_in(scope)
-        self._applicant.label = self.label
+        if (scope := self._pool.scope(devices)).within != self._request.scope.within:
+            self._request.leave()
+            self._request = self._request_in(scope)
+        self._request.label = self.label
         hint, ticket = self._hint, _ticket_in(scope, self._need, devices)
         self._devices, self._candidates = devices, ticket.candidates(devices)
         self._ticket = raised(ticket, devices, hint.reserve, scope.parent.shares).replace(
@@ -212,12 +192,12 @@ class Waiter:
 
     def attempt(self, devices: list[Device], *, only_if_free: bool = False) -> HeldLease | None:
         self.look(devices)
-        applicant, ticket, candidates = self._applicant, self._ticket, self._candidates
-        if not applicant.is_queued:  # a mask that cannot be written fails now, not after the wait
+        request, ticket, candidates = self._request, self._ticket, self._candidates
+        if not request.is_queued:  # a mask that cannot be written fails now, not after the wait
             self._pool.mask_for(best_of(ticket.count, candidates, {}))
         waited = self.waited
-        if granted := applicant.attempt(ticket, devices, only_if_free=only_if_free):
-            return HeldLease(self._pool, applicant.scope, *granted, candidates, waited, self._need)
+        if granted := request.attempt(ticket, devices, only_if_free=only_if_free):
+            return HeldLease(self._pool, request.scope, *granted, candidates, waited, self._need)
         return None
 
     @property
@@ -230,33 +210,45 @@ class Waiter:
 
     @property
     def is_queued(self) -> bool:
-        return self._applicant.is_queued
+        return self._request.is_queued
 
     def join(self) -> None:
-        self._applicant.join(self._ticket, self._devices)
+        self._request.join(self._ticket, self._devices)
 
     def wait(self, deadline: float, should_look: Callable[[], bool]) -> None:
-        self._applicant.wait(deadline, should_look)
+        self._request.wait(deadline, should_look)
 
     def keep_place(self) -> None:
         """Join the queue or stay in it, without sleeping."""
         if self.is_queued:
-            self._applicant.beat()
-        elif not self._applicant.is_guest:  # which takes no capacity, so has none kept for it
+            self._request.beat()
+        elif not self._request.is_guest:  # which takes no capacity, so has none kept for it
             self.join()
 
     def leases(self) -> list[Lease]:
         """All that takes up the capacity which it draws on."""
-        return self._applicant.leases(self._devices)
+        return self._request.leases(self._devices)
 
     def describe(self) -> str:
         wanted = counted(self.count, "device")
-        if (scope := self._applicant.scope).within:
+        if (scope := self._request.scope).within:
             wanted += f" inside the lease of {scope.parent.label}"
-        return f"waiting for {wanted}: {self._applicant.obstacles(self._ticket, self._devices)}"
+        return f"waiting for {wanted}: {self._request.obstacles(self._ticket, self._devices)}"
 
     def leave(self) -> None:
-        self._applicant.leave()
+        self._request.leave()
+
+
+class GaveUpError(Error):
+    """A request has waited for as long as --wait allows."""
+
+    def __init__(self, pool: Pool, waiter: Waiter) -> None:
+        super().__init__(
+            f"gave up after {pool.settings.wait:g} s {waiter.describe()}",
+            "run fewer tests at once, or raise --wait",
+            GAVE_UP,
+        )
+        self.pool, self.waiter = pool, waiter
 
 
 class TooFewDevicesError(Error):

@@ -7,14 +7,14 @@ import os
 import select
 import time
 
+from accelshard.base.statedir import host_time, lock, pause
 from accelshard.devices.device import Device
 from accelshard.needs.need import WHOLE
+from accelshard.pool.lease_watcher import LeaseWatcher
 from accelshard.pool.ledger import SLOWEST_BEAT, Entry, Ledger, OwnEntry, is_overdue, stamp_of
-from accelshard.pool.lookout import Lookout
 from accelshard.pool.placement import Ticket, best_of, place
 from accelshard.pool.schedule import NEVER, Lease, loads_of, must_follow, outranks
 from accelshard.pool.view import UNLISTED, Scope, View
-from accelshard.statedir import host_time, lock, pause
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _COLLISIONS = 5
 _CROWD, _LOOK_PER_PLACE = 8, 0.25
 
 
-class Applicant:
+class Request:
     def __init__(
         self, ledger: Ledger, scope: Scope, label: str, sized: bool, for_worker: bool
     ) -> None:
@@ -43,7 +43,7 @@ class Applicant:
         self._worker = 0 if for_worker else None
         self.is_guest = bool(scope.within) and not sized
         self._queued: OwnEntry | None = None
-        self._lookout = Lookout(ledger)
+        self._watcher = LeaseWatcher(ledger)
         self._is_first_of_its_kind = False
         self._not_before = 0.0
         self._crowd_look_due = 0.0
@@ -79,7 +79,7 @@ class Applicant:
         return None
 
     def _look(self, devices: list[Device]) -> View:
-        return View(self._ledger, self.scope, devices, self._lookout.live_holders())
+        return View(self._ledger, self.scope, devices, self._watcher.live_holders())
 
     def _in_line(self, view: View, ticket: Ticket) -> Ticket:
         if self._queued:
@@ -134,14 +134,14 @@ class Applicant:
         leases = view.leases()
         names = [lease.name for lease in leases if ticket.acceptable.keys() & lease.shares.keys()]
         if place(ticket, view.devices, loads_of(leases)):
-            verdict = view.verdict_on(ticket, leases)
-            if verdict.devices:
-                return list(verdict.devices)
-            names = [other.name for other in verdict.behind] + names
+            decision = view.decision_on(ticket, leases)
+            if decision.devices:
+                return list(decision.devices)
+            names = [other.name for other in decision.behind] + names
         if UNLISTED in names:  # there is nothing of theirs to watch
             self._interval = RENEW_INTERVAL / 2
         self._blockers = [name for name in names if name not in ("", UNLISTED)]
-        self._lookout.remember(view.holders)
+        self._watcher.remember(view.holders)
         return []
 
     def _publish_and_check(
@@ -190,7 +190,7 @@ class Applicant:
     def leave(self) -> None:
         if self._queued:
             self._queued.close()
-        self._lookout.close()
+        self._watcher.close()
 
     def leases(self, devices: list[Device]) -> list[Lease]:
         view = self._look(devices)
@@ -203,12 +203,12 @@ class Applicant:
         view = self._look(devices)
         view.read_holders()
         # One that follows a ticket may not look again for long.
-        self._lookout.remember(view.holders)
+        self._watcher.remember(view.holders)
         return describe(view, self._in_line(view, ticket))
 
     def wait(self, deadline: float, should_look: Callable[[], bool]) -> None:
         """Sleep until another attempt may succeed. `should_look` is asked at each heartbeat."""
-        if self.beat() and (fifos := self._lookout.open(self._blockers)) is not None:
+        if self.beat() and (fifos := self._watcher.open(self._blockers)) is not None:
             try:
                 self._sleep_on(fifos, deadline, should_look)
             finally:

@@ -10,10 +10,10 @@
 
 from __future__ import annotations
 
+from accelshard.base.record import Record
 from accelshard.devices.device import NO_INDEX, Device
 from accelshard.needs.need import WHOLE
 from accelshard.pool.placement import Ticket, place
-from accelshard.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Lease(Record):
     rank: int = 0
 
 
-class Verdict(Record):
+class Decision(Record):
     ticket: Ticket = Ticket()
     devices: tuple[Device, ...] = ()  # none: it waits
     behind: tuple[Ticket, ...] = ()  # the earlier tickets that get or keep devices that it wants
@@ -40,8 +40,8 @@ class Verdict(Record):
 
 def schedule(
     devices: list[Device], leases: list[Lease], tickets: list[Ticket], now: float
-) -> Iterator[Verdict]:
-    """A verdict on each ticket, in the order of the queue. No verdict depends on a later one."""
+) -> Iterator[Decision]:
+    """A decision on each ticket, in the order of the queue. No decision depends on a later one."""
     leases = list(leases)
     loads = loads_of(leases)
     reservations: list[_Reservation] = []
@@ -61,10 +61,10 @@ def schedule(
             for reservation in reservations:
                 reservation.count_in(lease)
             started.append(ticket)
-            yield Verdict(ticket=ticket, devices=tuple(chosen))
+            yield Decision(ticket=ticket, devices=tuple(chosen))
             continue
         behind = [r.ticket for r in in_the_way] + [t for t in started if t.competes_with(ticket)]
-        yield Verdict(ticket=ticket, behind=tuple(behind))
+        yield Decision(ticket=ticket, behind=tuple(behind))
         # One that does not backfill would leave kept devices idle until its turn comes.
         may_start = ticket.backfills or len(ticket.acceptable.keys() - wanted) >= ticket.count
         if may_start and not any(ticket.asks_the_same_as(other) for other in blocked):

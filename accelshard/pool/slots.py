@@ -12,7 +12,7 @@ import os
 import struct
 from itertools import pairwise
 
-from accelshard.statedir import StateDir
+from accelshard.base.statedir import StateDir
 
 MAX_SLOT = 1 << 30
 _BYTES_PER_SLOT = 1 << 32

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from accelshard.base.record import Record
+from accelshard.base.statedir import host_time
 from accelshard.devices.device import Device
 from accelshard.needs.need import WHOLE
 from accelshard.pool import slots
@@ -16,9 +18,7 @@ from accelshard.pool.ledger import (
     stamp_of,
 )
 from accelshard.pool.placement import Ticket
-from accelshard.pool.schedule import Lease, Verdict, schedule
-from accelshard.record import Record
-from accelshard.statedir import host_time
+from accelshard.pool.schedule import Decision, Lease, schedule
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -159,12 +159,12 @@ class View:
                         backfills=entry.backfills,
                     )
 
-    def verdict_on(self, ticket: Ticket, leases: list[Lease]) -> Verdict:
+    def decision_on(self, ticket: Ticket, leases: list[Lease]) -> Decision:
         names = self.names_before(ticket)
         if ticket.run:  # a later ticket may outrank it
             names = [n for n in self.listing.names(self.scope.ticket_kind) if n != ticket.name]
         # To one that states a size, a guest is like a process outside the pool: best avoided.
         visited = {device for guest in self.guests() for device in guest.shares}
         devices = [d.replace(crowded=True) if d.id in visited else d for d in self.devices]
-        verdicts = schedule(devices, leases, [*self.tickets(names), ticket], host_time())
-        return next(verdict for verdict in verdicts if verdict.ticket is ticket)
+        decisions = schedule(devices, leases, [*self.tickets(names), ticket], host_time())
+        return next(decision for decision in decisions if decision.ticket is ticket)

@@ -69,7 +69,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
         and _is_outermost()
     ):
         from accelshard.pytest_plugin.leases import lease_for_session
-        from accelshard.run.settings import read_settings
+        from accelshard.wrapper.settings import read_settings
 
         with reported():
             lease_for_session(early_config, read_settings({}, dict(os.environ)))
@@ -128,7 +128,7 @@ def pytest_configure(config: pytest.Config) -> None:
         with reported():
             activate(config, in_suite=bool(questions) or _IN_SUITE in config.stash)
         if questions:
-            from accelshard.pytest_plugin.bonds import AwaitedCases
+            from accelshard.pytest_plugin.cases.keep_together import AwaitedCases
             from accelshard.pytest_plugin.suite.spans import Spans
             from accelshard.pytest_plugin.suite.survey import Questions
             from accelshard.pytest_plugin.suite.surveyor import Surveyor
@@ -145,7 +145,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture(scope="session")
 def accelerators() -> list[Device]:
     """The leased devices, each with id, vendor, index, name, arch and memory_bytes."""
-    from accelshard.run.inherited import InheritedLease
+    from accelshard.wrapper.inherited import InheritedLease
 
     lease = InheritedLease.of(dict(os.environ))
     return lease.leased_devices() if lease else []

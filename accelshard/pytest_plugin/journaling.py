@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from accelshard.run.reports.journal import Journal, Result
+from accelshard.results.journal import Journal, Result
 
 _LONGEST_DETAILS = 20_000
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import pytest
 
+from accelshard.merging import cache
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.run.reports import cache
-from accelshard.run.reports.journal import Journal, sessions_in
+from accelshard.results.journal import Journal, sessions_in
 
 _WORKER_KEY = "accelshard_failures"
 

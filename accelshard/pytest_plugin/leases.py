@@ -14,28 +14,31 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 import accelshard
-from accelshard import own_python
-from accelshard.errors import counted, say
+from accelshard.base import children
+from accelshard.base.errors import counted, say
+from accelshard.base.statedir import StateDir
 from accelshard.needs.need import ALL, Need
+from accelshard.pool.capacity import job_count, most_at_once
 from accelshard.pool.held import HeldLease
-from accelshard.pool.jobs import job_count
-from accelshard.pool.placement import seats, ticket_for
+from accelshard.pool.placement import ticket_for
 from accelshard.pool.pool import Pool, TooFewDevicesError
 from accelshard.pool.queue import RENEW_INTERVAL
-from accelshard.pytest_plugin.casebook import Casebooks
+from accelshard.pytest_plugin.case_history import CaseHistories
 from accelshard.pytest_plugin.reporting import reported, say_in
 from accelshard.pytest_plugin.runner import Runner
+from accelshard.results import history
+from accelshard.results.outcome import Outcome
 from accelshard.rules.rules import Rules
 from accelshard.rules.search import project_rules
-from accelshard.run import launch, wrapper
-from accelshard.run.environment import lease_variables
-from accelshard.run.inherited import InheritedLease
-from accelshard.run.settings import Settings, read_surroundings
-from accelshard.run.supervise import Supervisor
-from accelshard.statedir import StateDir
+from accelshard.wrapper import launch
+from accelshard.wrapper.environment import lease_variables
+from accelshard.wrapper.inherited import InheritedLease
+from accelshard.wrapper.run import label_for, take_lease
+from accelshard.wrapper.settings import Settings, read_surroundings
+from accelshard.wrapper.supervise import Supervisor
 
 if TYPE_CHECKING:
-    from accelshard.run.watch import Watch
+    from accelshard.wrapper.memory_watch import MemoryWatch
 
 
 def set_environment(config: pytest.Config, variables: dict[str, str]) -> None:
@@ -48,12 +51,12 @@ def set_environment(config: pytest.Config, variables: dict[str, str]) -> None:
 def borrow_python(inherited: InheritedLease) -> None:
     """Let our child processes use the wrapper's packages, which this Python may lack."""
     accelshard.library_path = inherited.library_path
-    if own_python.HOME in inherited.library_path:  # otherwise we are another installation
+    if children.HOME in inherited.library_path:  # otherwise we are another installation
         accelshard.interpreter = inherited.interpreter
 
 
 class _StrictSession:
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: MemoryWatch) -> None:
         self._watch = watch
 
     @pytest.hookimpl(tryfirst=True)  # before the lease's status is taken
@@ -61,7 +64,7 @@ class _StrictSession:
         session.exitstatus = self._watch.finish(session.exitstatus, None).status
 
 
-class _Keeper:
+class _LeaseRenewer:
     """Keeps leases published until pytest ends."""
 
     def __init__(self, config: pytest.Config, leases: list[HeldLease]) -> None:
@@ -83,24 +86,24 @@ class _Keeper:
         self._done.set()
         self._thread.join()
         for lease, status in self._statuses.items():
-            lease.release(status)
+            history.release(lease, Outcome.of_exit(status))
 
 
 class _SessionLease:
     def __init__(self, config: pytest.Config, lease: HeldLease) -> None:
         self._lease = lease
-        self._keeper = _Keeper(config, [lease])
+        self._renewer = _LeaseRenewer(config, [lease])
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if session.exitstatus:
-            self._keeper.blame(self._lease)
+            self._renewer.blame(self._lease)
 
 
 def lease_for_session(config: pytest.Config, settings: Settings) -> None:
     environ = dict(os.environ)
     need = settings.need()
     try:
-        lease = wrapper.take_lease(need, wrapper.label_for(["pytest"], settings), settings)
+        lease = take_lease(need, label_for(["pytest"], settings), settings)
     except TooFewDevicesError as error:  # a CI job is promised 125, where pytest would give 4
         say(str(error))
         raise SystemExit(error.status) from None
@@ -109,9 +112,9 @@ def lease_for_session(config: pytest.Config, settings: Settings) -> None:
     elif lease:
         config.pluginmanager.register(_SessionLease(config, lease))
     if lease and settings.is_strict_with(need):
-        from accelshard.run.watch import Watch
+        from accelshard.wrapper.memory_watch import MemoryWatch
 
-        watch = Watch(lease, need, settings, environ)
+        watch = MemoryWatch(lease, need, settings, environ)
         config.add_cleanup(watch.close)
         config.pluginmanager.register(_StrictSession(watch))
     set_environment(config, lease_variables(need, lease, settings, environ))
@@ -130,7 +133,7 @@ def _fork_under_supervisor(lease: HeldLease | None) -> None:
     if supervisor.fork():
         status, leaks = supervisor.wait(lease)
         if lease:
-            lease.release(status, leaks)
+            history.release(lease, Outcome.of_exit(status, leaks))
         launch.exit_like(status)
 
 
@@ -162,10 +165,10 @@ def worker_count() -> int:
     if inherited and inherited.root:
         need, settings = _request_of(inherited, inherited.undo(environ))
         devices = Pool(settings.pool).devices()
-        most = seats(ticket_for(need, devices), devices)
+        most = most_at_once(ticket_for(need, devices), devices)
     here = read_surroundings(environ, Rules())
     jobs = 0 if here.under_bazel else project_rules().jobs
-    return own_python.call(job_count, most, jobs, here.pool.sysroot)
+    return children.call(job_count, most, jobs, here.pool.sysroot)
 
 
 class WorkerLeases:
@@ -177,8 +180,8 @@ class WorkerLeases:
         self._runner = runner
         # By the worker's spec, which a replacement inherits.
         self._leases: dict[int, HeldLease] = {}
-        self._keeper: _Keeper | None = None
-        self._casebooks = Casebooks(inherited.root)
+        self._renewer: _LeaseRenewer | None = None
+        self._histories = CaseHistories(inherited.root)
         self._here = read_surroundings(dict(os.environ), Rules())  # before a case can change it
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -193,7 +196,7 @@ class WorkerLeases:
             if self._runner.status_file:  # a shard, whose variables are hidden by now
                 index, total = str(self._runner.shard_index), str(self._runner.total_shards)
                 settings = settings.replace(shard_index=index, total_shards=total)
-            label = wrapper.label_for(["pytest"], settings)
+            label = label_for(["pytest"], settings)
             for number, spec in enumerate(specs[1:], 1):
                 # One worker that waited would stall the whole run.
                 if not (lease := pool.lease_if_free(need, f"{label} {spec.id}", devices)):
@@ -202,7 +205,7 @@ class WorkerLeases:
                     lease.rotate(number)
                 self._leases[id(spec)] = lease
                 spec.env.update(lease_variables(need, lease, settings, environ))
-        self._keeper = _Keeper(self._config, list(self._leases.values()))
+        self._renewer = _LeaseRenewer(self._config, list(self._leases.values()))
         if (granted := len(self._leases) + 1) < len(specs):
             free = counted(granted, "lease")
             say_in(self._config, f"-n {len(specs)} lowered to {granted}: {free} free")
@@ -223,13 +226,13 @@ class WorkerLeases:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         gateway = getattr(getattr(report, "node", None), "gateway", None)
         lease = self._leases.get(id(gateway.spec)) if gateway else None
-        if report.failed and lease and self._keeper:
-            self._keeper.blame(lease)
-        self._casebooks.note(lease.within[-1] if lease else self._inherited.root, report)
+        if report.failed and lease and self._renewer:
+            self._renewer.blame(lease)
+        self._histories.note(lease.within[-1] if lease else self._inherited.root, report)
 
     def pytest_sessionfinish(self) -> None:
         with suppress(Exception):  # the suite may have mocked anything
             state = StateDir(self._here.pool.state_dir)
             # Under Bazel, the target is the test.
-            self._casebooks.write(state, with_names=not self._here.under_bazel)
+            self._histories.write(state, with_names=not self._here.under_bazel)
             os.close(state.fd)

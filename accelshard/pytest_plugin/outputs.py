@@ -11,12 +11,12 @@ from typing import Any
 
 import pytest
 
-from accelshard import files
-from accelshard.errors import say
+from accelshard.base import files
+from accelshard.base.errors import say
+from accelshard.merging.coverage import Request
 from accelshard.pytest_plugin.leases import set_environment
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.run.reports.coverage import Request
-from accelshard.run.reports.journal import Journal
+from accelshard.results.journal import Journal
 
 # By the option's name in pytest: its flag, and how its parts are merged.
 _OUTPUTS = {

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from accelshard import files, own_python
-from accelshard.pytest_plugin.names import Names
+from accelshard.base import children, files
+from accelshard.pytest_plugin.cases.names import Names
 from accelshard.pytest_plugin.outputs import is_own
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.run.reports.journal import Journal
+from accelshard.results.journal import Journal
 
 _OUTSIDE_PARAMETERS = r"(?![^\[]*\])"  # a space, dash or colon inside [these] is no operator
 
@@ -83,7 +83,7 @@ def _raise_flag(config: pytest.Config, flag: Path) -> None:
 def _copy(source: Path, destination: Path) -> None:
     if source.exists():
         with reported():
-            own_python.call(files.copy, str(source), str(destination))
+            children.call(files.copy, str(source), str(destination))
 
 
 def _is_node_id(text: str) -> bool:

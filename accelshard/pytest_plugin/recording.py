@@ -10,11 +10,11 @@ from typing import Any
 
 import pytest
 
-from accelshard import own_python
+from accelshard.base import children
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.run import durations
-from accelshard.run.reports.journal import Journal
+from accelshard.results import durations
+from accelshard.results.journal import Journal
 
 _LEAST_SECONDS = 0.0001
 
@@ -107,6 +107,6 @@ class Recording:
             if not self._journal or self._journal.is_first:
                 path.unlink(missing_ok=True)
         with reported():
-            own_python.call(durations.record, str(path), recorded)
+            children.call(durations.record, str(path), recorded)
         if self._journal:
             self._journal.note(durations_file=self.merged_into)

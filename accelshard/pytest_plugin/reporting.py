@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from accelshard.errors import Error, printable, say
+from accelshard.base.errors import Error, printable, say
 
 
 @contextmanager

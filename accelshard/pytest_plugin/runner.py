@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from accelshard.errors import Error
-from accelshard.run.environment import SHARD_VARIABLE
-from accelshard.run.reports.journal import TOGETHER
+from accelshard.base.errors import Error
+from accelshard.results.journal import TOGETHER
+from accelshard.wrapper.environment import SHARD_VARIABLE
 
 _SHARD_VARIABLES = (
     "TEST_TOTAL_SHARDS",

@@ -16,10 +16,10 @@ from accelshard.pytest_plugin.recording import Recording, Stopwatch
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.sharding import Sharding
 from accelshard.pytest_plugin.skipping import Excluding, Shortfalls
-from accelshard.run.environment import PYTEST_VARIABLE
-from accelshard.run.inherited import LEASE_VARIABLE, InheritedLease
-from accelshard.run.reports.journal import Journal
-from accelshard.run.settings import read_surroundings
+from accelshard.results.journal import Journal
+from accelshard.wrapper.environment import PYTEST_VARIABLE
+from accelshard.wrapper.inherited import LEASE_VARIABLE, InheritedLease
+from accelshard.wrapper.settings import read_surroundings
 
 _BEGUN = pytest.StashKey[tuple[Runner, "Journal | None"]]()
 

@@ -10,16 +10,16 @@ from typing import Any
 
 import pytest
 
-from accelshard.errors import say
-from accelshard.pytest_plugin import cases, parameters
-from accelshard.pytest_plugin.bonds import PartedDependencies
-from accelshard.pytest_plugin.digest import digest
+from accelshard.base.errors import say
+from accelshard.merging.shard import Receipt
+from accelshard.pytest_plugin.cases import description, parameters
+from accelshard.pytest_plugin.cases.digest import digest
+from accelshard.pytest_plugin.cases.keep_together import PartedDependencies
 from accelshard.pytest_plugin.protocol import deselect
 from accelshard.pytest_plugin.recording import Recording, recorded_durations
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.run.reports.journal import Journal, share_split
-from accelshard.run.shards import Receipt
-from accelshard.run.split import split
+from accelshard.results.journal import Journal, share_split
+from accelshard.shards.split import split
 
 _WORKER_KEY = "accelshard_sharding"
 _STEPWISE_OPTIONS = ("stepwise", "stepwise_skip", "stepwise_reset")
@@ -45,7 +45,7 @@ class Sharding:
         # Otherwise each has a record of its own, from a run that may have been split differently.
         shares_failures = runner.has_siblings and bool(journal and journal.is_first)
         self._xdist_mode, self._shares_failures = getattr(config, "workerinput", {}).get(
-            _WORKER_KEY, (cases.xdist_mode(config), shares_failures)
+            _WORKER_KEY, (description.xdist_mode(config), shares_failures)
         )
         self._write_receipt()
         if self._is_splitting or in_suite:
@@ -96,7 +96,7 @@ class Sharding:
 
     def _keep_own(self, items: list[pytest.Item]) -> None:
         runner, unit = self._runner, self._config.option.accelshard_shard_by
-        described = cases.cases_of(items, self._xdist_mode)
+        described = description.cases_of(items, self._xdist_mode)
         shards = split(described, self._known, runner.total_shards, unit)
         self._has_cases = bool(items)
         if self._shares_failures:

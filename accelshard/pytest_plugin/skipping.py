@@ -6,13 +6,13 @@ from typing import Any
 
 import pytest
 
+from accelshard.base.errors import Error, counted
 from accelshard.devices.device import Device
-from accelshard.errors import Error, counted
 from accelshard.needs.need import ALL, UNSTATED, Need, percentage
-from accelshard.pytest_plugin import markers
-from accelshard.pytest_plugin.names import Names
+from accelshard.pytest_plugin.cases import markers
+from accelshard.pytest_plugin.cases.names import Names
 from accelshard.rules.rules import CaseNeed, Exclusion
-from accelshard.run.inherited import InheritedLease
+from accelshard.wrapper.inherited import InheritedLease
 
 # Keywords, since those reach xdist's controller.
 _SKIPPED, _CRAMPED = "accelshard_short_of_devices", "accelshard_only_one_device"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import sys
 
-from accelshard import values
-from accelshard.errors import Error
+from accelshard.base import values
+from accelshard.base.errors import Error
 from accelshard.needs.need import UNSTATED
 from accelshard.needs.spelling import TEST_SETTINGS, parse_need
 from accelshard.rules import labels

@@ -4,7 +4,7 @@ The wrapper cannot tell which framework a test uses, so it offers them all. It n
 TESTBRIDGE_TEST_ONLY: plain absltest reads a negative filter there as "run nothing", and passes.
 """
 
-from accelshard.errors import counted
+from accelshard.base.errors import counted
 from accelshard.rules.globs import glob_regex
 from accelshard.rules.rules import Exclusion, is_node_id
 

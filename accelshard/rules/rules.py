@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from accelshard.base.errors import Error
+from accelshard.base.record import Record
 from accelshard.devices.device import Device
-from accelshard.errors import Error
 from accelshard.needs.need import UNSTATED, Need
 from accelshard.needs.spelling import NEED_READERS, parse_need, spell
-from accelshard.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -2,12 +2,12 @@
 
 import pytest
 
-from accelshard.bazel.fit import Cause
+from accelshard.bazel.driver.fit import Cause
+from accelshard.bazel.driver.plan import make_plan
+from accelshard.bazel.driver.targets import Target, Targets
 from accelshard.bazel.host import Choices, Host
-from accelshard.bazel.plan import make_plan
-from accelshard.bazel.survey import Selection, Target
-from accelshard.estimates.store import Estimates
 from accelshard.needs.need import WHOLE
+from accelshard.results.estimates import Estimates
 
 from support.stand_ins import L4, LOST
 
@@ -20,7 +20,7 @@ def plan(machine, monkeypatch):
         machine.write("accelshard.toml", f"slots-per-device = 4\n{rules}")
         host = Host(Choices(preset=preset), machine.env | {"ACCELSHARD_SIMULATE": spec})
         entries = {(test, "sm90"): {"": {"seconds": s}} for test, s in (seconds or {}).items()}
-        selection = Selection(tests, list(others))
+        selection = Targets(tests, list(others))
         return make_plan(host, host.rules_for_tests, selection, Estimates(entries))
 
     return plan

@@ -5,9 +5,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from accelshard.estimates import store
-from accelshard.estimates.outcome import Outcome
 from accelshard.pool.reserve import EVERYTHING
+from accelshard.results import estimates as store
+from accelshard.results.outcome import Outcome
 
 
 @pytest.fixture
@@ -27,10 +27,10 @@ def known(file, test="//:t", archs=("sm90",)):
     ("outcomes", "expected"),
     [
         ([ran(5), ran(2)], {"": 2}),
-        ([ran(5, status=1)], {}),
-        ([ran(5), ran(2, status=1)], {"": 5}),
-        ([ran(5), ran(7, status=1)], {"": 7}),
-        ([ran(60, status=142, timed_out=True)], {"": 60}),
+        ([ran(5, result="failed")], {}),
+        ([ran(5), ran(2, result="failed")], {"": 5}),
+        ([ran(5), ran(7, result="failed")], {"": 7}),
+        ([ran(60, result="timeout")], {"": 60}),
         ([ran(5, shard="0/2"), ran(3, shard="1/2")], {"0/2": 5, "1/2": 3}),
         ([ran(5, shard="0/2"), ran(3, shard="1/3")], {"1/3": 3}),
         ([ran(5), ran(9, arch="sm80"), ran(9, test="//:u")], {"": 5}),
@@ -50,18 +50,18 @@ def used(peak, cached=0, **fields):
     ("outcomes", "expected"),
     [
         ([used(9), used(4)], 4),
-        ([used(9, status=1)], 9),
-        ([used(9), used(4, status=1)], 9),
+        ([used(9, result="failed")], 9),
+        ([used(9), used(4, result="failed")], 9),
         ([used(2, cached=7)], 2),
         ([used(6), used(2, cached=7)], 6),
         ([used(12), used(2, cached=7)], 9),
-        ([used(9), used(4, was_skipped=True)], 9),
+        ([used(9), used(4, result="skipped")], 9),
         ([used(9), used(4, is_measured=False)], 9),
         ([used(9), *[used(0)] * 9], 9),
         ([used(9), *[used(0)] * 10], None),
         ([used(0, is_retry=True)], EVERYTHING),
         ([used(0, is_retry=True), used(4)], 4),
-        ([used(0, is_retry=True, status=1)], None),
+        ([used(0, is_retry=True, result="failed")], None),
     ],
 )
 def test_what_runs_teach_of_memory(file, outcomes, expected):

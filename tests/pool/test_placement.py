@@ -3,10 +3,11 @@
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from accelshard.base.errors import Error
 from accelshard.devices.device import GIB, Device
-from accelshard.errors import Error
 from accelshard.needs.need import ALL, WHOLE, Need
-from accelshard.pool.placement import place, raised, seats, ticket_for
+from accelshard.pool.capacity import most_at_once
+from accelshard.pool.placement import place, raised, ticket_for
 from accelshard.pool.reserve import EVERYTHING
 
 hosts = st.lists(
@@ -84,7 +85,7 @@ def test_equal_devices_fill_evenly_to_exactly_their_slots(count, slots):
         charge(loads, ticket, chosen)
         order.append(int(chosen[0].id))
     assert order == list(range(count)) * slots
-    assert seats(ticket, devices) == count * slots
+    assert most_at_once(ticket, devices) == count * slots
 
 
 @given(hosts, needs, st.randoms(use_true_random=False))
@@ -92,7 +93,7 @@ def test_as_many_tests_as_the_capacity_never_wait(devices, need, random):
     assume(ticket := ticket_if_possible(need, devices))
     loads, running = {}, []
     for _ in range(150):
-        if len(running) == seats(ticket, devices):
+        if len(running) == most_at_once(ticket, devices):
             charge(loads, ticket, running.pop(random.randrange(len(running))), -1)
         running.append(place(ticket, devices, loads))
         assert running[-1]
@@ -129,7 +130,7 @@ def test_a_mesh_serves_exactly_the_requests_that_have_a_free_aligned_block(usabl
     ticket = ticket_if_possible(Need(gpus=count), chips)
     assert bool(ticket) == any(block <= usable for block in blocks)
     if ticket:
-        assert seats(ticket, chips) == sum(block <= usable for block in blocks)
+        assert most_at_once(ticket, chips) == sum(block <= usable for block in blocks)
         chosen = place(ticket, chips, {str(n): WHOLE for n in busy})
         free = [block for block in blocks if block <= usable - busy]
         assert {chip.position for chip in chosen} in (free or [set()])

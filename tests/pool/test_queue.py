@@ -92,7 +92,7 @@ def test_a_waiter_with_room_names_the_request_ahead_and_what_blocks_that(machine
 WITH_HINT = """
 import os, sys
 from accelshard.pool.pool import Hint, Pool
-from accelshard.run.settings import read_settings
+from accelshard.wrapper.settings import read_settings
 settings = read_settings({}, dict(os.environ))
 pool = Pool(settings.pool)
 hint = Hint(run=sys.argv[1], rank=int(sys.argv[2]), seconds=float(sys.argv[3]))

@@ -18,8 +18,8 @@ ESTIMATES = ["right", "wrong", "missing", "mixed"]
 def starts(leases, *tickets, now=0):
     """The devices that each ticket gets. They arrive in the order given, after lease 0."""
     numbered = [one.replace(name=str(n), arrival=n) for n, one in enumerate(tickets, 1)]
-    verdicts = sorted(schedule(DEVICES, leases, numbered, now), key=lambda v: v.ticket.arrival)
-    return ["".join(device.id for device in verdict.devices) for verdict in verdicts]
+    decisions = sorted(schedule(DEVICES, leases, numbered, now), key=lambda v: v.ticket.arrival)
+    return ["".join(device.id for device in decision.devices) for decision in decisions]
 
 
 def holding(names, **fields):

@@ -5,10 +5,10 @@ import shlex
 
 import pytest
 
-from accelshard.estimates.outcome import Extent, Outcome
 from accelshard.needs.need import WHOLE
-from accelshard.pool import history
-from accelshard.run.review import review
+from accelshard.results import history
+from accelshard.results.outcome import Allocation, Outcome
+from accelshard.results.review import review
 
 from support.bazel import on_one_version
 from support.gpus import Gpus
@@ -17,10 +17,10 @@ from support.recorded_suite import Suite
 
 
 def outcome(test, seconds, share=WHOLE // 4, devices=1, is_sized=False, **fields):
-    extent = Extent(
+    allocation = Allocation(
         devices=devices, share=share, asked=share, device_bytes=80 * GIB, is_sized=is_sized
     )
-    return Outcome(test=test, seconds=seconds, extent=extent.encode(), **fields)
+    return Outcome(test=test, seconds=seconds, allocation=allocation.encode(), **fields)
 
 
 FILLER = [outcome(f"//:{number}", 10) for number in range(32)]  # 20 s of four devices
@@ -38,7 +38,7 @@ FILLER = [outcome(f"//:{number}", 10) for number in range(32)]  # 20 s of four d
 def test_the_bound_is_the_greatest_of_three(more, jobs, bound, limit):
     found = review(FILLER + more, 2 * bound, 4, jobs)
     assert (found.bound, found.limit) == (bound, limit)
-    assert ", 2.00 times the lower bound of " in found.verdict()
+    assert ", 2.00 times the lower bound of " in found.headline()
 
 
 @pytest.mark.parametrize(
@@ -77,11 +77,11 @@ OVERSIZED = outcome("a.py::t[0]", 20, WHOLE, is_sized=True, peak=GIB, is_measure
 @pytest.mark.parametrize(
     "tests",
     [
-        [outcome("//:hung", 300, status=142)],
+        [outcome("//:hung", 300, result="timeout")],
         [outcome("//:at_bazels_limit", 300, shard="0/50")],
         [outcome("bash", 300)],
         [OVERSIZED.replace(is_measured=False)],
-        [OVERSIZED.replace(status=1)],
+        [OVERSIZED.replace(result="failed")],
         [OVERSIZED.replace(seconds=1)],
         [OVERSIZED.replace(cached=60 * GIB)],
         [OVERSIZED, OVERSIZED.replace(test="a.py::t[1]", peak=60 * GIB)],
@@ -94,8 +94,8 @@ def test_no_change_that_the_figures_do_not_bear_out(tests):
 
 
 def test_a_size_covers_the_shards_on_devices_of_every_size():
-    on_small = Extent(devices=1, share=WHOLE, asked=WHOLE, device_bytes=40 * GIB, is_sized=True)
-    shards = [OVERSIZED.replace(extent=on_small.encode()), OVERSIZED.replace(peak=18 * GIB)]
+    on_small = Allocation(devices=1, share=WHOLE, asked=WHOLE, device_bytes=40 * GIB, is_sized=True)
+    shards = [OVERSIZED.replace(allocation=on_small.encode()), OVERSIZED.replace(peak=18 * GIB)]
     [change] = review([*FILLER, *shards], 100, 4, 99).changes
     assert 'write memory = "21GiB"' in change
 
@@ -130,7 +130,7 @@ def test_a_change_that_was_made_is_not_suggested_again(machine):
 def test_a_serial_pytest_under_exec_is_sized_whole_and_not_split(machine):
     record(machine, "pytest", 0, 60, peak=50 * GIB, name="l")
     case = history.PastCase(test="a.py::t", ended=NOON + 60, seconds=59)
-    append(machine, history.Roster(lease="l", count=1, seconds=59, notable=(case.encode(),)))
+    append(machine, history.PastCases(lease="l", count=1, seconds=59, notable=(case.encode(),)))
     [change] = report(machine)["review"]["changes"]
     assert change.startswith("declare pytest: it states no size, and used 50.0 GiB")
     assert 'class="bar passed over"' in machine.ok("report", "--format", "html")

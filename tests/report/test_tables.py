@@ -7,8 +7,8 @@ from html.parser import HTMLParser
 import pytest
 
 from accelshard.needs.need import WHOLE
-from accelshard.pool import history
-from accelshard.run.review import Review
+from accelshard.results import history
+from accelshard.results.review import Review
 
 from support.machine import PATIENCE, assert_refused
 from support.past import NOON, append, record, report, table
@@ -65,7 +65,7 @@ def test_labels_stay_text_in_every_format(machine):
     times = {"started": NOON, "ended": NOON + 10}
     append(
         machine,
-        history.Roster(lease="l", count=1, notable=(case.encode(),)),
+        history.PastCases(lease="l", count=1, notable=(case.encode(),)),
         history.PastWait(label=HOSTILE, **times),
         history.PastRun(label=HOSTILE, run=HOSTILE, review=review.encode(), **times),
     )

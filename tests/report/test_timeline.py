@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accelshard.cli.report.stacking import stack
 from accelshard.needs.need import WHOLE
+from accelshard.report.stacking import stack
 
 from support import browser
 from support.bazel import unavailable

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from accelshard.rules.rules import Rules
-from accelshard.run.settings import read_settings
+from accelshard.wrapper.settings import read_settings
 
 from support.machine import assert_refused
 

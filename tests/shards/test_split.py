@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accelshard.run.split import Case, split
+from accelshard.shards.split import Case, split
 
 
 def cases_of(file, count, owner="", *, fixture=False):
@@ -35,8 +35,8 @@ def suites(draw):
         fixture = draw(st.booleans())
         for owner in ("", "A", "B"):
             cases += cases_of(file, draw(st.integers(0, 9)), owner, fixture=fixture)
-    bonds = st.sampled_from([()] * 8 + [("x",), ("y",), ("x", "z"), ("z",)])
-    cases = [case._replace(bonds=draw(bonds)) for case in cases]
+    keep_together = st.sampled_from([()] * 8 + [("x",), ("y",), ("x", "z"), ("z",)])
+    cases = [case._replace(keep_together=draw(keep_together)) for case in cases]
     seconds = st.none() | st.floats(0, 2) | st.floats(0, 100)
     return cases, {c.name: s for c in cases if (s := draw(seconds)) is not None}
 
@@ -49,8 +49,8 @@ def test_it_is_complete_keeps_bonds_and_ignores_order(suite, total, unit, chance
     placed = split(cases, durations, total, unit)
     assert placed.keys() == {case.name for case in cases}
     assert set(placed.values()) <= set(range(total))
-    for bond in "xyz":
-        assert len({placed[case.name] for case in cases if bond in case.bonds}) <= 1
+    for key in "xyz":
+        assert len({placed[case.name] for case in cases if key in case.keep_together}) <= 1
     if part := {"file": "file", "class": "owner"}.get(unit):
         assert set(pieces(cases, placed, part).values()) <= {1}
     assert split(chance.sample(cases, len(cases)), durations, total, unit) == placed

@@ -6,11 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from accelshard.pytest_plugin.suite.piles import Card, Piles
-from accelshard.run.split import Case
+from accelshard.shards.split import Case
 
 
-def card(number, file, estimate=None, bonds=(), fixtures=()):
-    return Card(Case(f"{file}::{number}", file, file, (number,), fixtures, bonds), number, estimate)
+def card(number, file, estimate=None, keep_together=(), fixtures=()):
+    return Card(
+        Case(f"{file}::{number}", file, file, (number,), fixtures, keep_together), number, estimate
+    )
 
 
 def play(cards, seconds, seats, unit="auto", retire_at=()):
@@ -61,7 +63,9 @@ def test_each_case_runs_once_and_with_those_it_is_tied_to(cases, seats, unit, re
     workers, _ = play(cards, lambda card: cases[card.place][3], seats, unit, retire_at)
     assert sorted(card.place for its in workers for card in its) == list(range(len(cases)))
     for tie in ["x", "y", *("abc" if unit == "file" else "")]:
-        places = [[c.place for c in its if tie in (*c.case.bonds, c.case.file)] for its in workers]
+        places = [
+            [c.place for c in its if tie in (*c.case.keep_together, c.case.file)] for its in workers
+        ]
         assert list(filter(None, places)) in ([], [sorted(max(places, key=len))])
 
 

@@ -3,9 +3,9 @@
 import json
 import os
 
+from accelshard.base.statedir import StateDir
 from accelshard.needs.need import WHOLE
-from accelshard.pool import history
-from accelshard.statedir import StateDir
+from accelshard.results import history
 
 NOON = 1769860800  # 2026-01-31 12:00 UTC
 GIB = 1 << 30

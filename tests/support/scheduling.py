@@ -37,11 +37,11 @@ def play(devices, jobs, in_view=None):
             job = coming.pop(0)
             waiting[job.ticket.name] = job
         leases = [lease for _, lease in running]
-        for verdict in schedule(devices, leases, [job.ticket for job in waiting.values()], now):
-            if verdict.devices:
-                job = waiting.pop(verdict.ticket.name)
+        for decision in schedule(devices, leases, [job.ticket for job in waiting.values()], now):
+            if decision.devices:
+                job = waiting.pop(decision.ticket.name)
                 turn += 1
-                job.started, job.turn, job.devices = now, turn, list(verdict.devices)
+                job.started, job.turn, job.devices = now, turn, list(decision.devices)
                 running.append((job, lease_for(job.ticket, job.devices, now)))
         assert running or not waiting, "tickets wait on an idle host"
         arrivals = [job.arrives for job in coming[:1] if job.arrives > now]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import errno
 import os
 
+from accelshard.base.errors import Error
 from accelshard.devices import sysfs
 from accelshard.devices.device import NO_INDEX, Device, DrmPlace
-from accelshard.errors import Error
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

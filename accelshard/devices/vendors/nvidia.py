@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from accelshard.base.errors import Error
 from accelshard.devices import sysfs
 from accelshard.devices.device import NO_INDEX, Device, NoDriverError
-from accelshard.errors import Error
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

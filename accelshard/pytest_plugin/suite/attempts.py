@@ -13,7 +13,7 @@ import pytest
 from accelshard.memory import advice
 from accelshard.memory.exhaustion import says_out_of_memory
 from accelshard.needs.need import Need
-from accelshard.pytest_plugin.bonds import is_only_for_xdist
+from accelshard.pytest_plugin.cases.keep_together import is_only_for_xdist
 from accelshard.pytest_plugin.suite.brief import Brief
 from accelshard.pytest_plugin.suite.crews import Role, Worker
 from accelshard.pytest_plugin.suite.footprints import Footprint, Footprints
@@ -77,7 +77,7 @@ class Attempts:
     def _put_off(self, worker: Worker, card: Card, reports: Reports) -> bool:
         case = node_id_of(card.case.name)
         # Those that wait for it would be skipped, and the run would pass without them.
-        if not all(map(is_only_for_xdist, card.case.bonds)):
+        if not all(map(is_only_for_xdist, card.case.keep_together)):
             self._footprints.note(case, "was not retried, since other cases are tied to it")
             return False
         if not (crew := self._crews.for_retries(worker.crew.base)):

@@ -8,22 +8,22 @@ from typing import NamedTuple
 
 import pytest
 
-from accelshard import own_python, values
-from accelshard.errors import counted
+from accelshard.base import children, values
+from accelshard.base.errors import counted
 from accelshard.needs.need import Need
+from accelshard.pool.capacity import host_limit
 from accelshard.pool.held import HeldLease
-from accelshard.pool.jobs import host_limit
 from accelshard.pool.pool import Pool
+from accelshard.pytest_driver.suite_settings import SuiteSettings
+from accelshard.pytest_driver.worker_parent import WorkerSettings
 from accelshard.pytest_plugin import session
 from accelshard.pytest_plugin.suite.crews import Crews
 from accelshard.pytest_plugin.suite.selection import is_whole_suite
 from accelshard.pytest_plugin.suite.survey import questions_for
-from accelshard.run import wrapper
-from accelshard.run.environment import lease_variables
-from accelshard.run.inherited import InheritedLease
-from accelshard.run.keeper import Charge
-from accelshard.run.order import Order
-from accelshard.run.settings import Settings
+from accelshard.wrapper.environment import lease_variables
+from accelshard.wrapper.inherited import InheritedLease
+from accelshard.wrapper.run import label_for
+from accelshard.wrapper.settings import Settings
 
 _XDISTS_VARIABLE = "PYTEST_XDIST_AUTO_NUM_WORKERS"
 _ASKS_A_SECOND = 40  # of the sampler, by all workers together
@@ -46,7 +46,7 @@ def _cap(config: pytest.Config, settings: Settings) -> Cap:
     elif settings.rules.jobs:
         cap = Cap(settings.rules.jobs, f"`jobs` in {os.path.basename(settings.rules.path)}")
     else:
-        number, what = own_python.call(host_limit, settings.pool.sysroot)
+        number, what = children.call(host_limit, settings.pool.sysroot)
         cap = Cap(number, f"this host's {what}")
     if 0 < (option.maxprocesses or 0) < cap.number:
         return Cap(option.maxprocesses, "--maxprocesses")
@@ -61,7 +61,7 @@ class Brief:
     def __init__(
         self,
         config: pytest.Config,
-        order: Order,
+        order: SuiteSettings,
         settings: Settings,
         pool: Pool,
         before_conftests: dict[str, str],
@@ -74,12 +74,12 @@ class Brief:
         self.questions = questions_for(config, settings)._replace(
             may_retry=settings.retry_oom, asks_a_second=_ASKS_A_SECOND / self.cap.number
         )
-        self.label = wrapper.label_for(["pytest"], settings)
+        self.label = label_for(["pytest"], settings)
         self._config = config
         self._own = InheritedLease.of(before_conftests) or InheritedLease()
         self._before_conftests, self._before_hooks = before_conftests, dict(os.environ)
 
-    def charge(self, need: Need, lease: HeldLease | None) -> Charge:
+    def charge(self, need: Need, lease: HeldLease | None) -> WorkerSettings:
         """A worker gets nothing that a conftest set on import, such as a fallback to the CPU.
 
         It imports the conftests again, with its own devices.
@@ -88,7 +88,7 @@ class Brief:
         kept = {k: v for k, v in self._before_conftests.items() if k not in removed}
         environ = self._own.undo(kept | _changed(self._before_hooks, dict(os.environ)))
         environ |= lease_variables(need, lease, self.settings, environ)
-        return Charge(
+        return WorkerSettings(
             variables=_changed(dict(os.environ), environ),
             unset=tuple(os.environ.keys() - environ.keys()),
             state_dir=self.settings.pool.state_dir,

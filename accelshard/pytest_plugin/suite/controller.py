@@ -10,10 +10,10 @@ from queue import Empty
 
 import pytest
 
-from accelshard.errors import Error
-from accelshard.estimates.store import Estimates
+from accelshard.base.errors import Error
+from accelshard.pool.capacity import cores
 from accelshard.pool.held import HeldLease
-from accelshard.pool.jobs import cores
+from accelshard.pytest_driver.suite_settings import Tally
 from accelshard.pytest_plugin import QUESTIONS
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite import survey
@@ -27,9 +27,9 @@ from accelshard.pytest_plugin.suite.outcomes import Outcomes
 from accelshard.pytest_plugin.suite.reports import Reports
 from accelshard.pytest_plugin.suite.roll import Roll
 from accelshard.pytest_plugin.suite.staffing import Staffing
-from accelshard.run.environment import rival_of_torch_cap
-from accelshard.run.order import Tally
-from accelshard.run.split import Case
+from accelshard.results.estimates import Estimates
+from accelshard.shards.split import Case
+from accelshard.wrapper.environment import rival_of_torch_cap
 
 _REVIEW_SECONDS, _SCOUTING_REVIEW_SECONDS = 0.25, 0.05
 
@@ -194,7 +194,7 @@ class Controller:
                 hook.pytest_warning_recorded.call_historic(kwargs=details)
             case "started":
                 if worker.lease:
-                    worker.lease.assign(node.keepers_pid)
+                    worker.lease.assign(node.parents_pid)
                 node.set_up()
             case "workerready":
                 node.introduce(details["workerinfo"])

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
 from enum import Enum, auto
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+from accelshard.base.errors import Error, counted
 from accelshard.devices.device import Device
-from accelshard.errors import Error, counted
-from accelshard.estimates.outcome import extent_of
 from accelshard.needs.need import ALL, WHOLE, Need, percentage
+from accelshard.pool.capacity import workers_at_once
 from accelshard.pool.held import HeldLease
-from accelshard.pool.placement import Ticket, check_fits, left_out, place, raised
+from accelshard.pool.placement import Ticket, check_fits, left_out, raised
 from accelshard.pool.pool import Pool
 from accelshard.pool.reserve import EVERYTHING, reserve_for
 from accelshard.pool.schedule import precedence
-from accelshard.pytest_plugin.casebook import Casebook
+from accelshard.pytest_plugin.case_history import CaseHistory
 from accelshard.pytest_plugin.suite.piles import Card, Hand, Piles
-from accelshard.run.wrapper import runs_on_cpu
+from accelshard.results import history
+from accelshard.results.outcome import Outcome, allocation_of
+from accelshard.wrapper.run import runs_on_cpu
 
 if TYPE_CHECKING:  # it imports xdist, which --collect-only does without
     from accelshard.pytest_plugin.suite.nodes import Node
@@ -59,7 +60,7 @@ class Crew:
         self.candidates = ticket.candidates(devices) if ticket else []
         self.count = ticket.count if ticket else 0
         self.share = max(ticket.acceptable.values()) if ticket else 0
-        self.seats = _seats(ticket, devices, cap) if ticket else cap
+        self.seats = workers_at_once(ticket, devices, cap) if ticket else cap
         self.piles = Piles(self.seats, unit)
         self.workers: list[Worker] = []
         self.common: set[str] | None = None  # the cases that all of its workers have collected
@@ -114,8 +115,8 @@ class Worker:
         self.peak = 0  # bytes, once it has gone
         self.error = ""  # why xdist lost it
         self.hired_at = time.monotonic()
-        self.casebook = Casebook()
-        self.extent = extent_of(lease).encode()
+        self.case_history = CaseHistory()
+        self.allocation = allocation_of(lease).encode()
         self._places: dict[str, int] = {}
 
     @property
@@ -158,8 +159,11 @@ class Worker:
         self.crew.workers.remove(self)
         self.node.close()
         if self.lease:
-            self.lease.release(int(has_failed), self.node.leaks, self.peak)
-            self.lease.record_cases(self.casebook.roster(self.lease.within[-1]))
+            outcome = Outcome.of_exit(int(has_failed), self.node.leaks)
+            history.release(self.lease, outcome.replace(peak=self.peak, is_measured=True))
+            history.append(
+                self.lease.own.state, self.case_history.case_record(self.lease.within[-1])
+            )
 
     def _send(self, cards: list[Card]) -> None:
         if cards:
@@ -250,16 +254,6 @@ class Crews:
             devices = self.devices if ticket else []
             self._by_kind[kind] = Crew(need, ticket, devices, self._cap, self.unit)
         return self._by_kind[kind]
-
-
-def _seats(ticket: Ticket, devices: list[Device], cap: int) -> int:
-    """On an idle host. Workers start together, so more fit than of tests that come and go."""
-    loads: Counter[str] = Counter()
-    seats = 0
-    while seats < cap and (chosen := place(ticket, devices, loads)):
-        loads.update(ticket.shares_on(chosen))
-        seats += 1
-    return seats
 
 
 def _fits(need: Need, devices: list[Device]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from accelshard.errors import counted, outcome
+from accelshard.base.errors import counted, outcome
 from accelshard.pytest_plugin.suite import ending
 from accelshard.pytest_plugin.suite.crews import Worker
 from accelshard.pytest_plugin.suite.outcomes import Outcomes

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from accelshard.errors import outcome
-from accelshard.record import Record
+from accelshard.base.errors import outcome
+from accelshard.base.record import Record
 
 _SUFFIX = ".ending"
 

@@ -8,7 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from accelshard.errors import counted, printable
+from accelshard.base.errors import counted, printable
 from accelshard.memory import advice
 from accelshard.memory.sampling import sampling
 from accelshard.memory.trace import Neighbour, Series, Trace

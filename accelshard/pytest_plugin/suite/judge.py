@@ -6,7 +6,7 @@ from accelshard.needs.need import ALL
 from accelshard.pytest_plugin.suite.crews import Cause, Crew, Crews, Refusal
 from accelshard.pytest_plugin.suite.needs import need_of
 from accelshard.pytest_plugin.suite.survey import Survey, Traits, case_exclusions
-from accelshard.run.settings import Settings
+from accelshard.wrapper.settings import Settings
 
 
 class Judge:

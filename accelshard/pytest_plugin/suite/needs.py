@@ -5,7 +5,7 @@ from __future__ import annotations
 from accelshard.needs.need import ALL, UNSTATED, Need
 from accelshard.needs.resolver import resolve
 from accelshard.pytest_plugin.suite.survey import Traits
-from accelshard.run.settings import Settings
+from accelshard.wrapper.settings import Settings
 
 _MULTIACCELERATOR = Need(gpus=ALL, exclusive=True)
 

@@ -17,9 +17,9 @@ import execnet
 import pytest
 from xdist.workermanage import WorkerController
 
-from accelshard import own_python
+from accelshard.base import children
 from accelshard.devices import sysfs
-from accelshard.run.keeper import PYTHONS_ARGUMENTS, Charge, keep
+from accelshard.pytest_driver.worker_parent import PYTHONS_ARGUMENTS, WorkerSettings, keep
 
 _SECONDS_TO_EXIT = 20  # execnet interrupts a worker after 5, and tries to end it after 15
 
@@ -61,7 +61,7 @@ class Nodes:
     def survey_file(self, name: str) -> Path:
         return self.folder / f"{name}.survey"
 
-    def start(self, charge: Charge, worker_input: dict[str, Any]) -> Node:
+    def start(self, charge: WorkerSettings, worker_input: dict[str, Any]) -> Node:
         model = self.specs[self._started % len(self.specs)]
         node = Node(self, self.next_name, worker_input)
         self._started += 1
@@ -70,11 +70,11 @@ class Nodes:
             variables=model.env | charge.variables,
             leaks_file=str(node.leaks_file),
         )
-        charge_file = self.folder / f"{node.name}.charge"  # since any user can read arguments
-        charge_file.write_text(charge.encode())
+        settings_file = self.folder / f"{node.name}.charge"  # since any user can read arguments
+        settings_file.write_text(charge.encode())
         spec: Any = execnet.XSpec(str(model))
         spec.id = node.name
-        spec.python = shlex.join([*own_python.command(keep, str(charge_file)), PYTHONS_ARGUMENTS])
+        spec.python = shlex.join([*children.command(keep, str(settings_file)), PYTHONS_ARGUMENTS])
         threading.Thread(target=node.live, args=[spec], name=node.name, daemon=True).start()
         return node
 
@@ -147,7 +147,7 @@ class Node:
                 os.kill(self._pid, signal.SIGKILL)
 
     @property
-    def keepers_pid(self) -> int:
+    def parents_pid(self) -> int:
         return int(self._gateway._io.popen.pid)
 
     @property

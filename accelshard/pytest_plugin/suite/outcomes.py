@@ -8,16 +8,16 @@ from typing import Any
 
 import pytest
 
-from accelshard.errors import counted
-from accelshard.estimates.outcome import arch_of
-from accelshard.pytest_plugin.bonds import AWAITED
-from accelshard.pytest_plugin.casebook import believable, result_of
+from accelshard.base.errors import counted
+from accelshard.pytest_driver.suite_settings import Lesson
+from accelshard.pytest_plugin.case_history import believable, result_of
+from accelshard.pytest_plugin.cases.keep_together import AWAITED
 from accelshard.pytest_plugin.suite.attempts import Attempts
 from accelshard.pytest_plugin.suite.crews import Cause, Refusal, Role, Worker
 from accelshard.pytest_plugin.suite.reports import Reports
 from accelshard.pytest_plugin.suite.roll import Roll
 from accelshard.pytest_plugin.suite.survey import Survey, node_id_of
-from accelshard.run.order import Lesson
+from accelshard.results.outcome import arch_of
 
 _MOST_NAMED = 5
 
@@ -102,15 +102,16 @@ class Outcomes:
             test=node_id_of(case.name),
             arch=arch_of(worker.devices),
             seconds=seconds,
-            status=int(has_failed),
-            was_skipped=any(report.skipped for report in reports),
+            result=result_of(reports) if reports else "failed",
             is_retry=worker.crew.role is Role.RETRIES,
             peak=peak,
             cached=cached,
             is_measured=is_measured,
-            extent=worker.extent,
+            allocation=worker.allocation,
         )
-        worker.casebook.add(lesson.test, seconds, result_of(reports) if reports else "failed", peak)
+        worker.case_history.add(
+            lesson.test, seconds, result_of(reports) if reports else "failed", peak
+        )
         self.learned.append(lesson)
         if reports:
             self._conclude(case.name, reports)
@@ -135,8 +136,10 @@ class Outcomes:
         case = worker.hand.sent[0].case
         text = f"worker {worker.node.name!r} crashed while running {node_id_of(case.name)!r}: {how}"
         test, seconds = node_id_of(case.name), time.monotonic() - worker.hand.since
-        worker.casebook.add(test, seconds, "failed")
-        self.learned.append(Lesson(test, arch_of(worker.devices), worker.extent, seconds, status=1))
+        worker.case_history.add(test, seconds, "failed")
+        self.learned.append(
+            Lesson(test, arch_of(worker.devices), worker.allocation, seconds, result="failed")
+        )
         self._must_run_again = False
         self._reports.crash(case, worker.node.xdists, text, self)
         if not self._must_run_again:

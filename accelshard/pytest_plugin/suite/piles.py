@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from accelshard.run.split import Case, blocks_of, split
+from accelshard.shards.split import Case, blocks_of, split
 
 _GUESSED_SECONDS = 1.0
 _WORTH_CUTTING_A_FILE = 1.0  # seconds saved, beyond what its fixtures take to build again

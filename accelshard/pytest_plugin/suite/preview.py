@@ -11,7 +11,7 @@ from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.suite.selection import split_by_device_time
 from accelshard.pytest_plugin.suite.survey import questions_for
 from accelshard.pytest_plugin.suite.surveyor import Surveyor
-from accelshard.run.settings import Settings
+from accelshard.wrapper.settings import Settings
 
 
 class Preview:

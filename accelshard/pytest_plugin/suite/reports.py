@@ -8,7 +8,7 @@ import pytest
 
 from accelshard.pytest_plugin.reporting import say_in
 from accelshard.pytest_plugin.suite.survey import node_id_of
-from accelshard.run.split import Case
+from accelshard.shards.split import Case
 
 
 class Reports:

@@ -13,8 +13,6 @@ from typing import NamedTuple
 
 import pytest
 
-from accelshard.estimates.outcome import CPU, arch_of
-from accelshard.estimates.store import Estimates
 from accelshard.pytest_plugin.recording import recorded_durations
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.suite.crews import Cause, Crew, Crews, Refusal, Role, Worker
@@ -22,8 +20,10 @@ from accelshard.pytest_plugin.suite.judge import Judge
 from accelshard.pytest_plugin.suite.piles import Card
 from accelshard.pytest_plugin.suite.selection import LastFailed, Shard, is_whole_suite
 from accelshard.pytest_plugin.suite.survey import Survey, Traits, node_id_of
-from accelshard.run.settings import Settings
-from accelshard.run.split import Case, blocks_of
+from accelshard.results.estimates import Estimates
+from accelshard.results.outcome import CPU, arch_of
+from accelshard.shards.split import Case, blocks_of
+from accelshard.wrapper.settings import Settings
 
 
 class Listing(NamedTuple):
@@ -124,8 +124,8 @@ class Roll:
         tied = []
         for name in crew_of:
             case = found[name].case
-            if bonds := tuple(bond for bond in case.bonds if not bond.startswith("within ")):
-                tied.append(case._replace(bonds=bonds))
+            if keys := tuple(key for key in case.keep_together if not key.startswith("within ")):
+                tied.append(case._replace(keep_together=keys))
         for block in blocks_of(tied, "case"):
             crews = list(dict.fromkeys(crew_of[case.name] for case in block))
             if len(crews) > 1 and isinstance(crew := self._judge.crew_for_all(crews), Crew):

@@ -6,16 +6,16 @@ from collections import defaultdict
 
 import pytest
 
-from accelshard.errors import Error
+from accelshard.base.errors import Error
+from accelshard.merging.cache import FAILED_KEY
 from accelshard.needs.need import ALL, Need
-from accelshard.pytest_plugin.digest import digest
+from accelshard.pytest_plugin.cases.digest import digest
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.suite.crews import Crew
 from accelshard.pytest_plugin.suite.needs import need_of
 from accelshard.pytest_plugin.suite.survey import Survey, node_id_of
-from accelshard.run.reports.cache import FAILED_KEY
-from accelshard.run.settings import Settings
-from accelshard.run.split import Case, split
+from accelshard.shards.split import Case, split
+from accelshard.wrapper.settings import Settings
 
 _FINDERS_KEY = "accelshard/finders"
 # Every host of a matrix must reach one split, so these stand for what its devices would say.

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from accelshard.memory.budget import Budget
+from accelshard.memory.token_bucket import TokenBucket
 from accelshard.memory.trace import ASKS, HAS_LOOKED, now_in
 
 SPAN = "accelshard_span"  # on the report of a case's teardown
@@ -40,9 +40,9 @@ class Spans:
     def __init__(self, folder: str, worker: str, asks_a_second: float) -> None:
         self._folder, self._worker = folder, worker
         # Apart, so that a run of quick cases leaves some for the next shared fixture.
-        self._for_cases = Budget(asks_a_second, _BURST)
-        self._for_fixtures = Budget(asks_a_second, _BURST)
-        self._for_waiting = Budget(_TIME_FOR_WAITING, _BURST_OF_WAITING)
+        self._for_cases = TokenBucket(asks_a_second, _BURST)
+        self._for_fixtures = TokenBucket(asks_a_second, _BURST)
+        self._for_waiting = TokenBucket(_TIME_FOR_WAITING, _BURST_OF_WAITING)
         self._last_wait = 0.0
         self._moment = self._unanswered_at = 0
         self._start: _Mark | None = None
@@ -73,7 +73,7 @@ class Spans:
             self._start = end = self._mark(self._for_cases)
             setattr(report, SPAN, (start.moment, end.moment, start.is_sharp, self._inherited))
 
-    def _mark(self, budget: Budget) -> _Mark:
+    def _mark(self, budget: TokenBucket) -> _Mark:
         answer = b""
         with suppress(Exception):  # the suite may have mocked anything
             self._note_moment()

@@ -11,13 +11,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from accelshard.base.errors import Error
 from accelshard.devices.device import Device
-from accelshard.errors import Error
 from accelshard.needs.need import WHOLE
 from accelshard.pool.held import HeldLease
 from accelshard.pool.placement import Ticket, best_of, place
-from accelshard.pool.pool import Hint, Pool, Waiter
+from accelshard.pool.pool import GaveUpError, Hint, Pool, Waiter
 from accelshard.pytest_plugin.suite.crews import Crew, Crews, Worker
+from accelshard.results import history
 
 
 class Employer(Protocol):
@@ -125,7 +126,8 @@ class Staffing:
         waiter = next(iter(self._waiters.values()))
         now = time.monotonic()
         if now - (self._idle_since or now) >= self._pool.settings.wait:
-            raise self._pool.give_up(waiter)
+            history.record_wait(error := GaveUpError(self._pool, waiter))
+            raise error
         if not self._idle_since:
             self._idle_since = now
             self._employer.say(waiter.describe())

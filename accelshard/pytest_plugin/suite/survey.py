@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from accelshard.errors import Error
-from accelshard.pytest_plugin.cases import xdist_mode
-from accelshard.pytest_plugin.digest import digest
+from accelshard.base.errors import Error
+from accelshard.pytest_plugin.cases.description import xdist_mode
+from accelshard.pytest_plugin.cases.digest import digest
 from accelshard.rules.rules import Exclusion
-from accelshard.run.settings import Settings
-from accelshard.run.split import Case
+from accelshard.shards.split import Case
+from accelshard.wrapper.settings import Settings
 
 # In a worker's output: digests of the parameters of each function that it ran only part of.
 PARAMETERS = "accelshard_parameters"

@@ -12,11 +12,11 @@ from typing import Any
 
 import pytest
 
+from accelshard.base.errors import Error
 from accelshard.devices.masks import masks_in
-from accelshard.errors import Error
-from accelshard.pytest_plugin import markers, parameters
-from accelshard.pytest_plugin.cases import cases_of
-from accelshard.pytest_plugin.names import Names
+from accelshard.pytest_plugin.cases import markers, parameters
+from accelshard.pytest_plugin.cases.description import cases_of
+from accelshard.pytest_plugin.cases.names import Names
 from accelshard.pytest_plugin.sharding import is_retry
 from accelshard.pytest_plugin.suite.survey import (
     PARAMETERS,
@@ -27,8 +27,8 @@ from accelshard.pytest_plugin.suite.survey import (
     write,
 )
 from accelshard.rules.globs import glob_matches
-from accelshard.run.launch import original_environment
-from accelshard.run.split import Case
+from accelshard.shards.split import Case
+from accelshard.wrapper.launch import original_environment
 
 _IMPORTORSKIP = "could not import"
 _DEVICE_WORDS = re.compile(r"(?i)gpu|[tx]pus?\b|cuda|rocm|device|accelerator|world.?size")

@@ -10,15 +10,15 @@ from typing import Any
 
 import pytest
 
-from accelshard.errors import Error, say
+from accelshard.base.errors import Error, say
 from accelshard.pool.pool import Pool
+from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, SuiteSettings, Tally
 from accelshard.pytest_plugin import leases, session
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite.preview import Preview
-from accelshard.run import wrapper
-from accelshard.run.inherited import InheritedLease
-from accelshard.run.order import ORDER_VARIABLE, Order, Tally
-from accelshard.run.settings import Settings
+from accelshard.wrapper.inherited import InheritedLease
+from accelshard.wrapper.run import announce_cpu, runs_on_cpu
+from accelshard.wrapper.settings import Settings
 
 _ONLY_COLLECTS = ("collectonly", "showfixtures", "show_fixtures_per_test")
 _ONLY_INFORMS = ("help", "markers", "cacheshow", "version")
@@ -27,7 +27,7 @@ _EXEC = "use `accelshard exec -- pytest` for that"
 
 def take_over(config: pytest.Config) -> None:
     """Before any conftest is imported. Errors here have accelshard's exit statuses."""
-    order = Order.decode(os.environ.pop(ORDER_VARIABLE))
+    order = SuiteSettings.decode(os.environ.pop(SUITE_VARIABLE))
     own = InheritedLease.of(dict(os.environ)) or InheritedLease()
     leases.borrow_python(own)
     environ = own.undo(dict(os.environ))
@@ -73,15 +73,15 @@ def _pool_for(settings: Settings) -> Pool:
     """Raises Error if it can never serve the run's own need."""
     pool, need = Pool(settings.pool), settings.need()
     devices = pool.devices_for_test() if need.count or settings.pool.min_devices else []
-    if not wrapper.runs_on_cpu(need, devices):
+    if not runs_on_cpu(need, devices):
         pool.ticket(need, devices)
     elif need.count:
-        wrapper.announce_cpu(devices)
+        announce_cpu(devices)
     return pool
 
 
 class _Takeover:
-    def __init__(self, order: Order, settings: Settings, pool: Pool) -> None:
+    def __init__(self, order: SuiteSettings, settings: Settings, pool: Pool) -> None:
         self._order, self._settings, self._pool = order, settings, pool
         self._before_conftests = dict(os.environ)
 

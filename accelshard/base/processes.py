@@ -1,0 +1,95 @@
+"""What /proc says of this process and of others."""
+
+from __future__ import annotations
+
+import os
+
+from accelshard.base.record import Record
+
+
+class Process(Record):
+    pid: int = 0  # in our pid namespace, which need not be that of /proc
+    name: str = ""
+    pending: int = 0  # a mask of the signals that wait for it
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def process_status(process: int | str) -> dict[str, str]:
+    """Empty once it has ended."""
+    fields = (line.partition(":") for line in _read(f"/proc/{process}/status").splitlines())
+    return {key: value.strip() for key, _, value in fields}
+
+
+def is_own_proc() -> bool:
+    """Whether /proc numbers processes as our pid namespace does."""
+    return os.readlink("/proc/self") == str(os.getpid())
+
+
+def mount_of(path: str) -> tuple[str, str, str, str]:
+    """The mount that holds a path: its mount point, the subtree mounted, its type and source."""
+    deepest = subtree = kind = source = ""
+    for line in _read("/proc/self/mountinfo").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        _, _, _, root, point, *_ = mount.split(" ")
+        point = point.replace(r"\040", " ")
+        holds_path = f"{path}/".startswith(f"{point.rstrip('/')}/")
+        if holds_path and len(point) >= len(deepest):
+            deepest, subtree = point, root
+            kind, source, *_ = filesystem.split(" ")
+    return deepest, subtree, kind, source
+
+
+def _process(status: dict[str, str], depth: int) -> Process:
+    pid = status.get("NSpid", status["Pid"]).split()[depth]
+    return Process(pid=int(pid), name=status["Name"], pending=int(status.get("ShdPnd", "0"), 16))
+
+
+def descendants(spared: frozenset[int] = frozenset()) -> list[Process]:
+    """Those still running, but for the `spared` and their own descendants."""
+    me = process_status("self")
+    depth = len(me.get("NSpid", "0").split()) - 1
+    children: dict[str, list[dict[str, str]]] = {}
+    for entry in filter(str.isdecimal, os.listdir("/proc")):
+        if status := process_status(entry):
+            children.setdefault(status["PPid"], []).append(status)
+    found = []
+    parents = [me["Pid"]]
+    while parents:
+        for status in children.pop(parents.pop(), ()):
+            process = _process(status, depth)
+            if process.pid not in spared:
+                parents.append(status["Pid"])
+                # A process whose first thread has ended looks like a zombie too.
+                if not status["State"].startswith("Z") or status.get("Threads", "1") != "1":
+                    found.append(process)
+    return found
+
+
+def pending_signals(child: int) -> set[int]:
+    if is_own_proc() and (status := process_status(child)):
+        mask = _process(status, -1).pending
+    else:
+        mask = next((process.pending for process in descendants() if process.pid == child), 0)
+    return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
+
+
+def has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def send(pid: int, number: int) -> None:
+    try:
+        os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        pass  # it has ended, or has changed user

@@ -1,0 +1,1 @@
+"""The generated bazelrc, by which plain `bazel test` uses accelshard."""

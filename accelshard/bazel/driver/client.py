@@ -1,0 +1,173 @@
+"""Calling Bazel with the user's own arguments: to ask what they select, to query, and to test."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import uuid
+from collections import Counter
+from pathlib import Path
+
+from accelshard.base.errors import FAILED, Error
+from accelshard.bazel.configs.bazelrc import pattern_line
+from accelshard.bazel.driver.events import Events
+from accelshard.wrapper import launch
+from accelshard.wrapper.relay import Relay
+
+BUILD_FAILED, BAD_COMMAND_LINE, PARTIAL_ANSWER, NO_TESTS = 1, 2, 3, 4
+_EVENTS = "build_event_json_file"
+_REPORTS = (_EVENTS, "build_event_binary_file", "build_event_text_file", "profile")
+_EXECUTION_LOGS = tuple(f"execution_log_{kind}_file" for kind in ("binary", "compact", "json"))
+_CONFIG = "accelshard_own"
+# Bazel has expanded the first two already, and the last could hide the answer.
+_NOT_FOR_QUERIES = ("--config=", "--flag_alias=", "--ui_event_filters=")
+
+Answer = subprocess.CompletedProcess[bytes]
+
+
+class RefusedError(Error):
+    """Bazel gave no answer. What it said has been shown."""
+
+    def __init__(self, answer: Answer, question: str) -> None:
+        show_errors(answer)
+        status = answer.returncode if answer.returncode > 0 else FAILED
+        super().__init__(f"Bazel did not say {question}, so no test was run", "see above", status)
+
+
+def show_errors(answer: Answer) -> None:
+    sys.stderr.buffer.write(answer.stderr)
+    sys.stderr.flush()
+
+
+class Client:
+    def __init__(
+        self, bazel: str, arguments: list[str], environ: dict[str, str], folder: Path
+    ) -> None:
+        verb = next((n for n, word in enumerate(arguments) if word in ("test", "coverage")), None)
+        if verb is None:
+            raise Error("Bazel was given nothing to test", "write `accelshard bazel test //...`")
+        try:
+            self._bazel = launch.find_program(bazel, environ)
+        except Error as error:
+            raise Error(
+                error.cause, "install Bazel, or set ACCELSHARD_BAZEL", error.status
+            ) from None
+        self._environ = environ
+        self._folder = folder
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        self._startup, self._command = arguments[:verb], arguments[verb:end]
+        self._tail = arguments[end:]
+        self._querier = [self._bazel, *self._startup]
+
+    def ask(self) -> Events:
+        """The options, from whatever rc file, and the tests that pass the user's filters."""
+        question = ["--noanalyze", "--nobuild", "--build_tests_only", "--keep_going"]
+        question += [*self._unreported(), f"--explain={self._folder / 'explain'}"]
+        question += [f"--{option}=" for option in _EXECUTION_LOGS]  # Bazel allows only one
+        answer = self._call([self._bazel, *self._startup, *self._command, *question, *self._tail])
+        request = Events(self._folder / _EVENTS)
+        # It ends with an error even when it worked.
+        if not request.is_complete or answer.returncode not in (0, BUILD_FAILED, NO_TESTS):
+            raise RefusedError(answer, "which tests its arguments select")
+        for word in question:
+            if word in request.options:
+                _remove_last(request.options, word)
+        return request
+
+    def query(self, request: Events, expression: str, output: list[str]) -> Answer:
+        """Its answer may be partial, if a package is broken or a pattern matches nothing."""
+        file = self._folder / "query"
+        file.write_bytes(os.fsencode(expression))
+        words = ["query", *_loading_options(request), *self._unreported(), *output]
+        words += ["--keep_going", "--consistent_labels", "--ui_event_filters=+stdout"]
+        words.append(f"--query_file={file}")
+        answer = self._call([*self._querier, *words])
+        if answer.returncode == BAD_COMMAND_LINE and os.access(request.binary, os.X_OK):
+            # A launcher may append flags that only `test` knows.
+            self._querier = [request.binary, "--ignore_all_rc_files", *request.startup_options]
+            answer = self._call([*self._querier, *words])
+        if answer.returncode not in (0, PARTIAL_ANSWER):
+            raise RefusedError(answer, "what tags the tests have")
+        return answer
+
+    def test(self, request: Events, added: list[str], labels: list[str]) -> tuple[int, Events]:
+        """Run the user's command on these targets alone, in their order."""
+        startup, command = self._selecting(request, labels)
+        users = request.value(_EVENTS)
+        file = request.workspace / users
+        is_stream = file.is_relative_to("/dev") or (file.exists() and not file.is_file())
+        if not users or is_stream:  # which cannot be read back
+            file = self._folder / "results"
+            added = [*added, f"--{_EVENTS}={file}"]
+        status = self._run([self._bazel, *startup, *command, *added])
+        if users and file == self._folder / "results" and file.exists():
+            (request.workspace / users).write_bytes(file.read_bytes())
+        return status, Events(file)
+
+    def _selecting(self, request: Events, labels: list[str]) -> tuple[list[str], list[str]]:
+        """The startup options and the command, with `labels` in place of the user's patterns."""
+        command, lasting = list(self._command), []
+        if not request.value("target_pattern_file"):
+            for pattern in (Counter(request.patterns) - Counter(self._tail)).elements():
+                if pattern in command[1:]:
+                    _remove_last(command, pattern)
+                else:
+                    lasting.append(pattern)  # from an rc file or a launcher
+        # Each pattern is still given, and taken back at once, so that Bazel reports a bad one.
+        listed = set(labels)
+        patterns = []
+        for pattern in request.patterns:
+            if pattern not in listed:
+                patterns += [pattern] if pattern.startswith("-") else [pattern, f"-{pattern}"]
+        patterns += labels
+        file = self._folder / "patterns"
+        if not lasting and all("#" not in word and word == word.strip() for word in patterns):
+            file.write_bytes(os.fsencode("".join(f"{pattern}\n" for pattern in patterns)))
+            return self._startup, [*command, f"--target_pattern_file={file}"]
+        # A pattern file cannot hold a # or join other patterns. A later config can do both.
+        undone = [f"-{pattern}" for pattern in lasting if not pattern.startswith("-")]
+        file.write_bytes(os.fsencode(pattern_line(_CONFIG, undone + patterns)))
+        command += ["--target_pattern_file=", f"--config={_CONFIG}"]
+        return [f"--bazelrc={file}", *self._startup], command
+
+    def _unreported(self) -> list[str]:
+        """The user's id, event files and services are for the one invocation that tests."""
+        reports = [f"--{option}={self._folder / option}" for option in _REPORTS]
+        return [f"--invocation_id={uuid.uuid4()}", "--bes_backend=", *reports]
+
+    def _call(self, command: list[str]) -> Answer:
+        try:
+            return subprocess.run(command, env=self._environ, capture_output=True, check=False)
+        except OSError as error:
+            raise Error(
+                f"cannot run {command[0]}: {error.strerror}", "mend it, or set ACCELSHARD_BAZEL"
+            ) from None
+
+    def _run(self, command: list[str]) -> int:
+        relay = Relay()
+        if not (pid := relay.fork()):
+            launch.become(self._bazel, command, self._environ, None)
+        while not (ended := relay.wait(60)):
+            pass
+        relay.close()
+        return ended[pid]
+
+
+def _loading_options(request: Events) -> list[str]:
+    """With other options than the test's, a query would fetch and load again, and differently."""
+    options = [word for word in request.options if not word.startswith(_NOT_FOR_QUERIES)]
+    variables = []
+    # Before Bazel 9, repository rules see --action_env, which a query does not take.
+    is_recent = not 0 < request.major_version < 9
+    if not request.is_on("incompatible_repo_env_ignores_action_env", default=is_recent):
+        variables = [entry for entry in request.values("action_env") if "=" in entry[1:]]
+        if request.major_version != 7:
+            options = [f"--repo_env={entry}" for entry in variables] + options
+    # This is how the client passes an rc line on. Of `common` lines, a command takes what it knows.
+    lines = [f"--default_override=0:common:{_CONFIG}={word}" for word in ["--color=no", *options]]
+    return [*lines, f"--config={_CONFIG}", *(f"--client_env={entry}" for entry in variables)]
+
+
+def _remove_last(words: list[str], word: str) -> None:
+    del words[max(position for position, each in enumerate(words) if each == word)]

@@ -1,0 +1,156 @@
+"""Which targets run or are built on this host, in what order, and how many at once. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from accelshard.bazel.driver.fit import SERIAL_TAGS, Cause, Fit, Fitter, LeftOut, bears_on_need
+from accelshard.bazel.driver.targets import Target, Targets
+from accelshard.bazel.host import Host, architectures
+from accelshard.devices.device import Device
+from accelshard.needs.need import UNSTATED, Need
+from accelshard.pool.capacity import tests_in_view
+from accelshard.pool.placement import Ticket, raised
+from accelshard.pool.reserve import reserve_for
+from accelshard.pool.schedule import precedence
+from accelshard.results.estimates import Estimates
+from accelshard.results.outcome import CPU
+from accelshard.rules.index import LabelIndex
+from accelshard.rules.rules import Rules
+
+# A test that has never run is taken to last a tenth of the timeout that its size implies.
+_BY_SIZE = {"small": 6, "medium": 30, "large": 90, "enormous": 360}
+_BY_TIMEOUT = {"short": 6, "moderate": 30, "long": 90, "eternal": 360}
+
+
+@dataclass(frozen=True)
+class Step:
+    target: Target
+    fit: Fit
+    seconds: dict[str, float]  # estimates, by shard
+    peaks: dict[str, int]
+
+    @cached_property
+    def reserves(self) -> dict[str, int]:
+        """By shard, for those that are expected to need more than a slot."""
+        need, devices = self.fit.need, list(self.fit.devices)
+        wanted = {shard: reserve_for(peak, need, devices) for shard, peak in self.peaks.items()}
+        return {shard: reserve for shard, reserve in wanted.items() if reserve}
+
+    @cached_property
+    def ticket(self) -> Ticket | None:
+        """That of its largest shard."""
+        reserve = max(self.reserves.values(), default=0)
+        return self.fit.ticket and raised(self.fit.ticket, list(self.fit.devices), reserve, {})
+
+    @property
+    def is_serial(self) -> bool:
+        return not SERIAL_TAGS.isdisjoint(self.target.tags)
+
+    @property
+    def expected_seconds(self) -> float:
+        if self.seconds:
+            return max(self.seconds.values())
+        # The timeout says more, and the size decides between equals.
+        return _BY_TIMEOUT.get(self.target.timeout, 0) + _BY_SIZE.get(self.target.size, 0) / 100
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: list[Step]  # by rank
+    left_out: dict[LeftOut, list[str]]
+    built: list[str]  # targets that are no tests
+    not_built: list[str]
+    jobs: int
+    in_view: int  # how many tests Bazel starts at once; some may wait
+
+    def leaders(self) -> list[int]:
+        """For each step, how many steps before it take more whole devices, among those in view."""
+        counts = [0] * len(self.steps)
+        first_ranks: dict[int, int] = {}
+        for rank, step in enumerate(self.steps[: self.in_view]):
+            width, _, _ = precedence(step.ticket, 0)
+            counts[rank] = first_ranks.setdefault(width, rank)
+        return counts
+
+
+def make_plan(
+    host: Host, rules: Rules, selection: Targets, estimates: Estimates, jobs: int = 0
+) -> Plan:
+    """`jobs` takes the place of the project's."""
+    fitter = Fitter(host)
+    index = LabelIndex(target.label for target in selection.tests + selection.others)
+    needs = _covering([rule.targets for rule in rules.needs], index)
+    whole = [rule for rule in rules.exclusions if not rule.cases]
+    exclusions = _covering([rule.targets for rule in whole], index)
+
+    # Most tests are alike in all that matters, so each kind is judged once.
+    matters = cache(bears_on_need)
+    fit = cache(fitter.fit)
+    after_filters = cache(fitter.after_filters)
+    archs_of: Callable[[Fit], tuple[str, ...]] = cache(
+        lambda fit: architectures(list(fit.devices)) or (CPU,)
+    )
+
+    @cache
+    def need_from(numbers: tuple[int, ...]) -> Need:
+        need = UNSTATED
+        for number in numbers:
+            need = rules.needs[number].need.over(need)
+        return need
+
+    def exclusion(label: str, devices: list[Device]) -> LeftOut | None:
+        covering = (whole[number] for number in exclusions.get(label, ()))
+        rule = next((rule for rule in covering if rule.holds_on(devices)), None)
+        return LeftOut(Cause.CHOICE, f"excluded: {rule.reason}") if rule else None
+
+    steps: list[Step] = []
+    left_out: dict[LeftOut, list[str]] = {}
+    for test in sorted(selection.tests, key=lambda test: test.label):
+        stated = need_from(tuple(needs.get(test.label, ())))
+        verdict = after_filters(test.tags, fit(tuple(filter(matters, test.tags)), stated))
+        if isinstance(verdict, Fit) or verdict.cause is Cause.FAULT:
+            verdict = exclusion(test.label, list(verdict.devices)) or verdict
+        elif verdict.cause is Cause.HARDWARE:
+            verdict = exclusion(test.label, host.devices) or verdict
+        if isinstance(verdict, Fit):
+            archs = archs_of(verdict)
+            seconds, peaks = (
+                estimates.seconds(test.label, archs),
+                estimates.peaks(test.label, archs),
+            )
+            steps.append(Step(test, verdict, seconds, peaks))
+        else:
+            left_out.setdefault(verdict, []).append(test.label)
+    steps.sort(key=lambda step: (step.is_serial, precedence(step.ticket, step.expected_seconds)))
+
+    is_worth_building = cache(fitter.is_worth_building)
+    built: list[str] = []
+    not_built: list[str] = []
+    for other in selection.others:
+        if is_worth_building(other.tags) and not exclusion(other.label, host.devices):
+            built.append(other.label)
+        else:
+            not_built.append(other.label)
+
+    kinds = dict.fromkeys(step.fit for step in steps)
+    jobs = jobs or host.rules.jobs
+    if not jobs and all(kind.slots_per_device for kind in kinds):  # the preset's count, on any host
+        jobs = host.preset.multi_gpu_jobs
+    jobs = host.jobs(None, jobs)
+    tickets = [kind.ticket for kind in kinds] + [step.ticket for step in steps if step.reserves]
+    # Inside a lease a test may be a guest, which no device holds back.
+    in_view = jobs if host.settings.pool.within else tests_in_view(tickets, host.devices, jobs)
+    return Plan(steps, left_out, built, not_built, jobs, in_view)
+
+
+def _covering(rules: list[tuple[str, ...]], index: LabelIndex) -> dict[str, list[int]]:
+    """Given each rule's patterns: for each label, the numbers of the rules that cover it."""
+    numbers: dict[str, list[int]] = {}
+    for number, patterns in enumerate(rules):
+        for pattern in patterns:
+            for label in index.matching(pattern):
+                numbers.setdefault(label, []).append(number)
+    return numbers

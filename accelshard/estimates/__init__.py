@@ -1,1 +1,0 @@
-"""What earlier runs say of a test. It changes only when and where the test runs."""

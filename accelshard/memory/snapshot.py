@@ -1,0 +1,83 @@
+"""One look: what each lease holds on each device, as changes since the last."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Protocol
+
+from accelshard.base import processes
+from accelshard.devices.device import Device
+from accelshard.memory import trace
+from accelshard.memory.fdinfo import FdinfoGauge
+from accelshard.memory.nvml import NvmlGauge
+from accelshard.memory.owners import Owners
+from accelshard.pool.ledger import Entry, Ledger
+
+_DRM_VENDORS = ("amd", "intel")
+MEASURED_VENDORS = ("nvidia", *_DRM_VENDORS)
+
+
+class Gauge(Protocol):
+    doubts: dict[str, str]  # by device, why its peaks may be unknown
+
+    def read(self, devices: set[str]) -> dict[str, dict[int, int]]:
+        """By device and then by process or thread, the bytes held. 0: the driver does not say."""
+
+
+class Snapshots:
+    def __init__(self, ledger: Ledger, devices: list[Device], sysroot: str) -> None:
+        self._owners = Owners(ledger)
+        self._known: dict[str, Entry] = {}
+        self._held: dict[tuple[str, str], int] = {}  # by lease and device
+        self._gauges: list[Gauge] = []
+        real = [device for device in devices if not device.simulated]
+        if not processes.is_own_proc():
+            self.doubts = {device.id: "/proc is that of another pid namespace" for device in real}
+            return
+        if nvidia := [device for device in real if device.vendor == "nvidia"]:
+            self._gauges.append(NvmlGauge(nvidia, sysroot))
+        if with_drm := [device for device in real if device.vendor in _DRM_VENDORS]:
+            self._gauges.append(FdinfoGauge(with_drm, sysroot, self._owners.leased_processes))
+        self.doubts = {id: doubt for gauge in self._gauges for id, doubt in gauge.doubts.items()}
+
+    def changes(self) -> list[tuple[str, ...]]:
+        """As lines of the trace."""
+        leases = self._owners.refresh()
+        lines: list[tuple[str, ...]] = []
+        if leases is not self._known:
+            came = [name for name in leases if name not in self._known]
+            lines += [(trace.CAME, _holder(name, leases[name])) for name in came]
+            lines += [(trace.WENT, name) for name in self._known if name not in leases]
+            self._known = leases
+        before, self._held = self._held, self._add_up()
+        if self._held != before:
+            changed = dict(self._held.items() - before.items())
+            changed |= dict.fromkeys(before.keys() - self._held.keys(), 0)
+            lines += [(trace.HOLDS, *key, str(amount)) for key, amount in changed.items()]
+        return lines
+
+    def _add_up(self) -> dict[tuple[str, str], int]:
+        leased = {device for entry in self._known.values() for device in entry.shares}
+        held: Counter[tuple[str, str]] = Counter()
+        incomplete = set()
+        for gauge in self._gauges:
+            for device, amounts in gauge.read(leased).items():
+                for owner, amount in self._owners.of_each(amounts):
+                    keys = [(lease, device) for lease in owner.leases or [trace.OUTSIDE]]
+                    keys += [(lease, _apart(device, owner.leases[-1])) for lease in owner.takers]
+                    for key in keys:
+                        held[key] += amount
+                    if not amount:
+                        incomplete.update(keys)
+        return {key: self._held.get(key, 0) if key in incomplete else held[key] for key in held}
+
+
+def _apart(device: str, worker: str) -> str:
+    """A test's xdist worker has a share of its own, so it counts like one more device."""
+    return f"{device} {worker}"
+
+
+def _holder(name: str, entry: Entry) -> str:
+    return trace.Holder(
+        lease=name, label=entry.label, user=entry.user, shares=entry.shares, around=entry.parent
+    ).encode()

@@ -1,0 +1,97 @@
+"""One coverage report from the shards' data.
+
+pytest-cov makes it, in a pytest that has no cases. So every kind of report, and the verdict of
+--cov-fail-under, are its own.
+"""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+from accelshard.base import files
+from accelshard.base.errors import Error
+from accelshard.results.journal import Session
+
+_TOO_LOW, _NO_CASES = 1, 5  # pytest's exit statuses
+_BARE_PYTEST = "-m pytest -qq -c /dev/null --noconftest -p no:cacheprovider -p pytest_cov.plugin"
+
+
+class Request(NamedTuple):
+    """What a shard's pytest was asked to measure and report."""
+
+    part: str
+    destination: str
+    appends: bool
+    only_if_passed: bool
+    options: list[str]
+    python: str
+    folder: str
+    variables: dict[str, str]
+
+    @property
+    def is_shared(self) -> bool:
+        """Otherwise the user gave this shard a data file of its own."""
+        return self.part != self.destination
+
+
+def merge(
+    shards: list[list[Session]],
+    environ: dict[str, str],
+    has_passed: bool,
+    show: Callable[[bytes], None],
+) -> bool:
+    """Whether the coverage is enough. A script's runs of pytest are reported one after another."""
+    is_enough = True
+    asked = [[Request(**s.coverage) for s in sessions if s.coverage] for sessions in shards]
+    for turn in zip_longest(*asked):
+        requests = list(filter(None, turn))
+        if parts := [Path(request.part) for request in requests if Path(request.part).exists()]:
+            # Options that hold a shard's number differ.
+            requests.sort(key=lambda request: request.is_shared)
+            for request in {(r.destination, *r.options): r for r in requests}.values():
+                status, output = _report(request, parts, environ, has_passed)
+                show(output)
+                if status not in (_TOO_LOW, _NO_CASES):
+                    raise Error("the shards' coverage could not be merged", "see above")
+                is_enough &= status == _NO_CASES
+    return is_enough
+
+
+def _report(
+    request: Request, parts: list[Path], environ: dict[str, str], has_passed: bool
+) -> tuple[int, bytes]:
+    options = request.options
+    if request.only_if_passed and not has_passed:
+        options = [option for option in options if not option.startswith("--cov-report")]
+        options += ["--cov-report=", "--cov-fail-under=0"]
+    if request.appends and request.is_shared and Path(request.destination).exists():
+        parts = [Path(request.destination), *parts]
+    with tempfile.TemporaryDirectory(prefix="accelshard-") as folder:
+        whole = Path(folder, "coverage")
+        for number, part in enumerate(parts):
+            shutil.copyfile(part, f"{whole}.{number}")
+        variables = {
+            "COVERAGE_FILE": str(whole),
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "PYTEST_ADDOPTS": "",
+            "PYTEST_PLUGINS": "",
+        }
+        child = subprocess.run(
+            [request.python, *_BARE_PYTEST.split(), *options, "--cov-append", folder],
+            cwd=request.folder,
+            env=environ | request.variables | variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=False,
+        )
+        if request.is_shared and whole.exists():
+            files.copy(str(whole), request.destination)
+    # Beside a report, all that it has to warn of is that it measured nothing itself.
+    has_reported = child.returncode == _NO_CASES or (child.returncode == _TOO_LOW and child.stdout)
+    return child.returncode, child.stdout + (b"" if has_reported else child.stderr)

@@ -1,0 +1,152 @@
+"""Turning what shards left, whether they ended well or not, into the files that were asked for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from accelshard.base import files
+from accelshard.base.errors import Error, say
+from accelshard.base.values import for_shard
+from accelshard.merging import cache, documents, junit, transcript
+from accelshard.merging.shard import Shard
+from accelshard.results import durations
+from accelshard.results.journal import Result, Session
+
+Sources = dict[int, tuple[Shard, Session, Path]]  # by shard: its last pytest to write the file
+
+
+def merge(shards: list[Shard], junit_xml: Path | None, *, is_final: bool = True) -> bool:
+    """Whether every file was written. One that cannot be does not cost the others."""
+    steps: list[Callable[[], None]] = []
+    wanted: dict[str, list[Shard]] = defaultdict(list)
+    if junit_xml:
+        for shard in shards:
+            wanted[for_shard(str(junit_xml), shard.index)].append(shard)
+    steps += [partial(_write_junit, Path(path), these) for path, these in wanted.items()]
+    never_collected = [case for shard in shards for case in shard.never_collected]
+    steps.append(lambda: cache.update([shard.sessions for shard in shards], never_collected))
+    outputs: dict[tuple[str, str], Sources] = defaultdict(dict)
+    for shard in shards:
+        for session in shard.sessions:
+            for kind, part, destination in session.outputs:
+                outputs[kind, destination][shard.index] = shard, session, Path(part)
+    has_passed = not any(shard.problem for shard in shards)
+    for (kind, destination), sources in outputs.items():
+        if kind == "junit":
+            steps.append(partial(_write_pytests_junit, Path(destination), sources, len(shards)))
+        else:
+            steps.append(partial(_write, kind, Path(destination), sources, has_passed, is_final))
+    successes = list(map(_succeeds, steps))
+    return all(successes)
+
+
+def merge_durations(shards: list[Shard]) -> bool:
+    def merge_part(shard: Shard, path: Path) -> None:
+        part = durations.part_of(path, shard.index, shard.total)
+        durations.update(path, durations.read(part))
+        part.unlink()
+
+    parts = [(shard, Path(name)) for shard in shards for name in shard.durations_files]
+    return all(_succeeds(partial(merge_part, *part)) for part in parts)
+
+
+def _succeeds(step: Callable[[], None]) -> bool:
+    try:
+        step()
+    except Error as error:
+        say(str(error))
+        return False
+    return True
+
+
+def _write_junit(path: Path, shards: list[Shard]) -> None:
+    junit.write(path, [suite for shard in shards for suite in _suites(shard)])
+
+
+def _suites(shard: Shard) -> list[Element]:
+    suites = [suite for session in shard.sessions for suite in _session_suites(shard, session)]
+    xml, log = shard.file("xml"), shard.file("log")
+    if xml.exists() and xml.stat().st_size:
+        # It may be a copy of a pytest's own file, and a script may have edited it since.
+        latest = _read(shard, xml)
+        copied = {_identity(suite) for suite in latest}
+        suites = [suite for suite in suites if _identity(suite) not in copied] + latest
+    elif shard.sessions and not suites:  # pytest's junitxml plugin is off
+        suites = [junit.suite_of(str(shard), session.results) for session in shard.sessions]
+    elif log.exists() and not shard.sessions:
+        results, running = transcript.read(log)
+        suites.append(junit.suite_of(str(shard), results | _as_ended(shard, running)))
+    if shard.problem and not shard.was_stopped and not junit.shows_failure(suites):
+        suites.append(junit.suite_of(str(shard), {str(shard): Result("error", 0, shard.problem)}))
+    return suites
+
+
+def _identity(suite: Element) -> object:
+    return suite.get("timestamp") or suite
+
+
+def _session_suites(shard: Shard, session: Session) -> list[Element]:
+    if session.is_cut_short:  # pytest's own file, if any, shows the running case as a pass
+        return [junit.suite_of(str(shard), _rescued(shard, session))]
+    return _read(shard, session.xml_file) if session.xml_file.exists() else []
+
+
+def _read(shard: Shard, xml: Path) -> list[Element]:
+    suites, damage = junit.read(xml)
+    if damage:
+        problem = f"its XML does not parse ({damage}), so cases may be missing from the report"
+        say(f"warning: {shard}: {problem}")
+        suites.append(junit.suite_of(str(shard), {str(shard): Result("error", 0, problem)}))
+    return suites
+
+
+def _rescued(shard: Shard, session: Session) -> dict[str, Result]:
+    """The results of a pytest that was cut short."""
+    results = session.results | _as_ended(shard, session.running)
+    results |= {name: result for name, result in session.results.items() if result.is_failure}
+    if not shard.was_stopped and not session.running:
+        results[str(shard)] = Result("error", 0, shard.problem or "pytest was cut short")
+    return results
+
+
+def _as_ended(shard: Shard, running: set[str]) -> dict[str, Result]:
+    if shard.was_stopped:
+        result = Result("skipped", 0, "stopped, since another shard failed")
+    else:
+        result = Result("error", 0, f"was running when {shard} ended: {shard.problem or 'early'}")
+    return dict.fromkeys(sorted(running), result)
+
+
+def _write_pytests_junit(path: Path, sources: Sources, total: int) -> None:
+    """For pytest's own --junitxml. A pytest that had the file to itself has written it."""
+    sessions = [(shard, session) for shard, session, _ in sources.values()]
+    if total > 1 or any(session.is_cut_short for _, session in sessions):
+        junit.write(path, [suite for pair in sessions for suite in _session_suites(*pair)])
+
+
+def _write(kind: str, path: Path, sources: Sources, has_passed: bool, is_final: bool) -> None:
+    parts = [part for _, _, part in sources.values() if part.is_file()]
+    unwritten: dict[str, Result] = {}
+    for shard, session, _ in sources.values():
+        if session.is_cut_short:
+            unwritten |= _rescued(shard, session)
+    if parts in ([], [path]) and not unwritten:
+        return  # one shard had the file to itself
+    if path in parts and len(sources) > 1 and not is_final:
+        return  # it would be merged again, as that shard's part
+    try:
+        if kind not in documents.MERGERS:
+            raise ValueError("accelshard does not know its format")
+        content = documents.MERGERS[kind](list(map(Path.read_bytes, parts)), unwritten, has_passed)
+    except (ValueError, KeyError) as error:
+        if is_final and parts:
+            say(f"warning: {path} is not merged: {error}; read each shard's, such as {parts[0]}")
+        return
+    files.rewrite(path, lambda: content)
+    for part in parts:
+        if is_final and part != path:
+            part.unlink()

@@ -1,0 +1,59 @@
+"""The parent of one pytest worker: it sets the lease's environment, and ends what the worker leaks.
+
+pytest's main process holds the lease, and frees it only when this process has ended.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+from accelshard.base.errors import Error, say
+from accelshard.base.record import Record
+from accelshard.base.statedir import StateDir
+from accelshard.wrapper import launch
+from accelshard.wrapper.supervise import Supervisor
+
+PYTHONS_ARGUMENTS = "--python-arguments"  # execnet appends them to the keeper's own
+
+
+class WorkerSettings(Record):
+    python: str = ""
+    variables: dict[str, str] = {}
+    unset: tuple[str, ...] = ()
+    state_dir: str = ""
+    lease: str = ""  # its name in the ledger
+    leaks_file: str = ""  # for their number, if there were any
+
+
+def keep(settings_file: str) -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing to tidy, so no traceback
+    with open(settings_file) as file:
+        charge = WorkerSettings.decode(file.read())
+    start = sys.argv.index(PYTHONS_ARGUMENTS) + 1
+    command = [charge.python, *sys.argv[start:]]
+    inherited = launch.original_environment()
+    environ = {k: v for k, v in inherited.items() if k not in charge.unset} | charge.variables
+    try:
+        lease = _hold(charge)
+        supervisor = Supervisor()
+        if not supervisor.fork():
+            launch.become(charge.python, command, environ, lease)
+    except Error as error:
+        say(str(error))
+        launch.exit_like(error.status)
+    status, leaks = supervisor.wait(None)
+    if leaks and os.path.isdir(os.path.dirname(charge.leaks_file)):
+        with open(charge.leaks_file, "w") as file:
+            file.write(str(leaks))
+    launch.exit_like(status)
+
+
+def _hold(charge: WorkerSettings) -> int | None:
+    """So that the lease lasts as long as the worker, even if pytest's main process is killed."""
+    try:
+        return StateDir(charge.state_dir).open(charge.lease, os.O_RDWR) if charge.lease else None
+    except OSError:
+        return None  # its files were deleted, and its holder is about to publish them again

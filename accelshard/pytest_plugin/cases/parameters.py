@@ -1,0 +1,98 @@
+"""Parameters that an id only numbers, as in test_it[config3].
+
+Shards that read them in different orders agree on every id, yet run one value twice and another
+never.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from itertools import islice
+from types import FunctionType
+from typing import Any
+
+import pytest
+
+from accelshard.pytest_plugin.cases.digest import digest
+
+_DEPTH, _WIDTH, _LONGEST_TEXT = 3, 16, 64
+
+
+def function_of(item: pytest.Item) -> str:
+    return f"{item.parent.nodeid if item.parent else ''}::{item.name.partition('[')[0]}"
+
+
+def unordered_functions(items: list[pytest.Item]) -> set[str]:
+    """Those that are parametrized by a set whose order no hash seed fixes."""
+    found = set()
+    for function, item in {function_of(item): item for item in items}.items():
+        for mark in item.iter_markers("parametrize"):
+            values = mark.args[1] if len(mark.args) > 1 else mark.kwargs.get("argvalues")
+            if type(values) in (set, frozenset) and not _hashes_alike(values):
+                found.add(function)
+    return found
+
+
+def _hashes_alike(value: Any) -> bool:
+    """In every process. Classes, functions and most objects hash by their addresses."""
+    if type(value) in (tuple, set, frozenset):
+        return all(map(_hashes_alike, value))
+    return type(value) in (str, bytes, int, float, bool)
+
+
+def parted(items: list[pytest.Item], shards: dict[str, int]) -> list[pytest.Item]:
+    """The cases of the functions that are in several shards."""
+    return [
+        item
+        for its_items in _by_function(items).values()
+        if len({shards[item.nodeid] for item in its_items}) > 1
+        for item in its_items
+    ]
+
+
+def digests(items: list[pytest.Item]) -> dict[str, list[str]]:
+    """By function: one of its parameters, and one of which case has which."""
+    found = {}
+    for function, its_items in _by_function(items).items():
+        described = {it.nodeid: _described(it.callspec.params, _DEPTH + 1) for it in its_items}
+        pairs = [case + text for case, text in described.items()]
+        found[function] = [digest(list(described.values())), digest(pairs)]
+    return found
+
+
+def _by_function(items: list[pytest.Item]) -> dict[str, list[Any]]:
+    functions = defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec"):
+            functions[function_of(item)].append(item)
+    return functions
+
+
+def _described(value: Any, depth: int) -> str:
+    """Without an address, and without running the suite's code."""
+    kind = type(value)
+    if kind in (str, bytes):
+        return repr(value[:_LONGEST_TEXT])
+    if kind in (bool, float, type(None)):
+        return repr(value)
+    if kind is int:
+        return hex(value)  # repr refuses a very long one
+    if issubclass(kind, (type, FunctionType)):
+        return str(value.__qualname__)
+    parts = _parts(value)[:_WIDTH] if depth else []
+    return f"{kind.__qualname__}({','.join(_described(part, depth - 1) for part in parts)})"
+
+
+def _parts(value: Any) -> list[Any]:
+    kind = type(value)
+    if kind is list or issubclass(kind, tuple):
+        return list(value[:_WIDTH])
+    if kind is dict:
+        return [part for pair in islice(value.items(), _WIDTH) for part in pair]
+    try:
+        if dataclasses.is_dataclass(kind):  # which may have slots
+            return [getattr(value, field.name) for field in dataclasses.fields(kind)]
+        return list(object.__getattribute__(value, "__dict__").values())
+    except AttributeError:
+        return []

@@ -1,0 +1,1 @@
+"""Turns a host's history into the figures, tables and timeline of `accelshard report`."""

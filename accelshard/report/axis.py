@@ -1,0 +1,51 @@
+"""Clock times along the timeline, at round moments."""
+
+from __future__ import annotations
+
+import math
+from datetime import datetime
+
+from accelshard.report.bars import WIDTH, ZOOMS, Window
+
+_MINUTE, _HOUR, _DAY = 60, 3600, 86400
+_STEPS = (
+    *(0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30),
+    *(minutes * _MINUTE for minutes in (1, 2, 5, 10, 15, 30)),
+    *(hours * _HOUR for hours in (1, 2, 3, 6, 12)),
+)
+_LEAST_GAP = 110  # pixels
+
+STYLE = """
+.axis { position: relative; height: 20px; font-size: 11px; display: none; }
+.axis span { position: absolute; padding-left: 3px; border-left: 1px solid #888;
+  white-space: nowrap; }
+"""
+
+
+def render(window: Window) -> str:
+    return "".join(f'<div class="axis at{zoom}">{_ticks(window, zoom)}</div>' for zoom in ZOOMS)
+
+
+def _ticks(window: Window, zoom: int) -> str:
+    gap = window.span * _LEAST_GAP / (WIDTH * zoom)  # in seconds
+    step = next((step for step in _STEPS if step >= gap), math.ceil(gap / _DAY) * _DAY)
+    midnight = datetime.fromtimestamp(window.start).replace(
+        hour=0, minute=0, second=0, microsecond=0
+    )
+    origin = midnight.timestamp()
+    first = math.ceil((window.start - origin) / step)
+    last = math.floor((window.start + window.span - 0.7 * gap - origin) / step)  # room for its text
+    moments = [origin + number * step for number in range(first, last + 1)]
+    return "".join(
+        f'<span style="left:{window.part(moment):.4%}">{_text(moment, step, window)}</span>'
+        for moment in moments or [window.start]
+    )
+
+
+def _text(moment: float, step: float, window: Window) -> str:
+    local = datetime.fromtimestamp(round(moment, 2))
+    if step < 1:
+        return f"{local:%H:%M:%S}.{local.microsecond // 10_000:02}"
+    if step < _MINUTE:
+        return f"{local:%H:%M:%S}"
+    return f"{local:%m-%d %H:%M}" if window.span > _DAY / 2 else f"{local:%H:%M}"

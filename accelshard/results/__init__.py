@@ -1,0 +1,1 @@
+"""What becomes of a test's outcome: the journal, the verdict, history and estimates."""

@@ -1,0 +1,116 @@
+"""The tests to shard, resize or declare."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from accelshard.base.errors import duration
+from accelshard.memory.advice import bytes_to_state, size, to_write
+from accelshard.needs.need import WHOLE
+from accelshard.results.outcome import SKIPPED, Allocation, Outcome
+
+_WORTHWHILE = 0.05  # of the bound
+_LEAST_SECONDS_SAVED = 1.0
+_MOST_PIECES = 8  # each pays for its own start, which no figure here shows
+_BAZELS_MOST_SHARDS = 50
+decode_allocation = cache(Allocation.decode)  # thousands of tests have a few between them
+
+
+class Change(NamedTuple):
+    gain: float  # seconds of all the devices' time
+    text: str
+
+
+def _is_target(test: str) -> bool:
+    return test.startswith(("//", "@"))
+
+
+def _is_case(test: str) -> bool:
+    return "::" in test and not _is_target(test)
+
+
+def to_shard(outcomes: list[Outcome], floor: float) -> Iterator[Change]:
+    """Those that outlast `floor`, which is the bound if every test could be cut at will."""
+    too_long = [each for each in outcomes if each.seconds >= floor + _LEAST_SECONDS_SAVED]
+    slowest_shards = {each.test: each for each in sorted(too_long, key=lambda each: each.seconds)}
+    for test, outcome in slowest_shards.items():
+        if outcome.has_failed:  # it may have hung
+            continue
+        shards = outcome.shard_count
+        pieces = math.ceil(outcome.seconds / max(floor, outcome.seconds / _MOST_PIECES))
+        pieces = min(pieces, _BAZELS_MOST_SHARDS // shards)
+        saved = outcome.seconds - max(floor, outcome.seconds / max(pieces, 1))
+        if saved < _WORTHWHILE * outcome.seconds:
+            continue
+        subject = "its slowest shard" if shards > 1 else "it"
+        ran = f"{test}: {subject} ran for {duration(outcome.seconds)}"
+        saving = f"would save up to {duration(saved)}"
+        if _is_target(test):
+            yield Change(saved, f"shard {ran}; shard_count = {pieces * shards} {saving}")
+        elif _is_case(test):
+            yield Change(saved, f"split {ran}; making it {pieces} cases {saving}")
+
+
+def to_size(outcomes: list[Outcome], devices: int, by_room: float) -> Iterator[Change]:
+    """One line of a BUILD file, or one marker, serves all of a test's shards or parameters."""
+    groups = defaultdict(list)
+    for each in outcomes:
+        if decode_allocation(each.allocation).device_bytes and each.result != SKIPPED:
+            name = each.test.partition("[")[0] if _is_case(each.test) else each.test
+            groups[name].append(each)
+    for test, group in groups.items():
+        allocations = [decode_allocation(each.allocation) for each in group]
+        least = min(allocations, key=lambda allocation: allocation.asked_bytes)
+        if any(map(_overran, group)):
+            peak = max(each.peak for each in group)
+            yield Change(_misfit(group, peak) / devices, _too_small(test, least, peak))
+        elif all(allocation.is_sized for allocation in allocations) and (
+            peak := _surest_peak(group)
+        ):
+            freed = _misfit(group, bytes_to_state(peak)) / devices
+            is_oversized = max(2 * peak, bytes_to_state(peak)) < least.asked_bytes
+            if is_oversized and freed > _WORTHWHILE * by_room:
+                yield Change(freed, _too_large(test, least, peak, part_freed=freed / by_room))
+
+
+def _overran(outcome: Outcome) -> bool:
+    allocation = decode_allocation(outcome.allocation)
+    return allocation.asked < WHOLE and outcome.peak > allocation.asked_bytes
+
+
+def _misfit(group: list[Outcome], amount: int) -> float:
+    """How far what they asked for is from so many bytes, in seconds of one whole device."""
+    seconds = 0.0
+    for each in group:
+        allocation = decode_allocation(each.allocation)
+        part_of_a_device = abs(allocation.asked_bytes - amount) / allocation.device_bytes
+        seconds += each.seconds * allocation.devices * part_of_a_device
+    return seconds
+
+
+def _surest_peak(group: list[Outcome]) -> int:
+    """0 if one failed or was not watched throughout, since it may need any amount more."""
+    if any(each.has_failed or not each.is_measured for each in group):
+        return 0
+    return max(each.peak + each.cached for each in group)
+
+
+def _too_small(test: str, allocation: Allocation, peak: int) -> str:
+    asked, fix = size(allocation.asked_bytes), to_write(peak, allocation.device_bytes)
+    if allocation.is_sized:
+        return f"resize {test}: it asks for {asked} but used {size(peak)}; {fix}"
+    return f"declare {test}: it states no size, and used {size(peak)} on a slot of {asked}; {fix}"
+
+
+def _too_large(test: str, allocation: Allocation, peak: int, part_freed: float) -> str:
+    fix = to_write(peak, allocation.device_bytes)
+    if allocation.asked == WHOLE:
+        fix = f"if it can share a device, {fix} and no `exclusive`,"
+    return (
+        f"resize {test}: it asks for {size(allocation.asked_bytes)} but used {size(peak)}; "
+        f"{fix} to free {part_freed:.0%} of the run's device time"
+    )

@@ -1,0 +1,174 @@
+"""The estimates file. Whatever is wrong with it costs time at worst, and never a run."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from accelshard.base import files
+from accelshard.base.errors import Error, say
+from accelshard.pool.reserve import EVERYTHING
+from accelshard.results.outcome import TIMEOUT, Outcome
+from accelshard.results.peaks import GUESSED, Peak, next_peak
+
+VERSION = 1
+MAX_ESTIMATES = 100_000  # past this, the ones that were learned longest ago go
+MAX_FILE_BYTES = 128 << 20
+_MAX_SECONDS = 10**7
+
+Entry = dict[str, Any]  # kept whole, so that the keys which a later release adds survive
+Entries = dict[tuple[str, str], dict[str, Entry]]  # by test and architecture, then by shard
+
+
+class _DamagedError(Error):
+    pass
+
+
+def path_for(named: str, project: Path) -> Path:
+    if named:
+        return Path(os.path.expanduser(named))
+    import platformdirs  # here, since pytest's own Python may lack it
+
+    digest = hashlib.sha256(os.fsencode(project)).hexdigest()[:12]
+    name = f"{project.name[:40]}-{digest}.json"
+    return platformdirs.user_cache_path("accelshard") / "estimates" / name
+
+
+class Estimates:
+    def __init__(self, entries: Entries | None = None) -> None:
+        self._entries = entries or {}
+
+    @staticmethod
+    def load(path: Path) -> Estimates:
+        try:
+            return Estimates(_read(path))
+        except Error as error:
+            say(f"warning: going on without estimates: {error}")
+            return Estimates()
+
+    def seconds(self, test: str, archs: Iterable[str]) -> dict[str, float]:
+        """By shard, on the slowest of the architectures on which it has run."""
+        return self._largest("seconds", test, archs)
+
+    def peaks(self, test: str, archs: Iterable[str]) -> dict[str, int]:
+        """In bytes, by shard, likewise."""
+        return self._largest("peak_bytes", test, archs)
+
+    def is_guess(self, test: str, archs: Iterable[str]) -> bool:
+        """Whether a case's peak has yet to be seen with no cache in the way."""
+        entries = (self._entries.get((test, arch), {}).get("", {}) for arch in archs)
+        return any(entry.get("basis") == GUESSED for entry in entries)
+
+    def _largest(self, key: str, test: str, archs: Iterable[str]) -> dict[str, Any]:
+        largest: dict[str, Any] = {}
+        for arch in archs:
+            for shard, entry in self._entries.get((test, arch), {}).items():
+                if key in entry:
+                    largest[shard] = max(entry[key], largest.get(shard, 0))
+        return largest
+
+
+def learn(path: Path, outcomes: list[Outcome], run_overflowed: bool = False) -> None:
+    def updated() -> bytes:
+        try:
+            entries = _read(path)
+        except _DamagedError:
+            path.replace(aside := path.with_name(f"{path.name}.damaged"))
+            say(f"moved what was in {path} to {aside}")
+            entries = {}
+        # Of a test's several runs, the one that took most has the last word.
+        for outcome in sorted(outcomes, key=lambda outcome: outcome.peak):
+            _note(entries, outcome, run_overflowed)
+        return _encode(entries)
+
+    try:
+        files.rewrite(path, updated)
+    except Error as error:
+        say(f"warning: this run's durations are not kept: {error}")
+
+
+def _note(entries: Entries, outcome: Outcome, run_overflowed: bool) -> None:
+    shards = entries.setdefault((outcome.test, outcome.arch), {})
+    known = shards.get(outcome.shard, {})
+    seconds = _seconds(known, outcome)
+    known_peak = Peak(**{key: known[key] for key in Peak._fields if key in known})
+    peak = next_peak(known_peak, outcome, run_overflowed)
+    if not (seconds or peak.peak_bytes):
+        return
+    for shard in [shard for shard in shards if _total(shard) != _total(outcome.shard)]:
+        del shards[shard]
+    entry = shards[outcome.shard] = known | {
+        "test": outcome.test,
+        "shard": outcome.shard,
+        "arch": outcome.arch,
+        "learned": int(time.time()),
+    }
+    for key, figure in [("seconds", seconds), *zip(Peak._fields, peak, strict=True)]:
+        if figure:
+            entry[key] = figure
+        else:
+            entry.pop(key, None)
+
+
+def _seconds(known: Entry, outcome: Outcome) -> float:
+    seconds = max(round(outcome.seconds, 3), 0.001)
+    if not outcome.has_failed:
+        return seconds
+    # It may have stopped early, so it says only how long it takes at least.
+    earlier: float = known.get("seconds", 0)
+    return max(seconds, earlier) if earlier or outcome.result == TIMEOUT else 0
+
+
+def _total(shard: str) -> str:
+    return shard.partition("/")[2]
+
+
+def _encode(entries: Entries) -> bytes:
+    listed = [entry for shards in entries.values() for entry in shards.values()]
+    newest = sorted(listed, key=lambda entry: entry["learned"])[-MAX_ESTIMATES:]
+    return json.dumps({"version": VERSION, "estimates": newest}).encode() + b"\n"
+
+
+def _read(path: Path) -> Entries:
+    entries: Entries = {}
+    for entry in filter(_is_sound, _listed_in(path)):
+        entries.setdefault((entry["test"], entry["arch"]), {})[entry["shard"]] = entry
+    return entries
+
+
+def _listed_in(path: Path) -> list[Any]:
+    elsewhere = "name another file in ACCELSHARD_ESTIMATES"
+    try:
+        if not (path.is_file() and path.stat().st_size):
+            return []
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise Error(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB", elsewhere)
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}", elsewhere) from None
+    except (ValueError, RecursionError):
+        raise _DamagedError(f"{path} is damaged", "it is replaced once a test has run") from None
+    match document:
+        case {"version": int(version)} if version > VERSION:
+            raise Error(f"{path} is from a later release", elsewhere)
+        case {"version": 1, "estimates": list(listed)}:
+            return listed
+    raise Error(f"{path} is not an estimates file", elsewhere)
+
+
+def _is_sound(entry: object) -> bool:
+    match entry:
+        case {"test": str(), "shard": str(), "arch": str(), "learned": int(), **figures}:
+            seconds = figures.get("seconds", 1)
+            counts = figures.get("peak_bytes", 1), figures.get("unmeasured", 1)
+            return (
+                isinstance(seconds, int | float)
+                and 0 < seconds < _MAX_SECONDS
+                and all(isinstance(count, int) and 0 < count <= EVERYTHING for count in counts)
+            )
+    return False

@@ -1,0 +1,1 @@
+"""Splits cases into shards, and runs the shards of one program."""

@@ -1,0 +1,167 @@
+"""`exec --shards` and `--shard`: run the shards, merge what they wrote, and judge the whole."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Protocol
+
+from accelshard.base import scratch
+from accelshard.base.errors import FAILED, Error, say
+from accelshard.base.values import for_shard
+from accelshard.merging import coverage
+from accelshard.merging.merge import merge, merge_durations
+from accelshard.merging.shard import Shard, verify
+from accelshard.pool.capacity import job_count, most_at_once
+from accelshard.pool.placement import ticket_for
+from accelshard.pool.pool import Pool
+from accelshard.results.journal import TOGETHER
+from accelshard.shards.runner import ShardRunner, environment_of, settings_of
+from accelshard.wrapper import launch
+from accelshard.wrapper.measuring import measuring
+from accelshard.wrapper.run import run_test, runs_on_cpu
+from accelshard.wrapper.settings import Settings
+
+MAX_SHARDS = 1024
+_REPORT_FLAGS = ("--gtest_output", "--xml_output_file")
+
+
+class Display(Protocol):
+    failure: Error | None  # to write the output
+
+    def follow(self) -> None:
+        """Attend to the shards, and show each, until all have ended."""
+
+    def write(self, output: bytes) -> None: ...
+
+    def conclude(self) -> None: ...
+
+
+def read_position(text: str) -> tuple[int, int]:
+    numbers = re.fullmatch(r"(\d{1,9})/(\d{1,9})", "".join(text.split()))
+    if not numbers or not int(numbers[1]) < int(numbers[2]) <= MAX_SHARDS:
+        raise ValueError(f"write I/N with I from 0 to N-1, as in 0/4, and N up to {MAX_SHARDS}")
+    return int(numbers[1]), int(numbers[2])
+
+
+def read_total(text: str) -> int | None:
+    """None for as many as can run at once."""
+    if text == "auto":
+        return None
+    if not (re.fullmatch(r"\d{1,9}", text) and 1 <= int(text) <= MAX_SHARDS):
+        raise ValueError(f"give a number from 1 to {MAX_SHARDS}, or auto")
+    return int(text)
+
+
+def run_one(
+    command: list[str],
+    settings: Settings,
+    environ: dict[str, str],
+    position: tuple[int, int],
+    junit_xml: Path | None,
+) -> int:
+    scratch.fill_closed_streams()
+    junit_xml = _report_file(junit_xml, environ)
+    with scratch.folder() as folder:
+        shard = Shard(*position, folder)
+        environ = environment_of(shard, environ, bool(junit_xml))
+        try:
+            with scratch.copying_output(shard.file("log")) if junit_xml else nullcontext():
+                shard.status = run_test(command, settings_of(shard, settings), environ)
+        except Error as error:
+            shard.status = shard.status or error.status
+            raise
+        finally:
+            shard.read_journals()
+            is_written = merge([shard], junit_xml)
+        verify([shard])
+        return shard.status or (0 if is_written else FAILED)
+
+
+def run_all(
+    command: list[str],
+    settings: Settings,
+    environ: dict[str, str],
+    total: int | None,
+    junit_xml: Path | None,
+    display_of: Callable[[ShardRunner], Display],
+) -> int:
+    scratch.fill_closed_streams()
+    # Whatever would stop every shard is found here, since one error is enough.
+    launch.find_program(for_shard(command[0], 0), environ)
+    total = _count(total, settings)
+    _warn_of_shared_reports(command, environ)
+    junit_xml = _report_file(junit_xml, environ)
+    with scratch.folder() as folder, _one_sampler(settings) as samples:
+        settings = settings.replace(samples=samples)
+        shards = [Shard(index, total, folder / str(index)) for index in range(total)]
+        for shard in shards:
+            shard.folder.mkdir()
+            if total > 1:
+                shard.file(TOGETHER).touch()
+        runner = ShardRunner(shards, command, settings, environ)
+        runner.on_cancel = lambda: _merge_so_far(shards, junit_xml)
+        runner.start(with_xml=bool(junit_xml))
+        display = display_of(runner)
+        display.follow()
+        # A cancel is held back until the reports are safe.
+        is_written = merge(shards, junit_xml) & merge_durations(shards)
+        runner.close()
+        display.conclude()
+        if runner.cancelled_by:
+            return -runner.cancelled_by
+        if runner.failure_to_start:
+            raise runner.failure_to_start
+        status = next((s.status for s in shards if s.status and not s.was_stopped), 0)
+        verify(shards)
+        sessions = [shard.sessions for shard in shards]
+        if not coverage.merge(sessions, environ, not status, display.write):
+            say("the shards' coverage, taken together, is too low")
+            status = status or 1
+        if display.failure:
+            say(str(display.failure))
+        return status or (0 if is_written and not display.failure else FAILED)
+
+
+def _one_sampler(settings: Settings) -> AbstractContextManager[str]:
+    need = settings.need()
+    if not (need.count and settings.measures(need)):
+        return nullcontext("")
+    return measuring([d for d in Pool(settings.pool).devices() if d.usable], settings)
+
+
+def _report_file(junit_xml: Path | None, environ: dict[str, str]) -> Path | None:
+    callers = environ.get("XML_OUTPUT_FILE")
+    return junit_xml or (Path(callers) if callers else None)
+
+
+def _merge_so_far(shards: list[Shard], junit_xml: Path | None) -> None:
+    """A CI system follows its cancel with SIGKILL, whether or not the shards have ended."""
+    for shard in shards:
+        shard.read_journals()
+    merge(shards, junit_xml, is_final=False)
+
+
+def _warn_of_shared_reports(command: list[str], environ: dict[str, str]) -> None:
+    """pytest's are kept apart by the plugin."""
+    paths = {"GTEST_OUTPUT": environ.get("GTEST_OUTPUT", "")}
+    for word, following in zip(command, [*command[1:], ""], strict=True):
+        flag, _, path = word.partition("=")
+        if flag in _REPORT_FLAGS:
+            paths[flag] = path or following
+    for name, path in paths.items():
+        if path and (name not in _REPORT_FLAGS or for_shard(path, 0) == path):
+            say(
+                f"warning: the shards overwrite each other's {name}; use our --junit-xml, "
+                "or put {shard} in an argument's path"
+            )
+
+
+def _count(total: int | None, settings: Settings) -> int:
+    need = settings.need()
+    looks = need.count or settings.pool.min_devices
+    devices = Pool(settings.pool).devices_for_test() if looks else []
+    most = None if runs_on_cpu(need, devices) else most_at_once(ticket_for(need, devices), devices)
+    return total or min(job_count(most, settings.rules.jobs, settings.pool.sysroot), MAX_SHARDS)

@@ -1,0 +1,1 @@
+"""Runs one test under a lease: its settings, its environment and its supervision."""

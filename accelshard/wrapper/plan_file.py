@@ -1,0 +1,79 @@
+"""The plan, by which `accelshard bazel test` tells each wrapper what must stay out of its key.
+
+Any flag or variable would be in every test's cache key, so the plan is a file in Bazel's output
+base, which a wrapper finds from its own paths. It has a heading, and then a line for each test.
+"""
+
+from __future__ import annotations
+
+import os
+
+from accelshard.base.errors import Error
+from accelshard.base.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+NAME = "accelshard-plan"
+
+
+class Heading(Record):
+    run: str = ""  # the same for every run in this output base
+    recorded_run: str = ""  # its name in history
+    place: str = ""
+    grace: int = 0  # seconds from SIGTERM to SIGKILL
+    samples: str = ""  # the sampler's folder
+    retry_oom: bool = False
+
+
+class Assignment(Record):
+    rules: str = ""  # encoded; they state this test's need
+    slots_per_device: int = 0  # if the plan overrules the setting
+    timeout: int = 0
+    rank: int = 0
+    leaders: int = 0  # the tests of lower ranks that must not find it on their devices
+    milliseconds: dict[str, int] = {}  # estimates, by shard
+    reserves: dict[str, int] = {}  # bytes, by shard
+
+
+def canonical(label: str) -> str:
+    """Bazel writes a repository with one @ or two, and the main one with up to two."""
+    bare = label.lstrip("@")
+    return bare if bare.startswith("//") else f"@@{bare}"
+
+
+def encode(heading: Heading, assignments: dict[str, Assignment]) -> bytes:
+    lines = [f"{label}\t{assignment.encode()}" for label, assignment in assignments.items()]
+    return os.fsencode("\n".join([heading.encode(), *lines, ""]))
+
+
+def look_up(label: str, binary: str, runfiles: str) -> tuple[Heading, Assignment]:
+    # Under --sandbox_base the runfiles lie elsewhere, but they still link to the output base.
+    starts = [os.readlink(binary)] if os.path.islink(binary) else []
+    for folder in (folder for start in [*starts, runfiles] for folder in _ancestors(start)):
+        text = _read_own(f"{folder}/{NAME}")
+        if line := text.partition(os.fsencode(f"\n{label}\t"))[2].partition(b"\n")[0]:
+            heading = text.partition(b"\n")[0]
+            return Heading.decode(heading.decode()), Assignment.decode(line.decode())
+    raise Error(
+        f"the plan of `accelshard bazel test` is out of reach, or does not have {label}",
+        "run the test through that command, where it can read Bazel's output base; "
+        "for remote workers, use `accelshard bazelrc --remote`",
+    )
+
+
+def _ancestors(path: str) -> Iterator[str]:
+    while (path := os.path.dirname(path)).strip("/"):
+        yield path
+
+
+def _read_own(path: str) -> bytes:
+    """An ancestor may be a folder that anyone can write, such as /tmp."""
+    try:
+        if os.lstat(path).st_uid != os.geteuid():
+            return b""
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""

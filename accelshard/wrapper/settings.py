@@ -1,0 +1,235 @@
+"""The edge: options and variables are read here, once, and travel on as typed values."""
+
+from __future__ import annotations
+
+import os
+
+from accelshard.base import values
+from accelshard.base.errors import Error
+from accelshard.base.record import Record
+from accelshard.base.statedir import DEFAULT_PATH
+from accelshard.devices.inventory import LOADER_VARIABLES
+from accelshard.devices.masks import implied_masks, masks_in
+from accelshard.needs.need import ALL, UNSTATED, Need
+from accelshard.needs.resolver import resolve
+from accelshard.needs.spelling import NEED_READERS, parse_need
+from accelshard.pool.pool import PoolSettings
+from accelshard.results import history
+from accelshard.rules.rules import RULES_VARIABLE, Rules, decode_rules
+from accelshard.rules.search import project_rules
+from accelshard.wrapper.inherited import InheritedLease
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+MAX_LABEL = 200
+
+
+def _simulation(text: str) -> str:
+    from accelshard.devices.simulation import simulate
+
+    simulate(text)
+    return text
+
+
+def variable_for(setting: str) -> str:
+    return "ACCELSHARD_" + setting.upper().replace("-", "_")
+
+
+_POOL_READERS: dict[str, Callable[[str], object]] = {
+    "wait": values.seconds,
+    "simulate": _simulation,
+    "ids": lambda text: values.choice(text, ("auto", "uuid", "index")),
+    "min-devices": lambda text: values.count(text, least=0),
+}
+# The scripts' variables for the devices and the slots, by the TF memory limit that each exports.
+_SCRIPTS = {
+    "4096": ("TF_GPU_COUNT", "TF_TESTS_PER_GPU"),
+    "2048": ("JAX_ACCELERATOR_COUNT", "JAX_TESTS_PER_ACCELERATOR"),
+}
+_STRICT_MEMORY = "ACCELSHARD_STRICT_MEMORY"
+SETTING_VARIABLES = (
+    *map(variable_for, (*NEED_READERS, *_POOL_READERS, "state-dir", "sysroot")),
+    _STRICT_MEMORY,
+    *(variable for variables in _SCRIPTS.values() for variable in variables),
+)
+
+
+class Settings(Record):
+    option: Need = UNSTATED
+    variable: Need = UNSTATED
+    rules: Rules = Rules()
+    pool: PoolSettings = PoolSettings()
+    as_typed: dict[str, str] = {}  # options too, by their variables, for passing on to Bazel
+    scripts_memory_limit: str = ""
+    bazel: str = "bazel"
+    label: str = ""  # the user's name for the test
+    require_all: bool = False
+    retry_oom: bool = False
+    strict_memory: bool = False
+    measure: bool = False
+    samples: str | None = None  # the folder of the run's sampler, if the run has tried to start one
+    estimates: str = ""  # the file, if not the default one
+    # What Bazel, or our own shards, say of the test.
+    under_bazel: bool = False
+    target: str = ""
+    shard_index: str = ""
+    total_shards: str = ""
+    shard_status_file: str = ""
+    owns_shard: bool = False  # the shard is Bazel's, and no accelshard around this one minds it
+    xml_file: str = ""
+    test_tmpdir: str = ""
+    test_srcdir: str = ""
+    test_binary: str = ""
+    premature_exit_file: str = ""
+    warnings_file: str = ""
+
+    def need(self) -> Need:
+        rules = self.rules
+        need = resolve(
+            option=self.option,
+            variable=self.variable,
+            file=rules.need_of(self.target),
+            tag=rules.implied,
+            default=rules.default.replace(archs=rules.archs),
+        )
+        return need.replace(gpus=rules.all) if need.gpus == ALL and rules.all else need
+
+    def with_case_needs(self) -> Settings:
+        """The rules that an outer accelshard passes by value have none."""
+        return self if self.under_bazel or self.rules.path else self.replace(rules=project_rules())
+
+    def is_strict_with(self, need: Need) -> bool:
+        return self.strict_memory and need.states_memory
+
+    def measures(self, need: Need) -> bool:
+        return self.measure or self.is_strict_with(need)
+
+
+def read_settings(
+    options: dict[str, str], environ: dict[str, str], rules: Rules | None = None
+) -> Settings:
+    """With no `rules`, those that a test would get."""
+    settings = read_surroundings(environ, rules)
+    overridden = environ | {variable_for(setting): text for setting, text in options.items()}
+    typed = {name: text for name in SETTING_VARIABLES if (text := overridden.get(name, "").strip())}
+    # A variable that an option replaces is not even parsed.
+    variables = {
+        setting: typed[variable_for(setting)]
+        for setting in (*NEED_READERS, *_POOL_READERS)
+        if variable_for(setting) in typed and setting not in options
+    }
+    pool_size, slots = _scripts_counts(typed)
+    pool = settings.pool.replace(pool_size=pool_size)
+    if (timeout := environ.get("TEST_TIMEOUT", "")).isdecimal():
+        pool = pool.replace(wait=float(timeout) / 2)  # give up, and say why, while there is time
+    pool = pool.replace(
+        **_pool_fields(variables, variable_for), **_pool_fields(options, _option_for)
+    )
+    if strict_memory := _is_on("strict-memory", options, environ):
+        typed[_STRICT_MEMORY] = "1"  # one spelling, since it is in Bazel's cache key
+    else:
+        typed.pop(_STRICT_MEMORY, None)
+    option = parse_need(options, _option_for)
+    variable = parse_need(variables, variable_for).over(Need(slots_per_device=slots))
+    if option.over(variable).gpus == 0 and not pool.min_devices:
+        pool = pool.replace(does_without_driver=True)
+    return settings.replace(
+        option=option,
+        variable=variable,
+        pool=pool,
+        as_typed=typed,
+        label=_label(options["label"]) if "label" in options else "",
+        require_all=_is_on("require-all", options, environ),
+        retry_oom="retry-oom" in options,
+        strict_memory=strict_memory,
+        measure=_is_on("measure", options, environ),
+    )
+
+
+def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Settings:
+    """Only where this process runs, and nothing of what it asks for."""
+    under_bazel = "BAZEL_TEST" in environ or "TEST_SRCDIR" in environ
+    if rules is None and (encoded := environ.get(RULES_VARIABLE)):
+        rules = decode_rules(encoded)
+    elif rules is None:
+        rules = Rules() if under_bazel else project_rules()
+    around = InheritedLease.of(environ)
+    memory_limit = ""
+    for limit, variables in _SCRIPTS.items():
+        if any(environ.get(variable, "").strip() for variable in variables):
+            memory_limit = limit
+    state_dir = environ.get("ACCELSHARD_STATE_DIR", "").strip() or DEFAULT_PATH
+    sysroot = os.path.abspath(environ.get("ACCELSHARD_SYSROOT", "").strip() or "/").rstrip("/")
+    pool = PoolSettings(
+        state_dir=os.path.normpath(state_dir),
+        sysroot=sysroot,
+        loader={name: environ[name] for name in LOADER_VARIABLES if name in environ},
+        masks=implied_masks(sysroot) | rules.masks | masks_in(environ),
+        within=around.within if around else (),
+        min_devices_met=around.min_devices_met if around else 0,
+        # Bazel tells a test nothing of the invocation that it is part of.
+        run="" if under_bazel else history.new_run_name(),
+        place="" if under_bazel else history.current_place(),
+    )
+    return Settings(
+        rules=rules,
+        pool=pool,
+        scripts_memory_limit=memory_limit,
+        bazel=environ.get("ACCELSHARD_BAZEL") or "bazel",
+        estimates=environ.get("ACCELSHARD_ESTIMATES", "").strip(),
+        under_bazel=under_bazel,
+        target=environ.get("TEST_TARGET", ""),
+        shard_index=environ.get("TEST_SHARD_INDEX", ""),
+        total_shards=environ.get("TEST_TOTAL_SHARDS", ""),
+        shard_status_file=environ.get("TEST_SHARD_STATUS_FILE", ""),
+        owns_shard=not around and _is_shard(environ),
+        xml_file=environ.get("XML_OUTPUT_FILE", ""),
+        test_tmpdir=environ.get("TEST_TMPDIR", ""),
+        test_srcdir=environ.get("TEST_SRCDIR", ""),
+        test_binary=environ.get("TEST_BINARY", ""),
+        premature_exit_file=environ.get("TEST_PREMATURE_EXIT_FILE", "") if under_bazel else "",
+        warnings_file=environ.get("TEST_WARNINGS_OUTPUT_FILE", ""),
+    )
+
+
+def _is_shard(environ: dict[str, str]) -> bool:
+    numbers = (environ.get(name, "") for name in ("TEST_SHARD_INDEX", "TEST_TOTAL_SHARDS"))
+    return bool(environ.get("TEST_SHARD_STATUS_FILE")) and all(map(str.isdecimal, numbers))
+
+
+def _scripts_counts(typed: dict[str, str]) -> tuple[int, int]:
+    """The devices and the slots that the scripts' variables give, or 0."""
+    pool_size = slots = 0
+    for devices_name, slots_name in _SCRIPTS.values():
+        if devices_name in typed:
+            pool_size = values.parse(values.count, typed[devices_name], devices_name)
+        if slots_name in typed:
+            slots = values.parse(values.count, typed[slots_name], slots_name)
+    return pool_size, slots
+
+
+def _pool_fields(texts: dict[str, str], source_of: Callable[[str], str]) -> dict[str, object]:
+    return {
+        setting.replace("-", "_"): values.parse(reader, texts[setting], source_of(setting))
+        for setting, reader in _POOL_READERS.items()
+        if setting in texts
+    }
+
+
+def _is_on(switch: str, options: dict[str, str], environ: dict[str, str]) -> bool:
+    variable = variable_for(switch)
+    typed = "1" if switch in options else environ.get(variable, "").strip()
+    return bool(typed) and values.parse(values.switch, typed, variable)
+
+
+def _label(typed: str) -> str:
+    """Unlike other values, it keeps its letter case."""
+    if not 0 < len(label := typed.strip()) <= MAX_LABEL:
+        raise Error(f"--label: {typed[:80]!r} is not valid", f"give 1 to {MAX_LABEL} characters")
+    return label
+
+
+def _option_for(setting: str) -> str:
+    return f"--{setting}"
