@@ -16,7 +16,7 @@ from accelshard.needs.need import ALL, UNSTATED, Need
 from accelshard.needs.spelling import parse_need
 from accelshard.needs.tags import TagMeaning
 from accelshard.pool.capacity import job_count, most_at_once
-from accelshard.pool.placement import Ticket, check_fits, widest
+from accelshard.pool.placement import Ticket, ticket_for, widest
 from accelshard.pool.pool import Pool, check_min_devices
 from accelshard.rules.file import parse_tags
 from accelshard.rules.rules import Exclusion, Rules, encode_rules
@@ -78,7 +78,7 @@ class Host:
             self.driver_fault = error.cause
             return []
         if any(device.faulty for device in devices) and not pool.does_without_driver:
-            check_fits(UNSTATED, devices)  # with every device bad, say why; it is no CPU host
+            ticket_for(UNSTATED, devices)  # with every device bad, say why; it is no CPU host
         return devices
 
     @cached_property

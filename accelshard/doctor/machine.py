@@ -19,11 +19,11 @@ from accelshard.devices.masks import describe_masks, mask_variables
 from accelshard.doctor import memory
 from accelshard.doctor.finding import Finding
 from accelshard.needs.need import Need
+from accelshard.pool.fit import runs_on_cpu
 from accelshard.pool.ledger import NESTED, Entry, Ledger
-from accelshard.pool.placement import check_fits
+from accelshard.pool.placement import ticket_for
 from accelshard.pool.pool import Pool, PoolSettings, check_min_devices
 from accelshard.rules.rules import encode_rules
-from accelshard.wrapper.run import runs_on_cpu
 from accelshard.wrapper.settings import SETTING_VARIABLES, Settings
 
 _OTHER_VARIABLES = "BAZEL ESTIMATES LEASE MEASURE PYTEST REQUIRE_ALL RULES SLOT"
@@ -117,7 +117,7 @@ def check_devices(settings: Settings) -> Iterator[Finding]:
         yield Finding("warning", "masks", f"{masks} hides every device", fix)
     check_min_devices(settings.pool, devices)
     if not runs_on_cpu(need, devices):
-        check_fits(need, devices)
+        ticket_for(need, devices)
     elif not usable:
         yield Finding("ok", "devices", "no accelerator in use; tests run on the CPU")
 

@@ -68,10 +68,6 @@ def _large_enough(count: int, candidates: list[Device], reserve: int) -> list[De
     return candidates
 
 
-def check_fits(need: Need, devices: list[Device]) -> None:
-    ticket_for(need, devices)
-
-
 def place(ticket: Ticket, devices: list[Device], loads: dict[str, int]) -> list[Device]:
     """The best of `devices` that have room for the ticket, or none."""
     roomy = [

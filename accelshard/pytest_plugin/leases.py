@@ -33,7 +33,7 @@ from accelshard.rules.search import project_rules
 from accelshard.wrapper import launch
 from accelshard.wrapper.environment import lease_variables
 from accelshard.wrapper.inherited import InheritedLease
-from accelshard.wrapper.run import label_for, take_lease
+from accelshard.wrapper.leasing import label_for, take_lease
 from accelshard.wrapper.settings import Settings, read_surroundings
 from accelshard.wrapper.supervise import Supervisor
 
@@ -103,7 +103,7 @@ def lease_for_session(config: pytest.Config, settings: Settings) -> None:
     environ = dict(os.environ)
     need = settings.need()
     try:
-        lease = take_lease(need, label_for(["pytest"], settings), settings)
+        lease = take_lease(["pytest"], settings)
     except TooFewDevicesError as error:  # a CI job is promised 125, where pytest would give 4
         say(str(error))
         raise SystemExit(error.status) from None

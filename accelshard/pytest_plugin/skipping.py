@@ -1,4 +1,4 @@
-"""Skipping the cases that the lease cannot serve, or that the project excludes here."""
+"""Skips the cases that the project excludes here, or that this process's lease cannot serve."""
 
 from __future__ import annotations
 
@@ -8,24 +8,25 @@ import pytest
 
 from accelshard.base.errors import Error, counted
 from accelshard.devices.device import Device
-from accelshard.needs.need import ALL, UNSTATED, Need, percentage
-from accelshard.pytest_plugin.cases import markers
+from accelshard.needs.need import ALL, Need, percentage
+from accelshard.pool.fit import FAULT, Misfit, fit
+from accelshard.pool.placement import Ticket
 from accelshard.pytest_plugin.cases.names import Names
+from accelshard.pytest_plugin.cases.requirements import Requirements, requirements_of
 from accelshard.rules.rules import CaseNeed, Exclusion
 from accelshard.wrapper.inherited import InheritedLease
 
 # Keywords, since those reach xdist's controller.
 _SKIPPED, _CRAMPED = "accelshard_short_of_devices", "accelshard_only_one_device"
 _EXCLUDED = pytest.StashKey[str]()
-_FILES_NEED = pytest.StashKey[Need]()
 
 
 def _skip(item: pytest.Item, reason: str) -> None:
     item.add_marker(pytest.mark.skip(reason=f"accelshard: {reason}"))
 
 
-def _wants_several(item: pytest.Item, needs: list[Need]) -> bool:
-    return bool(item.get_closest_marker(markers.JAX)) or any(need.gpus == ALL for need in needs)
+def _failure(reason: str) -> BaseException:
+    return pytest.fail.Exception(f"accelshard: {reason}", pytrace=False)
 
 
 class Excluding:
@@ -53,51 +54,50 @@ class Shortfalls:
         self._rules = rules
         self._devices = inherited.leased_devices()
         self._leased = inherited.need()
+        self._requirements: dict[pytest.Item, Requirements] = {}
         self._cases: dict[str, set[str]] = {_SKIPPED: set(), _CRAMPED: set()}
+
+    def _read(self, items: list[pytest.Item]) -> None:
+        needs = [(rule.cases, rule.markers) for rule in self._rules]
+        self._requirements |= requirements_of(items, needs, ())
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        names = Names(session.items)
-        for rule in self._rules:
-            for item in names.covered_by(rule.cases, rule.markers):
-                item.stash[_FILES_NEED] = rule.need.over(item.stash.get(_FILES_NEED, UNSTATED))
+        self._read(session.items)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        try:
-            needs = list(map(markers.need_of, item.iter_markers(markers.OURS)))
-            if _FILES_NEED in item.stash:
-                marked = markers.joint_need(markers.ours_nearest_first(item))
-                needs.append(marked.over(item.stash[_FILES_NEED]))
-        except Error as error:
-            raise pytest.fail.Exception(f"accelshard: {error}", pytrace=False) from None
-        if _EXCLUDED in item.stash:
+        if item not in self._requirements:  # a plugin made it after collection
+            self._read([item])
+        required = self._requirements[item]
+        if required.mistake:
+            raise _failure(required.mistake)
+        if _EXCLUDED in item.stash or not required.says_anything:
             return
-        if reason := self._shortfall_of(needs, self._devices):
-            mended = [device.mended(0) for device in self._devices]
-            if not self._shortfall_of(needs, mended):
-                faults = "; ".join(f"{d.title}: {d.trouble}" for d in self._devices if d.trouble)
-                raise pytest.fail.Exception(f"accelshard: {faults}", pytrace=False)
+        need = required.stated_need(self._rules)
+        need = need.replace(gpus=need.count if required.has_stated_need else 0)
+        if isinstance(misfit := fit(need, self._devices, self._ticket), Misfit):
+            if misfit.cause == FAULT:
+                raise _failure(misfit.reason)
             item.keywords[_SKIPPED] = True
-            _skip(item, reason)
-        elif len(self._devices) == 1 and _wants_several(item, needs):
+            _skip(item, misfit.reason)
+        elif len(self._devices) == 1 and (required.is_multi or need.gpus == ALL):
             item.keywords[_CRAMPED] = True
 
-    def _shortfall_of(self, needs: list[Need], devices: list[Device]) -> str:
-        return next(filter(None, (self._shortfall(need, devices) for need in needs)), "")
-
-    def _shortfall(self, need: Need, devices: list[Device]) -> str:
+    def _ticket(self, need: Need, devices: list[Device]) -> Ticket:
+        """A case is shown all of the lease's devices, so each of them must suit it."""
+        fix = "ask for more"
         needed = 1 if need.gpus == ALL else need.count
         if len(devices) < needed:
-            return f"needs {counted(needed, 'device')}, and the lease has {len(devices)}"
+            cause = f"needs {counted(needed, 'device')}, and the lease has {len(devices)}"
+            raise Error(cause, fix)
         for device in devices:
             if objection := need.objection(device):
-                return f"{device.name} is {objection}"
+                raise Error(f"{device.name} is {objection}", fix)
             if need.states_size and need.share(device) > self._leased.share(device):
-                wanted = percentage(need.share(device))
-                held = percentage(self._leased.share(device))
-                return f"needs {wanted} of a device, and the lease has {held}"
-        return ""
+                wanted, held = (percentage(each.share(device)) for each in (need, self._leased))
+                raise Error(f"needs {wanted} of a device, and the lease has {held}", fix)
+        return Ticket(count=len(devices), acceptable=need.shares(devices))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for keyword, cases in self._cases.items():

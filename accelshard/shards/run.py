@@ -15,13 +15,14 @@ from accelshard.merging import coverage
 from accelshard.merging.merge import merge, merge_durations
 from accelshard.merging.shard import Shard, verify
 from accelshard.pool.capacity import job_count, most_at_once
+from accelshard.pool.fit import runs_on_cpu
 from accelshard.pool.placement import ticket_for
 from accelshard.pool.pool import Pool
 from accelshard.results.journal import TOGETHER
 from accelshard.shards.runner import ShardRunner, environment_of, settings_of
 from accelshard.wrapper import launch
 from accelshard.wrapper.measuring import measuring
-from accelshard.wrapper.run import run_test, runs_on_cpu
+from accelshard.wrapper.run import run_test
 from accelshard.wrapper.settings import Settings
 
 MAX_SHARDS = 1024

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import os
 
-from accelshard.base import processes
 from accelshard.base.errors import say
 from accelshard.base.values import for_shard
-from accelshard.devices import sysfs
-from accelshard.devices.device import Device
-from accelshard.needs.need import WHOLE, Need, percentage
+from accelshard.needs.need import Need
 from accelshard.pool.held import HeldLease
-from accelshard.pool.pool import NO_HINT, GaveUpError, Pool
+from accelshard.pool.pool import NO_HINT
 from accelshard.results import history
 from accelshard.results.outcome import Outcome
 from accelshard.rules.rules import RULES_VARIABLE, encode_rules
 from accelshard.wrapper import launch, plugin_offer
 from accelshard.wrapper.environment import lease_variables
-from accelshard.wrapper.settings import MAX_LABEL, Settings
+from accelshard.wrapper.leasing import take_lease
+from accelshard.wrapper.settings import Settings
 from accelshard.wrapper.supervise import Supervisor
 
 TYPE_CHECKING = False
@@ -66,7 +64,7 @@ def _attempt(
     planned: PlannedTest | None,
 ) -> int:
     need = settings.need()
-    lease = take_lease(need, label_for(command, settings), settings, planned)
+    lease = take_lease(command, settings, planned.line_up if planned else lambda: NO_HINT)
     admit()
     environ, receipt = _environment(need, lease, command, settings, environ)
     command = plugin_offer.with_plugin(command, environ)
@@ -125,89 +123,6 @@ def _environment(
     if receipt := plugin_offer.ask_for_receipt(command, environ, excluding=offered is not None):
         environ[plugin_offer.RECEIPT_VARIABLE] = receipt
     return environ, receipt
-
-
-def runs_on_cpu(need: Need, devices: list[Device]) -> bool:
-    has_accelerator = any(device.usable or device.faulty for device in devices)
-    return need.count == 0 or not (need.is_mandatory or has_accelerator)
-
-
-def announce_cpu(devices: list[Device]) -> None:
-    why = "no accelerator (none found)"
-    if devices:
-        why = f"no usable accelerator ({devices[0].title} is left out: {devices[0].reason})"
-    say(f"{why}; running on the CPU")
-
-
-def take_lease(
-    need: Need, label: str, settings: Settings, planned: PlannedTest | None = None
-) -> HeldLease | None:
-    """Wait for a lease and announce it. None for a test that runs on the CPU."""
-    if need.count == 0:
-        if settings.pool.min_devices:
-            Pool(settings.pool).devices_for_test()
-        return None
-    pool = Pool(settings.pool)
-    state_dir = settings.pool.state_dir
-    if settings.under_bazel and _sandbox_hides(state_dir, settings.test_tmpdir):
-        say(
-            f"warning: Bazel's sandbox makes {state_dir} private to each test, so tests "
-            "cannot see each other's leases; keep ACCELSHARD_STATE_DIR under a shared /dev/shm"
-        )
-    devices = pool.devices_for_test()
-    if runs_on_cpu(need, devices):
-        announce_cpu(devices)
-        return None
-    try:
-        lease = pool.lease(need, label, devices, planned.line_up() if planned else NO_HINT)
-    except GaveUpError as error:
-        history.record_wait(error)
-        raise
-    say(_announcement(need, lease))
-    return lease
-
-
-def label_for(command: list[str], settings: Settings) -> str:
-    """What other users see of this test. Arguments from the first option on may hold secrets."""
-    words = [os.path.basename(command[0])]
-    for word in command[1:]:
-        if (word.startswith("-") and word != "-m") or "=" in word:
-            break
-        words.append(word)
-    label = (settings.label or settings.target or " ".join(words))[:MAX_LABEL]
-    if settings.total_shards:
-        label += f" (shard {settings.shard_index[:9]}/{settings.total_shards[:9]})"
-    return label
-
-
-def _announcement(need: Need, lease: HeldLease) -> str:
-    first = lease.devices[0]
-    share = lease.own.entry.shares[first.id]
-    is_raised = share > need.share(first)
-    portion = "all" if share == WHOLE else f"1/{WHOLE // share}"
-    if (need.states_memory or is_raised) and share < WHOLE:
-        portion = percentage(share)
-    notes = [*dict.fromkeys(device.name for device in lease.devices)]
-    if first.simulated:
-        notes.append("simulated")
-    text = f"{', '.join(device.title for device in lease.devices)} ({', '.join(notes)})"
-    after = f" after {lease.waited:.1f} s" if lease.waited >= 0.1 else ""
-    if lease.is_nested:
-        return f"using {text} inside the parent's lease{after}"
-    return f"leased {portion} of {text}{after}"
-
-
-def _sandbox_hides(path: str, test_tmpdir: str) -> bool:
-    sandbox = sysfs.read("/proc/1/cmdline").split("\0")
-    private = ["/tmp", test_tmpdir or "/tmp"]
-    if sandbox[0].endswith("linux-sandbox"):  # its -e is --sandbox_tmpfs_path
-        private += [sandbox[n + 1] for n, word in enumerate(sandbox[:-1]) if word == "-e"]
-    return any(
-        # A deeper mount, from --sandbox_add_mount_pair, is the host's again.
-        f"{path}/".startswith(f"{directory}/")
-        and len(processes.mount_of(path)[0]) <= len(directory)
-        for directory in private
-    )
 
 
 def _offer_exclusions(

@@ -2,11 +2,11 @@
 
 import pytest
 
-from accelshard.bazel.driver.fit import Cause
 from accelshard.bazel.driver.plan import make_plan
 from accelshard.bazel.driver.targets import Target, Targets
 from accelshard.bazel.host import Choices, Host
 from accelshard.needs.need import WHOLE
+from accelshard.pool.fit import CHOICE, FAULT, HARDWARE
 from accelshard.results.estimates import Estimates
 
 from support.stand_ins import L4, LOST
@@ -61,19 +61,19 @@ NEED = "need = {targets = '//:t', %s}"
         ("4xh100", "multi_gpu", NEED % "gpus = 3, memory = '50%'", (3, 0.5)),
         ("4xh100", "accelshard:gpus=2", NEED % "gpus = 3", (2, 0.25)),
         ("4xh100", "", NEED % "gpus = 0", "cpu"),
-        ("4xh100", "", NEED % "gpus = 5", Cause.HARDWARE),
-        ("4xh100", "", NEED % "memory = '1T'", Cause.HARDWARE),
-        ("4xh100", "requires-gpu-sm100", "", Cause.HARDWARE),
-        ("4xh100", "requires-gpu-sm80-only", "", Cause.HARDWARE),
-        ("4xh100", "rocm-only", "", Cause.HARDWARE),
-        ("4xh100", "rocm-only no_gpu", "", Cause.HARDWARE),
-        ("1xh100", "multi_gpu", "", Cause.HARDWARE),
-        ("1xh100", "multi_gpu no_oss", "tags = '-no_oss'", Cause.CHOICE),
-        ("1xh100", "multi_gpu", "exclude = {targets = '//...', reason = 'r'}", Cause.CHOICE),
+        ("4xh100", "", NEED % "gpus = 5", HARDWARE),
+        ("4xh100", "", NEED % "memory = '1T'", HARDWARE),
+        ("4xh100", "requires-gpu-sm100", "", HARDWARE),
+        ("4xh100", "requires-gpu-sm80-only", "", HARDWARE),
+        ("4xh100", "rocm-only", "", HARDWARE),
+        ("4xh100", "rocm-only no_gpu", "", HARDWARE),
+        ("1xh100", "multi_gpu", "", HARDWARE),
+        ("1xh100", "multi_gpu no_oss", "tags = '-no_oss'", CHOICE),
+        ("1xh100", "multi_gpu", "exclude = {targets = '//...', reason = 'r'}", CHOICE),
         ("1xh100", "", "exclude = {targets='//:t', when.vendor='amd', reason='r'}", (1, 0.25)),
         ("1xh100", "", "exclude = {targets = '//:t', cases = 'A.b', reason = 'r'}", (1, 0.25)),
         ("", "", "", "cpu"),
-        ("", "gpu", "", Cause.HARDWARE),
+        ("", "gpu", "", HARDWARE),
     ],
 )
 def test_what_becomes_of_a_test(plan, spec, tags, rules, expected):
@@ -84,12 +84,12 @@ def test_what_becomes_of_a_test(plan, spec, tags, rules, expected):
     ("preset", "spec", "tags", "expected"),
     [
         ("jax", "2xh100", "multiaccelerator", (2, 0.25)),
-        ("jax", "1xh100", "multiaccelerator", Cause.HARDWARE),
-        ("jax", "", "jax_test_gpu", Cause.HARDWARE),
+        ("jax", "1xh100", "multiaccelerator", HARDWARE),
+        ("jax", "", "jax_test_gpu", HARDWARE),
         ("xla", "2xh100", "gpu requires-gpu-sm80-only", (1, 0.25)),
-        ("xla", "2xh100", "", Cause.CHOICE),
-        ("xla", "2xh100", "gpu no_oss", Cause.CHOICE),
-        ("xla", "2xh100", "gpu rocm-only", Cause.CHOICE),
+        ("xla", "2xh100", "", CHOICE),
+        ("xla", "2xh100", "gpu no_oss", CHOICE),
+        ("xla", "2xh100", "gpu rocm-only", CHOICE),
     ],
 )
 def test_what_becomes_of_it_under_a_preset(plan, preset, spec, tags, expected):
@@ -100,10 +100,10 @@ def test_what_becomes_of_it_under_a_preset(plan, preset, spec, tags, expected):
     ("tags", "expected"),
     [
         ("gpu", (1, 0.25)),
-        ("multi_gpu", Cause.FAULT),
-        ("requires-gpu-sm100", Cause.FAULT),  # a lost device cannot say that it is not one
-        ("requires-gpu-nvidia:4", Cause.HARDWARE),
-        ("requires-gpu-amd", Cause.HARDWARE),
+        ("multi_gpu", FAULT),
+        ("requires-gpu-sm100", FAULT),  # a lost device cannot say that it is not one
+        ("requires-gpu-nvidia:4", HARDWARE),
+        ("requires-gpu-amd", HARDWARE),
     ],
 )
 def test_a_faulty_device_is_blamed_only_for_what_it_might_have_run(plan, nvidia, tags, expected):
@@ -112,7 +112,7 @@ def test_a_faulty_device_is_blamed_only_for_what_it_might_have_run(plan, nvidia,
 
 
 @pytest.mark.parametrize(
-    ("when", "expected"), [("arch = 'sm89'", Cause.FAULT), ("vendor = 'nvidia'", Cause.CHOICE)]
+    ("when", "expected"), [("arch = 'sm89'", FAULT), ("vendor = 'nvidia'", CHOICE)]
 )
 def test_an_exclusion_for_another_device_hides_no_fault(plan, nvidia, when, expected):
     nvidia(L4, {"remap_failed": 1})

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterable
 
 from accelshard.base.errors import counted, say
-from accelshard.bazel.driver.fit import Cause
 from accelshard.bazel.driver.plan import Plan
 from accelshard.devices.device import Device
 from accelshard.memory import advice
 from accelshard.needs.tags import meaning_of
+from accelshard.pool.fit import FAULT, HARDWARE
 from accelshard.results.outcome import TIMEOUT, Outcome
 
 NOT_RUN, SKIPPED = "NO_STATUS", "SKIPPED"
@@ -82,19 +82,19 @@ class Accounts:
     def _with(self, *results: str) -> list[str]:
         return [label for label, result in self._results.items() if result in results]
 
-    def _left_out_for(self, cause: Cause) -> dict[str, list[str]]:
+    def _left_out_for(self, cause: str) -> dict[str, list[str]]:
         left_out = self._plan.left_out
-        return {why.reason: labels for why, labels in left_out.items() if why.cause is cause}
+        return {why.reason: labels for why, labels in left_out.items() if why.cause == cause}
 
     def objections(self, *, require_all: bool) -> list[str]:
         """Why the run fails, even if Bazel is content."""
         lines = [
             f"{some(labels)} could not run: {reason}"
-            for reason, labels in self._left_out_for(Cause.FAULT).items()
+            for reason, labels in self._left_out_for(FAULT).items()
         ]
         lines += [
             f"--require-all is set, and {some(labels)} could not run: {reason}"
-            for reason, labels in self._left_out_for(Cause.HARDWARE).items()
+            for reason, labels in self._left_out_for(HARDWARE).items()
             if require_all
         ]
         return lines

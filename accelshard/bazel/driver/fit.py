@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from dataclasses import dataclass
+from functools import partial
 
 from accelshard.base.errors import Error
 from accelshard.bazel import filters
@@ -12,23 +12,11 @@ from accelshard.devices.device import Device
 from accelshard.needs.need import ALL, UNSTATED, Need
 from accelshard.needs.resolver import resolve
 from accelshard.needs.tags import MULTI_GPU_TAGS, implied_need, macro_need, meaning_of
+from accelshard.pool.fit import CHOICE, FAULT, HARDWARE, Misfit, fit
 from accelshard.pool.placement import Ticket, left_out, ticket_for
 from accelshard.rules.rules import NeedRule, Rules, encode_rules
 
 SERIAL_TAGS = frozenset({"exclusive", "exclusive-if-local"})  # Bazel runs these alone, and last
-
-
-class Cause(Enum):
-    CHOICE = auto()  # a filter, a preset or an exclusion
-    HARDWARE = auto()
-    FAULT = auto()  # it would run if a device were not faulty
-
-
-@dataclass(frozen=True)
-class LeftOut:
-    cause: Cause
-    reason: str
-    devices: tuple[Device, ...] = field(default=(), compare=False)  # what it would get, if known
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,38 +47,35 @@ class Fitter:
             for entries in self._by_preset
         ]
 
-    def fit(self, tags: tuple[str, ...], stated: Need) -> Fit | LeftOut:
+    def fit(self, tags: tuple[str, ...], stated: Need) -> Fit | Misfit:
         """`stated` is the test's [[need]]."""
         host = self._host
-        verdict = self._fit_on(host.devices, tags, stated)
-        if isinstance(verdict, Fit):
+        verdict = self._fit(tags, stated)
+        if isinstance(verdict, Fit) or verdict.cause == FAULT:
             return verdict
         if host.driver_fault:
-            return LeftOut(Cause.FAULT, host.driver_fault)
-        faulty = [device for device in host.found if device.trouble]
-        sound = [device for device in host.devices if not device.trouble]
-        mended = [device.mended(_least_capability(tags, stated)) for device in faulty]
-        if faulty and isinstance(fit := self._fit_on(sound + mended, tags, stated), Fit):
-            faults = "; ".join(f"{device.title} is faulty: {device.trouble}" for device in faulty)
-            return LeftOut(Cause.FAULT, faults, fit.devices)
+            return Misfit(cause=FAULT, reason=host.driver_fault)
         if not host.devices:
-            return LeftOut(Cause.HARDWARE, f"this host has no GPU{left_out(UNSTATED, host.found)}")
+            reason = f"this host has no GPU{left_out(UNSTATED, host.found)}"
+            return Misfit(cause=HARDWARE, reason=reason)
         return verdict
 
-    def after_filters(self, tags: tuple[str, ...], verdict: Fit | LeftOut) -> Fit | LeftOut:
+    def after_filters(self, tags: tuple[str, ...], verdict: Fit | Misfit) -> Fit | Misfit:
         host = self._host
         if not filters.passes(tags, host.tags):
-            return LeftOut(Cause.CHOICE, f"filtered by the project's tags {','.join(host.tags)}")
+            return Misfit(
+                cause=CHOICE, reason=f"filtered by the project's tags {','.join(host.tags)}"
+            )
         if not self._by_preset or any(filters.passes(tags, each) for each in self._by_preset):
             return verdict
         # A preset follows the hardware, so it must not hide that a GPU is missing or broken.
         is_wanted = any(filters.passes(tags, each) for each in self._by_preset_on_any_hardware)
-        is_lacking = isinstance(verdict, LeftOut) and (
-            verdict.cause is Cause.FAULT or not host.devices
-        )
+        is_lacking = isinstance(verdict, Misfit) and (verdict.cause == FAULT or not host.devices)
         if is_wanted and is_lacking:
             return verdict
-        return LeftOut(Cause.CHOICE, f"not selected on this host by --preset {host.choices.preset}")
+        return Misfit(
+            cause=CHOICE, reason=f"not selected on this host by --preset {host.choices.preset}"
+        )
 
     def is_worth_building(self, tags: tuple[str, ...]) -> bool:
         """For a target that is no test. Only a negative tag speaks against it."""
@@ -102,7 +87,7 @@ class Fitter:
             return False
         return host.settings.need().count == 0 or not self._unmet_tag(host.devices, tags)
 
-    def _fit_on(self, devices: list[Device], tags: tuple[str, ...], stated: Need) -> Fit | LeftOut:
+    def _fit(self, tags: tuple[str, ...], stated: Need) -> Fit | Misfit:
         host = self._host
         macro = macro_need(tags)
         if SERIAL_TAGS.intersection(tags):
@@ -112,29 +97,42 @@ class Fitter:
         need = host.settings.replace(
             variable=macro.over(host.settings.variable), rules=self._stating(declared)
         ).need()
-        falls_back_to_cpu = not devices and not need.is_mandatory
-        if need.count == 0 or falls_back_to_cpu:
-            vendor_tags = tuple(tag for tag in tags if (m := meaning_of(tag)) and not m.gpus)
-            if declared.gpus == 0 and (tag := self._unmet_tag(devices, vendor_tags)):
-                return LeftOut(Cause.HARDWARE, f"no device here meets the tag {tag}")
-            return Fit(encode_rules(self._stating(Need(gpus=0))))
-        if tag := self._unmet_tag(devices, tags):
-            return LeftOut(Cause.HARDWARE, f"no device here meets the tag {tag}")
         slots = self._slots_by_preset(need)
         need = Need(slots_per_device=slots).over(need)
-        try:
-            ticket = ticket_for(need, self._meeting(devices, tags))
-        except Error as error:
-            return LeftOut(Cause.HARDWARE, error.cause)
-        if ticket.count < 2 and declared.gpus == ALL and set(tags) & set(MULTI_GPU_TAGS):
-            reason = "the test needs several devices, and the pool or ACCELSHARD_GPUS gives 1"
-            return LeftOut(Cause.HARDWARE, reason)
+        devices = host.devices + [device for device in host.found if device.faulty]
+        needs_several = declared.gpus == ALL and not set(tags).isdisjoint(MULTI_GPU_TAGS)
+        ticket_of = partial(self._ticket, tags, needs_several)
+        ticket = fit(need, devices, ticket_of, _least_capability(tags), host.settings.require_all)
+        if isinstance(ticket, Misfit):
+            return ticket
+        if ticket is None:
+            vendor_tags = tuple(tag for tag in tags if (m := meaning_of(tag)) and not m.gpus)
+            if (
+                declared.gpus == 0
+                and host.devices
+                and (tag := self._unmet_tag(devices, vendor_tags))
+            ):
+                return Misfit(cause=HARDWARE, reason=f"no device here meets the tag {tag}")
+            return Fit(encode_rules(self._stating(Need(gpus=0))))
         candidates = ticket.candidates(devices)
         # A GPU is mandatory from here on, in case the driver vanishes.
         rules = self._stating(declared.replace(gpus=declared.count)).replace(
             archs=architectures(candidates), all=ticket.count if need.gpus == ALL else 0
         )
         return Fit(encode_rules(rules), ticket, tuple(candidates), need, slots)
+
+    def _ticket(
+        self, tags: tuple[str, ...], needs_several: bool, need: Need, devices: list[Device]
+    ) -> Ticket:
+        usable = [device for device in devices if device.usable]
+        fix = "run it on another host"
+        if tag := self._unmet_tag(usable, tags):
+            raise Error(f"no device here meets the tag {tag}", fix)
+        ticket = ticket_for(need, self._meeting(usable, tags))
+        if needs_several and ticket.count < 2:
+            cause = "the test needs several devices, and the pool or ACCELSHARD_GPUS gives 1"
+            raise Error(cause, fix)
+        return ticket
 
     def _slots_by_preset(self, need: Need) -> int:
         at_once = self._host.preset.multi_gpu_jobs
@@ -158,6 +156,5 @@ class Fitter:
         return Rules(default=self._host.rules.default, needs=(NeedRule(need=need),))
 
 
-def _least_capability(tags: tuple[str, ...], stated: Need) -> int:
-    levels = [meaning.capability for meaning in filter(None, map(meaning_of, tags))]
-    return max(stated.min_capability, *levels, 0)
+def _least_capability(tags: tuple[str, ...]) -> int:
+    return max((meaning.capability for meaning in filter(None, map(meaning_of, tags))), default=0)

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from accelshard.bazel.driver.fit import SERIAL_TAGS, Cause, Fit, Fitter, LeftOut, bears_on_need
+from accelshard.bazel.driver.fit import SERIAL_TAGS, Fit, Fitter, bears_on_need
 from accelshard.bazel.driver.targets import Target, Targets
 from accelshard.bazel.host import Host, architectures
 from accelshard.devices.device import Device
 from accelshard.needs.need import UNSTATED, Need
 from accelshard.pool.capacity import tests_in_view
+from accelshard.pool.fit import CHOICE, FAULT, HARDWARE, Misfit
 from accelshard.pool.placement import Ticket, raised
 from accelshard.pool.reserve import reserve_for
 from accelshard.pool.schedule import precedence
@@ -60,7 +61,7 @@ class Step:
 @dataclass(frozen=True)
 class Plan:
     steps: list[Step]  # by rank
-    left_out: dict[LeftOut, list[str]]
+    left_out: dict[Misfit, list[str]]
     built: list[str]  # targets that are no tests
     not_built: list[str]
     jobs: int
@@ -101,19 +102,19 @@ def make_plan(
             need = rules.needs[number].need.over(need)
         return need
 
-    def exclusion(label: str, devices: list[Device]) -> LeftOut | None:
+    def exclusion(label: str, devices: list[Device]) -> Misfit | None:
         covering = (whole[number] for number in exclusions.get(label, ()))
         rule = next((rule for rule in covering if rule.holds_on(devices)), None)
-        return LeftOut(Cause.CHOICE, f"excluded: {rule.reason}") if rule else None
+        return Misfit(cause=CHOICE, reason=f"excluded: {rule.reason}") if rule else None
 
     steps: list[Step] = []
-    left_out: dict[LeftOut, list[str]] = {}
+    left_out: dict[Misfit, list[str]] = {}
     for test in sorted(selection.tests, key=lambda test: test.label):
         stated = need_from(tuple(needs.get(test.label, ())))
         verdict = after_filters(test.tags, fit(tuple(filter(matters, test.tags)), stated))
-        if isinstance(verdict, Fit) or verdict.cause is Cause.FAULT:
+        if isinstance(verdict, Fit) or verdict.cause == FAULT:
             verdict = exclusion(test.label, list(verdict.devices)) or verdict
-        elif verdict.cause is Cause.HARDWARE:
+        elif verdict.cause == HARDWARE:
             verdict = exclusion(test.label, host.devices) or verdict
         if isinstance(verdict, Fit):
             archs = archs_of(verdict)
@@ -123,7 +124,7 @@ def make_plan(
             )
             steps.append(Step(test, verdict, seconds, peaks))
         else:
-            left_out.setdefault(verdict, []).append(test.label)
+            left_out.setdefault(verdict.replace(devices=()), []).append(test.label)
     steps.sort(key=lambda step: (step.is_serial, precedence(step.ticket, step.expected_seconds)))
 
     is_worth_building = cache(fitter.is_worth_building)

@@ -14,13 +14,13 @@ from accelshard.memory import advice
 from accelshard.memory.exhaustion import says_out_of_memory
 from accelshard.needs.need import Need
 from accelshard.pytest_plugin.cases.keep_together import is_only_for_xdist
+from accelshard.pytest_plugin.cases.requirements import Requirements
 from accelshard.pytest_plugin.suite.brief import Brief
 from accelshard.pytest_plugin.suite.crews import Role, Worker
 from accelshard.pytest_plugin.suite.footprints import Footprint, Footprints
-from accelshard.pytest_plugin.suite.needs import need_of
 from accelshard.pytest_plugin.suite.piles import Card
 from accelshard.pytest_plugin.suite.spans import SPAN, Span
-from accelshard.pytest_plugin.suite.survey import Traits, node_id_of
+from accelshard.pytest_plugin.suite.survey import node_id_of
 
 _RETRIED = "accelshard_retried_oom"  # on a report, and as a property in JUnit files
 _ONLY_SUBTESTS = re.compile(r"contains \d+ failed subtests?")  # as pytest says of their case
@@ -40,7 +40,9 @@ class Attempts:
         self.put_off: dict[str, Reports] = {}  # the first attempts, by case
         self._settings, self._crews, self._footprints = brief.settings, brief.crews, footprints
 
-    def judge(self, worker: Worker, card: Card, traits: Traits, reports: Reports) -> Judgement:
+    def judge(
+        self, worker: Worker, card: Card, traits: Requirements, reports: Reports
+    ) -> Judgement:
         first_attempt = self.put_off.pop(card.case.name, None)
         if not (lease := worker.lease):
             return Judgement(first_attempt or reports)
@@ -61,9 +63,13 @@ class Attempts:
                 worker.retire()  # its cache would hide the next case's needs again
         return Judgement(reports, found.peak, found.cached, found.is_measured)
 
-    def _strict_need(self, traits: Traits) -> Need | None:
+    def _strict_need(self, traits: Requirements) -> Need | None:
         """The case's own, since its worker's may be that of a case which is tied to it."""
-        need = need_of(traits, self._settings)[0] if self._settings.strict_memory else None
+        need = (
+            traits.need(self._settings.rules.case_needs, self._settings.need())[0]
+            if self._settings.strict_memory
+            else None
+        )
         return need if need and need.states_memory else None
 
     def _replace_hoarders_beside(self, victim: Worker) -> None:

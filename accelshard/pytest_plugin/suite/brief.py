@@ -22,7 +22,7 @@ from accelshard.pytest_plugin.suite.selection import is_whole_suite
 from accelshard.pytest_plugin.suite.survey import questions_for
 from accelshard.wrapper.environment import lease_variables
 from accelshard.wrapper.inherited import InheritedLease
-from accelshard.wrapper.run import label_for
+from accelshard.wrapper.leasing import label_for
 from accelshard.wrapper.settings import Settings
 
 _XDISTS_VARIABLE = "PYTEST_XDIST_AUTO_NUM_WORKERS"

@@ -12,6 +12,7 @@ import pytest
 
 from accelshard.base.errors import Error
 from accelshard.pool.capacity import cores
+from accelshard.pool.fit import FAULT, HARDWARE, Misfit
 from accelshard.pool.held import HeldLease
 from accelshard.pytest_driver.suite_settings import Tally
 from accelshard.pytest_plugin import QUESTIONS
@@ -19,7 +20,7 @@ from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite import survey
 from accelshard.pytest_plugin.suite.attempts import Attempts
 from accelshard.pytest_plugin.suite.brief import Brief
-from accelshard.pytest_plugin.suite.crews import Cause, Crew, Refusal, Worker
+from accelshard.pytest_plugin.suite.crews import Crew, Worker
 from accelshard.pytest_plugin.suite.departures import Departures
 from accelshard.pytest_plugin.suite.footprints import Footprints
 from accelshard.pytest_plugin.suite.nodes import Event, Node, Nodes
@@ -28,6 +29,7 @@ from accelshard.pytest_plugin.suite.reports import Reports
 from accelshard.pytest_plugin.suite.roll import Roll
 from accelshard.pytest_plugin.suite.staffing import Staffing
 from accelshard.results.estimates import Estimates
+from accelshard.results.outcome import ERROR
 from accelshard.shards.split import Case
 from accelshard.wrapper.environment import rival_of_torch_cap
 
@@ -162,10 +164,10 @@ class Controller:
     def say(self, text: str) -> None:
         self._reports.say(text)
 
-    def _refuse(self, case: Case, refusal: Refusal) -> None:
-        if refusal.cause is Cause.ERROR:
+    def _refuse(self, case: Case, refusal: Misfit) -> None:
+        if refusal.cause in (ERROR, FAULT):
             self._reports.error(case, refusal.reason)
-        elif refusal.cause is Cause.HARDWARE and self._brief.settings.require_all:
+        elif refusal.cause == HARDWARE and self._brief.settings.require_all:
             self._reports.error(case, f"{refusal.reason}, and --require-all is set")
         else:
             self._reports.skip(case, refusal.reason)
@@ -262,7 +264,7 @@ class Controller:
         if not self._stop:
             for line in brief.unused_needs(self._needs_in_use):
                 self._reports.warn(line)
-        cases = sum(refusal.cause is Cause.HARDWARE for refusal in roll.refused.values())
+        cases = sum(refusal.cause == HARDWARE for refusal in roll.refused.values())
         left_out = 0 if brief.settings.require_all else cases + modules
         crews = [crew for crew in self._crews.all if crew.size]
         tally = Tally(

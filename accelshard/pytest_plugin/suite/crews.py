@@ -5,14 +5,15 @@ from __future__ import annotations
 import time
 from enum import Enum, auto
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from accelshard.base.errors import Error, counted
+from accelshard.base.errors import counted
 from accelshard.devices.device import Device
-from accelshard.needs.need import ALL, WHOLE, Need, percentage
+from accelshard.needs.need import WHOLE, Need, percentage
 from accelshard.pool.capacity import workers_at_once
+from accelshard.pool.fit import Misfit, fit
 from accelshard.pool.held import HeldLease
-from accelshard.pool.placement import Ticket, check_fits, left_out, raised
+from accelshard.pool.placement import Ticket, raised
 from accelshard.pool.pool import Pool
 from accelshard.pool.reserve import EVERYTHING, reserve_for
 from accelshard.pool.schedule import precedence
@@ -20,7 +21,6 @@ from accelshard.pytest_plugin.case_history import CaseHistory
 from accelshard.pytest_plugin.suite.piles import Card, Hand, Piles
 from accelshard.results import history
 from accelshard.results.outcome import Outcome, allocation_of
-from accelshard.wrapper.run import runs_on_cpu
 
 if TYPE_CHECKING:  # it imports xdist, which --collect-only does without
     from accelshard.pytest_plugin.suite.nodes import Node
@@ -30,23 +30,10 @@ _PARTS, _SIZES_IN_PARTS = 48, (2, 3, 4, 6, 8, 12, 16, 24, 36)
 _LAST = (1, 0.0, 0)  # as a precedence
 
 
-class Cause(Enum):
-    EXCLUDED = auto()
-    HARDWARE = auto()
-    ERROR = auto()
-
-
 class Role(Enum):
     ORDINARY = auto()
     GUESSES = auto()  # for cases whose peaks have yet to be seen with no cache in the way
     RETRIES = auto()
-
-
-class Refusal(NamedTuple):
-    """Why a case does not run."""
-
-    cause: Cause
-    reason: str
 
 
 class Crew:
@@ -174,7 +161,7 @@ class Crews:
     def __init__(self, pool: Pool, cap: int, unit: str) -> None:
         self._pool, self._cap, self.unit = pool, cap, unit
         self._by_kind: dict[object, Crew] = {}
-        self._verdicts: dict[tuple[Need, int], Crew | Refusal] = {}
+        self._verdicts: dict[tuple[Need, int], Crew | Misfit] = {}
 
     @cached_property
     def devices(self) -> list[Device]:
@@ -189,7 +176,7 @@ class Crews:
     def workers(self) -> list[Worker]:
         return [worker for crew in self._by_kind.values() for worker in crew.workers]
 
-    def serving(self, need: Need, least: int = 1) -> Crew | Refusal:
+    def serving(self, need: Need, least: int = 1) -> Crew | Misfit:
         if (need, least) not in self._verdicts:
             self._verdicts[need, least] = self._judge(need, least)
         return self._verdicts[need, least]
@@ -220,26 +207,18 @@ class Crews:
             self._by_kind[kind] = crew
         return self._by_kind[kind]
 
-    def _judge(self, need: Need, least: int) -> Crew | Refusal:
-        if need.count == 0 or runs_on_cpu(need, self.devices):
-            return self._crew(need, None)
-        try:
-            ticket = self._pool.ticket(need, self.devices)
-        except Error as error:
-            counted_need = need.replace(gpus=least) if need.gpus == ALL else need
-            return self._fault(counted_need) or Refusal(Cause.HARDWARE, error.cause)
-        if ticket.count < least:
-            return self._judge(need.replace(gpus=least), 1)
-        # As a number, so that a device which is lost later does not narrow `all`.
-        return self._crew(need.replace(gpus=ticket.count), ticket)
+    def _judge(self, need: Need, least: int) -> Crew | Misfit:
+        def ticket_of(need: Need, devices: list[Device]) -> Ticket:
+            ticket = self._pool.ticket(need, devices)
+            if ticket.count < least:
+                return self._pool.ticket(need.replace(gpus=least), devices)
+            return ticket
 
-    def _fault(self, need: Need) -> Refusal | None:
-        """If the need could be served but for a faulty device."""
-        mended = [device.mended(need.min_capability) for device in self.devices]
-        if _fits(need, self.devices) or not _fits(need, mended):
-            return None
-        faulty = [device for device in self.devices if device.trouble]
-        return Refusal(Cause.ERROR, f"it needs a device that is faulty{left_out(need, faulty)}")
+        ticket = fit(need, self.devices if need.count else [], ticket_of)
+        if isinstance(ticket, Misfit):
+            return ticket
+        # As a number, so that a device which is lost later does not narrow `all`.
+        return self._crew(need.replace(gpus=ticket.count) if ticket else need, ticket)
 
     def _crew(self, need: Need, ticket: Ticket | None) -> Crew:
         """Needs that come to the same lease and the same environment share their workers."""
@@ -254,11 +233,3 @@ class Crews:
             devices = self.devices if ticket else []
             self._by_kind[kind] = Crew(need, ticket, devices, self._cap, self.unit)
         return self._by_kind[kind]
-
-
-def _fits(need: Need, devices: list[Device]) -> bool:
-    try:
-        check_fits(need, devices)
-    except Error:
-        return False
-    return True

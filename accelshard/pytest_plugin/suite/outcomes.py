@@ -9,15 +9,16 @@ from typing import Any
 import pytest
 
 from accelshard.base.errors import counted
+from accelshard.pool.fit import Misfit
 from accelshard.pytest_driver.suite_settings import Lesson
 from accelshard.pytest_plugin.case_history import believable, result_of
 from accelshard.pytest_plugin.cases.keep_together import AWAITED
 from accelshard.pytest_plugin.suite.attempts import Attempts
-from accelshard.pytest_plugin.suite.crews import Cause, Refusal, Role, Worker
+from accelshard.pytest_plugin.suite.crews import Role, Worker
 from accelshard.pytest_plugin.suite.reports import Reports
 from accelshard.pytest_plugin.suite.roll import Roll
 from accelshard.pytest_plugin.suite.survey import Survey, node_id_of
-from accelshard.results.outcome import arch_of
+from accelshard.results.outcome import ERROR, arch_of
 
 _MOST_NAMED = 5
 
@@ -92,7 +93,7 @@ class Outcomes:
         case = card.case
         if not (reports := self._running.pop(worker, None)):
             reason = "its worker gave no report of it; look for a hook that drops or swaps cases"
-            self._roll.refuse(case, Refusal(Cause.ERROR, reason))
+            self._roll.refuse(case, Misfit(cause=ERROR, reason=reason))
             return
         traits = self._roll.listed[case.name].traits
         reports, peak, cached, is_measured = self._attempts.judge(worker, card, traits, reports)
@@ -176,4 +177,4 @@ class Outcomes:
             )
         elif unrun:
             for case in unrun:
-                self._roll.refuse(case, Refusal(Cause.ERROR, "no worker ran it"))
+                self._roll.refuse(case, Misfit(cause=ERROR, reason="no worker ran it"))

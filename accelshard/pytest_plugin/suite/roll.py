@@ -13,15 +13,17 @@ from typing import NamedTuple
 
 import pytest
 
+from accelshard.pool.fit import CHOICE, Misfit
+from accelshard.pytest_plugin.cases.requirements import Requirements
 from accelshard.pytest_plugin.recording import recorded_durations
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.pytest_plugin.suite.crews import Cause, Crew, Crews, Refusal, Role, Worker
+from accelshard.pytest_plugin.suite.crews import Crew, Crews, Role, Worker
 from accelshard.pytest_plugin.suite.judge import Judge
 from accelshard.pytest_plugin.suite.piles import Card
 from accelshard.pytest_plugin.suite.selection import LastFailed, Shard, is_whole_suite
-from accelshard.pytest_plugin.suite.survey import Survey, Traits, node_id_of
+from accelshard.pytest_plugin.suite.survey import Survey, node_id_of
 from accelshard.results.estimates import Estimates
-from accelshard.results.outcome import CPU, arch_of
+from accelshard.results.outcome import CPU, ERROR, arch_of
 from accelshard.shards.split import Case, blocks_of
 from accelshard.wrapper.settings import Settings
 
@@ -29,8 +31,8 @@ from accelshard.wrapper.settings import Settings
 class Listing(NamedTuple):
     case: Case
     place: int
-    traits: Traits
-    verdict: Crew | Refusal
+    traits: Requirements
+    verdict: Crew | Misfit
     finder: Worker
 
 
@@ -41,11 +43,11 @@ class Roll:
         settings: Settings,
         runner: Runner,
         crews: Crews,
-        refuse: Callable[[Case, Refusal], None],
+        refuse: Callable[[Case, Misfit], None],
     ) -> None:
         self.listed: dict[str, Listing] = {}
         self.open: set[str] = set()
-        self.refused: dict[str, Refusal] = {}
+        self.refused: dict[str, Misfit] = {}
         self.first: Survey | None = None
         self.estimates = Estimates()
         self.last_failed = LastFailed(config)
@@ -59,7 +61,7 @@ class Roll:
         self._shard = Shard(config, settings, runner) if is_shard else None
         self._last_survey: dict[Crew, Survey] = {}
 
-    def enter(self, survey: Survey, finder: Worker) -> list[tuple[Case, Refusal]]:
+    def enter(self, survey: Survey, finder: Worker) -> list[tuple[Case, Misfit]]:
         """Gives the cases that are now to be refused."""
         crew = finder.crew
         if self._last_survey.get(crew) is survey:
@@ -81,7 +83,7 @@ class Roll:
         self.open.update(listing.case.name for listing in fresh)
         return self._assign(fresh) + self.move_out_of(crew)
 
-    def move_out_of(self, crew: Crew) -> list[tuple[Case, Refusal]]:
+    def move_out_of(self, crew: Crew) -> list[tuple[Case, Misfit]]:
         """The cases that not all of its workers have. Gives those that are now to be refused."""
         missing = crew.piles.take_out(lambda card: card.case.name not in (crew.common or ()))
         crew.size -= len(missing)
@@ -90,9 +92,9 @@ class Roll:
     def abandon(self, crew: Crew, reason: str) -> None:
         crew.is_abandoned = True
         for card in crew.piles.take_out(lambda _: True):
-            self.refuse(card.case, Refusal(Cause.ERROR, reason))
+            self.refuse(card.case, Misfit(cause=ERROR, reason=reason))
 
-    def refuse(self, case: Case, refusal: Refusal) -> None:
+    def refuse(self, case: Case, refusal: Misfit) -> None:
         self.open.remove(case.name)
         self.refused[case.name] = refusal
         self._report_refusal(case, refusal)
@@ -113,7 +115,7 @@ class Roll:
         }
         for case, traits in survey.hidden:
             verdict = self._judge.verdict(traits)
-            if isinstance(verdict, Refusal) and case.name not in self.listed:
+            if isinstance(verdict, Misfit) and case.name not in self.listed:
                 found[case.name] = Listing(case, 0, traits, verdict, finder)
         self._join_tied(found)
         return list(found.values())
@@ -142,11 +144,11 @@ class Roll:
             looking = [crew for crew in self._crews.all if crew.must_look]
             self._shard.deal(survey, self._recorded, _crews_of(found), looking)
 
-    def _finders_of_hidden(self, survey: Survey) -> list[Crew | Refusal]:
+    def _finders_of_hidden(self, survey: Survey) -> list[Crew | Misfit]:
         return [self._judge.verdict(traits) for case, traits in survey.hidden if self._is_due(case)]
 
     @staticmethod
-    def _send_to_look(crews: Iterable[Crew | Refusal]) -> None:
+    def _send_to_look(crews: Iterable[Crew | Misfit]) -> None:
         for crew in crews:
             if isinstance(crew, Crew):
                 crew.must_look = True
@@ -162,7 +164,7 @@ class Roll:
             return False
         return not self._shard or self._shard.owns(listing.case, listing.finder.crew.base)
 
-    def _assign(self, listings: list[Listing]) -> list[tuple[Case, Refusal]]:
+    def _assign(self, listings: list[Listing]) -> list[tuple[Case, Misfit]]:
         refusals = []
         by_crew: dict[Crew, list[Listing]] = defaultdict(list)
         for listing in listings:
@@ -197,9 +199,9 @@ class Roll:
         node_id = node_id_of(case.name)
         return self.estimates.seconds(node_id, archs).get("") or self._recorded.get(node_id)
 
-    def _home(self, listing: Listing) -> Crew | Refusal:
+    def _home(self, listing: Listing) -> Crew | Misfit:
         own, finder = listing.verdict, listing.finder
-        if isinstance(own, Refusal):
+        if isinstance(own, Misfit):
             return own
         for crew in self._homes(own, finder):
             if isinstance(crew, Crew) and (crew.common is None or listing.case.name in crew.common):
@@ -208,14 +210,14 @@ class Roll:
         is_stand_in = finder.crew.base is not self.scouts and not finder.has_enough_for(own)
         if is_stand_in or listing.traits.is_placeholder:
             reason = f"it exists on {finder.crew.describe()}, but not on {own.describe()}"
-            return Refusal(Cause.EXCLUDED, reason)
-        return Refusal(
-            Cause.ERROR,
+            return Misfit(cause=CHOICE, reason=reason)
+        reason = (
             f"{finder.node.name} collected this case, but a worker with {own.describe()} did not; "
-            "give it an id that is the same in every worker",
+            "give it an id that is the same in every worker"
         )
+        return Misfit(cause=ERROR, reason=reason)
 
-    def _homes(self, own: Crew, finder: Worker) -> Iterator[Crew | Refusal]:
+    def _homes(self, own: Crew, finder: Worker) -> Iterator[Crew | Misfit]:
         """Each crew is followed by the part of it whose devices are like the finder's."""
         crews = [own, finder.crew.base] if finder.has_enough_for(own) else [own]
         for crew in crews:

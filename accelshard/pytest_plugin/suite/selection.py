@@ -12,7 +12,6 @@ from accelshard.needs.need import ALL, Need
 from accelshard.pytest_plugin.cases.digest import digest
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.suite.crews import Crew
-from accelshard.pytest_plugin.suite.needs import need_of
 from accelshard.pytest_plugin.suite.survey import Survey, node_id_of
 from accelshard.shards.split import Case, split
 from accelshard.wrapper.settings import Settings
@@ -30,7 +29,10 @@ def split_by_device_time(
     config: pytest.Config, survey: Survey, known: dict[str, float], settings: Settings, total: int
 ) -> dict[str, int]:
     """`known` are recorded durations, and never estimates, which differ from host to host."""
-    weights = {traits: _weight(need_of(traits, settings)[0]) for traits in set(survey.traits)}
+    weights = {
+        traits: _weight(traits.need(settings.rules.case_needs, settings.need())[0])
+        for traits in set(survey.traits)
+    }
     if len(set(weights.values())) > 1:
         mean = sum(known.values()) / len(known) if known else 1.0
         known = {

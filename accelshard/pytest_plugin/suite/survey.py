@@ -15,6 +15,7 @@ import pytest
 from accelshard.base.errors import Error
 from accelshard.pytest_plugin.cases.description import xdist_mode
 from accelshard.pytest_plugin.cases.digest import digest
+from accelshard.pytest_plugin.cases.requirements import Requirements
 from accelshard.rules.rules import Exclusion
 from accelshard.shards.split import Case
 from accelshard.wrapper.settings import Settings
@@ -49,25 +50,10 @@ def questions_for(config: pytest.Config, settings: Settings) -> Questions:
     )
 
 
-class Traits(NamedTuple):
-    """All that bears on a case's need."""
-
-    marker: str | None = None  # encoded
-    mistake: str = ""  # in the marker
-    is_multi: bool = False
-    needs: tuple[int, ...] = ()  # the numbers of those that name it
-    exclusions: tuple[int, ...] = ()
-    is_placeholder: bool = False  # pytest's, for a function that has no parameters here
-
-    @property
-    def states_need(self) -> bool:
-        return self.marker is not None or self.is_multi or bool(self.needs)
-
-
 class Survey(NamedTuple):
     cases: list[Case]
-    traits: list[Traits]  # of each case
-    hidden: list[tuple[Case, Traits]]  # those with a need that a conftest took away here
+    traits: list[Requirements]  # of each case
+    hidden: list[tuple[Case, Requirements]]  # those with a need that a conftest took away here
     skipped_with_needs: list[str]  # modules that skipped themselves, and seem to state needs
     may_hide_more: bool  # a module that speaks of devices skipped itself here
     needs_in_use: list[int]
@@ -103,9 +89,9 @@ def read(path: Path, node_ids: list[str]) -> Survey:
 @lru_cache(maxsize=2)  # most workers send the same
 def _parse(text: str) -> Survey:
     listing, fields, kinds = json.loads(text)
-    kinds = [Traits(*_tuples(kind)) for kind in kinds]
+    kinds = [Requirements(*_tuples(kind)) for kind in kinds]
     fields["traits"] = [kinds[number] for number in fields["traits"]]
-    fields["hidden"] = [(Case(*_tuples(c)), Traits(*_tuples(t))) for c, t in fields["hidden"]]
+    fields["hidden"] = [(Case(*_tuples(c)), Requirements(*_tuples(t))) for c, t in fields["hidden"]]
     cases = [Case(*_tuples(case)) for case in json.loads(Path(listing).read_text())]
     return Survey(**fields, cases=cases, places={case.name: at for at, case in enumerate(cases)})
 

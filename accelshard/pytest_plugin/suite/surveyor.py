@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Generator
 from functools import partial
 from pathlib import Path
@@ -12,20 +11,17 @@ from typing import Any
 
 import pytest
 
-from accelshard.base.errors import Error
 from accelshard.devices.masks import masks_in
-from accelshard.pytest_plugin.cases import markers, parameters
+from accelshard.pytest_plugin.cases import parameters
 from accelshard.pytest_plugin.cases.description import cases_of
-from accelshard.pytest_plugin.cases.names import Names
-from accelshard.pytest_plugin.sharding import is_retry
-from accelshard.pytest_plugin.suite.survey import (
-    PARAMETERS,
-    Questions,
-    Survey,
-    Traits,
-    unique_names,
-    write,
+from accelshard.pytest_plugin.cases.requirements import (
+    JAX_MARKER,
+    OUR_MARKER,
+    Requirements,
+    requirements_of,
 )
+from accelshard.pytest_plugin.sharding import is_retry
+from accelshard.pytest_plugin.suite.survey import PARAMETERS, Questions, Survey, unique_names, write
 from accelshard.rules.globs import glob_matches
 from accelshard.shards.split import Case
 from accelshard.wrapper.launch import original_environment
@@ -40,7 +36,6 @@ class Surveyor:
         self._unfiltered: list[pytest.Item] = []
         self._skipped_with_needs: list[str] = []
         self._may_hide_more = False
-        self._by_markers: dict[object, Traits] = {}
         self._ran: set[str] = set()
         self._maxfail = 0
         if questions.ignores_last_failed:
@@ -67,7 +62,7 @@ class Surveyor:
     def _has_needs(self, file: str, source: str) -> bool:
         needs = self._questions.needs
         globs = [glob.partition("::")[0] for cases, _ in needs for glob in cases if "::" in glob]
-        names = [markers.OURS, markers.JAX, *(name for _, names in needs for name in names)]
+        names = [OUR_MARKER, JAX_MARKER, *(name for _, names in needs for name in names)]
         is_named = any(glob_matches(glob, file) for glob in globs)
         return is_named or any(f"mark.{name}" in source for name in names)
 
@@ -76,12 +71,12 @@ class Surveyor:
         self._unfiltered = list(items)
         yield
 
-    def _hidden(self, dropped: dict[pytest.Item, Traits]) -> list[pytest.Item]:
+    def _hidden(self, dropped: dict[pytest.Item, Requirements]) -> list[pytest.Item]:
         """A conftest may drop a case for lack of devices, which another worker would have.
 
         If it passes pytest's own filters (-k, -m and --deselect), the user wants it.
         """
-        items = [item for item, traits in dropped.items() if traits.states_need]
+        items = [item for item, traits in dropped.items() if traits.says_anything]
         for name in ("mark", "main"):
             filters: Any = self._config.pluginmanager.get_plugin(name)
             if items:
@@ -134,49 +129,10 @@ class Surveyor:
             for case, name in zip(cases, names, strict=True)
         ]
 
-    def _traits_of(self, items: list[pytest.Item]) -> dict[pytest.Item, Traits]:
-        names, needs = Names(items), self._questions.needs
-        covered = [names.covered_by(cases, marks) for cases, marks in needs]
-        exclusions: dict[pytest.Item, list[int]] = defaultdict(list)
-        for number, cases in enumerate(self._questions.exclusions):
-            for item in {item for glob in cases for item in names.matching(glob)}:
-                exclusions[item].append(number)
-        found = {}
-        for item in items:
-            traits = self._marked(item)
-            if needs or exclusions:
-                numbers = [number for number, its in enumerate(covered) if item in its]
-                excluded_by = tuple(exclusions.get(item, ()))
-                traits = traits._replace(needs=tuple(numbers), exclusions=excluded_by)
-            found[item] = traits
-        return found
-
-    def _marked(self, item: pytest.Item) -> Traits:
-        # The cases of one function mostly share their markers, and there may be thousands.
-        key = id(item.parent), *map(id, item.own_markers)
-        if key not in self._by_markers:
-            self._by_markers[key] = _read_markers(item)
-        return self._by_markers[key]
-
-
-def _read_markers(item: pytest.Item) -> Traits:
-    marks = list(item.iter_markers())
-    names = {mark.name for mark in marks}
-    traits = Traits(
-        is_multi=markers.JAX in names, is_placeholder=any(map(_says_no_parameters, marks))
-    )
-    if ours := markers.ours_nearest_first(item):
-        try:
-            traits = traits._replace(marker=markers.joint_need(ours).encode())
-        except Error as error:
-            traits = traits._replace(marker="", mistake=str(error))
-    return traits
+    def _traits_of(self, items: list[pytest.Item]) -> dict[pytest.Item, Requirements]:
+        return requirements_of(items, self._questions.needs, self._questions.exclusions)
 
 
 def _rewritten_masks() -> list[str]:
     leased = masks_in(original_environment())
     return [name for name, mask in leased.items() if mask and os.environ.get(name) != mask]
-
-
-def _says_no_parameters(mark: pytest.Mark) -> bool:
-    return str(mark.kwargs.get("reason")).startswith("got empty parameter set")

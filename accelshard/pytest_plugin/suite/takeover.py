@@ -11,13 +11,14 @@ from typing import Any
 import pytest
 
 from accelshard.base.errors import Error, say
+from accelshard.pool.fit import runs_on_cpu
 from accelshard.pool.pool import Pool
 from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, SuiteSettings, Tally
 from accelshard.pytest_plugin import leases, session
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite.preview import Preview
 from accelshard.wrapper.inherited import InheritedLease
-from accelshard.wrapper.run import announce_cpu, runs_on_cpu
+from accelshard.wrapper.leasing import announce_cpu
 from accelshard.wrapper.settings import Settings
 
 _ONLY_COLLECTS = ("collectonly", "showfixtures", "show_fixtures_per_test")
@@ -75,8 +76,8 @@ def _pool_for(settings: Settings) -> Pool:
     devices = pool.devices_for_test() if need.count or settings.pool.min_devices else []
     if not runs_on_cpu(need, devices):
         pool.ticket(need, devices)
-    elif need.count:
-        announce_cpu(devices)
+    elif need.count and not settings.require_all:  # which fails each case that wants a device
+        announce_cpu(devices, settings)
     return pool
 
 

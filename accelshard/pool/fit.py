@@ -1,0 +1,68 @@
+"""Whether devices can serve a need, and if not, whose fault that is. Every front end asks here."""
+
+from __future__ import annotations
+
+from accelshard.base.errors import Error
+from accelshard.base.record import Record
+from accelshard.devices.device import Device
+from accelshard.needs.need import Need
+from accelshard.pool.placement import Ticket, ticket_for
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+# Why a test is left out. Journals store these words.
+CHOICE = "choice"  # a filter, a preset or an exclusion
+HARDWARE = "hardware"
+FAULT = "fault"  # it would run if a device were not faulty
+
+
+class Misfit(Record):
+    """Why a test does not run here."""
+
+    cause: str = HARDWARE
+    reason: str = ""
+    devices: tuple[Device, ...] = ()  # after a fault, those that it might have got
+
+
+def runs_on_cpu(need: Need, devices: list[Device]) -> bool:
+    has_accelerator = any(device.usable or device.faulty for device in devices)
+    return need.count == 0 or not (need.is_mandatory or has_accelerator)
+
+
+def lack_of_accelerator(devices: list[Device]) -> str:
+    if not devices:
+        return "no accelerator (none found)"
+    return f"no usable accelerator ({devices[0].title} is left out: {devices[0].reason})"
+
+
+def fit(
+    need: Need,
+    devices: list[Device],
+    ticket_of: Callable[[Need, list[Device]], Ticket] = ticket_for,
+    capability: int = 0,
+    require_all: bool = False,
+) -> Ticket | Misfit | None:
+    """Give the test's ticket, or why it can have none. None: it runs on the CPU.
+
+    `ticket_of` adds the caller's own limits, such as a lease or tags, and raises Error past them.
+    `capability` is the least that those limits ask for. With `require_all`, a test that would
+    take a device does not fall back to the CPU.
+    """
+    if runs_on_cpu(need, devices):
+        if require_all and need.count:
+            return Misfit(cause=HARDWARE, reason=f"there is {lack_of_accelerator(devices)}")
+        return None
+    try:
+        return ticket_of(need, devices)
+    except Error as error:
+        lack = Misfit(cause=HARDWARE, reason=error.cause)
+    if not (faults := [f"{d.title} is faulty: {d.trouble}" for d in devices if d.trouble]):
+        return lack
+    mended = [device.mended(max(capability, need.min_capability)) for device in devices]
+    try:
+        candidates = ticket_of(need, mended).candidates(mended)
+    except Error:
+        return lack
+    return Misfit(cause=FAULT, reason="; ".join(faults), devices=tuple(candidates))

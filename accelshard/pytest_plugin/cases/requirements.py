@@ -1,0 +1,113 @@
+"""What a case's markers and the project's rules say of its devices. This is their only reading."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import pytest
+
+from accelshard.base.errors import Error
+from accelshard.needs.need import ALL, UNSTATED, Need
+from accelshard.needs.resolver import resolve
+from accelshard.needs.spelling import TEST_SETTINGS, parse_need
+from accelshard.pytest_plugin.cases.names import Names
+from accelshard.rules.rules import CaseNeed
+
+OUR_MARKER, JAX_MARKER = "accelerator", "multiaccelerator"
+_KEYS = [setting.replace("-", "_") for setting in TEST_SETTINGS]
+_MULTIACCELERATOR = Need(gpus=ALL, exclusive=True)
+
+Globs = tuple[str, ...]
+
+
+class Requirements(NamedTuple):
+    """All that bears on a case's need, in a form that a worker can send to the main process."""
+
+    marker: str | None = None  # encoded
+    mistake: str = ""  # in the marker
+    is_multi: bool = False  # it has JAX's marker
+    needs: tuple[int, ...] = ()  # the numbers of the [[need]]s that name it
+    exclusions: tuple[int, ...] = ()  # likewise
+    is_placeholder: bool = False  # pytest's, for a function that has no parameters here
+
+    @property
+    def has_stated_need(self) -> bool:
+        return self.marker is not None or bool(self.needs)
+
+    @property
+    def says_anything(self) -> bool:
+        return self.has_stated_need or self.is_multi
+
+    def stated_need(self, rules: Sequence[CaseNeed]) -> Need:
+        """Give what our marker states, and for the rest, what the last [[need]] does."""
+        layers = [Need.decode(self.marker or ""), *(rules[n].need for n in reversed(self.needs))]
+        return reduce(Need.over, layers, UNSTATED)
+
+    def need(self, rules: Sequence[CaseNeed], runs_need: Need) -> tuple[Need, int]:
+        """Give the case's whole need, and the fewest devices that `all` may come to."""
+        if not self.says_anything:
+            return runs_need, 1
+        need = resolve(
+            marker=self.stated_need(rules),
+            tag=_MULTIACCELERATOR if self.is_multi else UNSTATED,
+            # A case that says anything of devices does not fall back to the CPU.
+            default=runs_need.replace(gpus=runs_need.count or 1),
+        )
+        return need, 2 if self.is_multi and need.gpus == ALL else 1
+
+
+def requirements_of(
+    items: list[pytest.Item], needs: Sequence[tuple[Globs, Globs]], exclusions: Sequence[Globs]
+) -> dict[pytest.Item, Requirements]:
+    """`needs` has each [[need]]'s cases and markers, and `exclusions` each exclusion's cases."""
+    names = Names(items)
+    covered = [names.covered_by(cases, markers) for cases, markers in needs]
+    excluded_by: dict[pytest.Item, list[int]] = defaultdict(list)
+    for number, cases in enumerate(exclusions):
+        for item in {item for glob in cases for item in names.matching(glob)}:
+            excluded_by[item].append(number)
+    by_markers: dict[object, Requirements] = {}
+    found = {}
+    for item in items:
+        # The cases of one function mostly share their markers, and there may be thousands.
+        if (key := (id(item.parent), *map(id, item.own_markers))) not in by_markers:
+            by_markers[key] = _read_markers(item)
+        found[item] = by_markers[key]
+        if needs or exclusions:
+            found[item] = found[item]._replace(
+                needs=tuple(number for number, its in enumerate(covered) if item in its),
+                exclusions=tuple(excluded_by.get(item, ())),
+            )
+    return found
+
+
+def _read_markers(item: pytest.Item) -> Requirements:
+    marks = list(item.iter_markers())
+    found = Requirements(
+        is_multi=any(mark.name == JAX_MARKER for mark in marks),
+        is_placeholder=any(map(_says_no_parameters, marks)),
+    )
+    # pytest lists a parameter's own marker after the function's, though it is the nearer.
+    on_parameters = getattr(getattr(item, "callspec", None), "marks", ())
+    if nearest_first := [mark for mark in (*on_parameters, *marks) if mark.name == OUR_MARKER]:
+        try:
+            need = reduce(Need.over, map(_need_in, nearest_first), UNSTATED)
+        except Error as error:
+            return found._replace(marker="", mistake=str(error))
+        return found._replace(marker=need.encode())
+    return found
+
+
+def _need_in(mark: pytest.Mark) -> Need:
+    if mark.args or mark.kwargs.keys() - _KEYS:
+        keys = ", ".join(f"{key}=" for key in _KEYS)
+        raise Error(f"the accelerator marker takes only {keys}", "remove the rest")
+    settings = {k.replace("_", "-"): v for k, v in mark.kwargs.items() if v is not None}
+    return parse_need(settings, lambda key: f"the accelerator marker's {key.replace('-', '_')}")
+
+
+def _says_no_parameters(mark: pytest.Mark) -> bool:
+    return str(mark.kwargs.get("reason")).startswith("got empty parameter set")
