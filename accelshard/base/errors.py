@@ -68,3 +68,8 @@ def say(message: str) -> None:
             write_whole(2, f"accelshard: {printable(message)}\n".encode())
         except OSError:
             pass  # a reader that went away must not fail the test
+
+
+def some(names: list[str], most: int = 20) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return " ".join(names[:most]) + more

@@ -1,10 +1,15 @@
-"""What /proc says of this process and of others."""
+"""Finding processes in /proc, and starting and signalling them."""
 
 from __future__ import annotations
 
 import os
+import signal
 
 from accelshard.base.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 
 class Process(Record):
@@ -93,3 +98,26 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
     except (ProcessLookupError, PermissionError):
         pass  # it has ended, or has changed user
+
+
+def fork_helper(work: Callable[[], None]) -> int:
+    """Run `work` in a child that ignores signals, and so outlasts a cancel."""
+    held_back = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        if not (pid := os.fork()):
+            status = 1
+            try:
+                work()
+                status = 0
+            finally:
+                os._exit(status)
+        return pid
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, held_back)
+
+
+def wait_for(pid: int) -> int:
+    try:
+        return os.waitpid(pid, 0)[1]
+    except ChildProcessError:  # the caller ignores SIGCHLD
+        return 0

@@ -22,6 +22,8 @@ else:
 class Record:
     """Each field has a default. A record that is stored has only the types in `_DECODERS`."""
 
+    KIND = ""  # for a record that is an entry of a journal, the first word of its line
+
     def __init__(self, **fields: object) -> None:
         known = type(self).__annotations__.keys()
         if not fields.keys() <= known:
@@ -71,7 +73,9 @@ def _encode(value: object) -> str:
         value = tuple(f"{key}={item}" for key, item in value.items())
     if isinstance(value, tuple):
         return ",".join(map(_encode, value))
-    escaped = str(value).encode("unicode_escape").decode()
+    if not isinstance(value, str):
+        return str(value)
+    escaped = value.encode("unicode_escape").decode()
     return escaped.replace(",", r"\x2c").replace(";", r"\x3b")
 
 

@@ -1,11 +1,10 @@
 """`accelshard bazel`."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import click
 
+from accelshard.base.run_folder import run_folder
 from accelshard.bazel.driver.run import run_suite
 from accelshard.bazel.host import Host
 from accelshard.cli import options
@@ -48,6 +47,6 @@ def command(context: click.Context, /, words: tuple[str, ...], **values: Any) ->
     """
     environ = launch.original_environment()
     host = Host(options.choices(**values), environ)
-    with tempfile.TemporaryDirectory(prefix="accelshard-") as folder:
-        status = run_suite(host, [*words, *context.meta["tail"]], environ, Path(folder))
+    with run_folder() as folder:
+        status = run_suite(host, [*words, *context.meta["tail"]], environ, folder)
     launch.exit_like(status)

@@ -16,7 +16,7 @@ from accelshard.wrapper.settings import read_settings
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
-@options.settings(*options.RUN_SETTINGS, "measure")
+@options.settings(*options.RUN_SETTINGS, "measure", "require-all")
 @click.option("--shards", metavar="N|auto", help="Run all N shards here, each on its own lease.")
 @click.option("--shard", metavar="I/N", help="Run only shard I of N, counting from 0.")
 @click.option(

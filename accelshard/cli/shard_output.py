@@ -50,22 +50,13 @@ class ShardOutput:
         self._show_failed()
         self._is_following = False
 
-    def conclude(self) -> None:
-        shards = self._runner.shards
-        stopped = sum(shard.was_stopped for shard in shards)
-        passed = sum(not shard.problem for shard in shards)
-        tally = f"{passed} passed, {len(shards) - passed - stopped} failed"
-        if stopped:
-            tally += f", {stopped} stopped"
-        say(f"{counted(len(shards), 'shard')}: {tally}")
-
     def _take(self, shard: Shard) -> None:
         if self._bar:
             self._bar.hide()
         if shard.was_stopped:
             if shard.file("started").exists():
                 self._show(shard, "was stopped")
-        elif shard.problem:
+        elif shard.job.problem:
             self._failed.append(shard)
             if self._runner.is_running and not self._runner.cancelled_by:
                 say(f"{shard} failed after {duration(shard.seconds)}; its output comes last")
@@ -74,14 +65,14 @@ class ShardOutput:
 
     def _show_running(self) -> None:
         for shard in self._runner.shards:
-            if shard.status is None and shard.file("started").exists():
+            if shard.job.status is None and shard.file("started").exists():
                 self._show(shard, "was running at the cancel")
 
     def _show_failed(self) -> None:
         while self._failed:
             shard = self._failed.pop(0)
-            self._show(shard, f"failed ({shard.problem})")
-            for session in shard.sessions:
+            self._show(shard, f"failed ({shard.job.problem})")
+            for session in shard.job.pytests:
                 if session.running:
                     cases = ", ".join(sorted(session.running)[:_MOST_NAMED])
                     left = len(session.unfinished - session.running)
@@ -142,8 +133,8 @@ class _Bar:
         self._task = self._progress.add_task("", total=len(shards))
 
     def draw(self) -> None:
-        ended = [shard for shard in self._shards if shard.status is not None]
-        description = f"accelshard: shards, {sum(bool(s.status) for s in ended)} failed"
+        ended = [shard for shard in self._shards if shard.job.status is not None]
+        description = f"accelshard: shards, {sum(bool(s.job.status) for s in ended)} failed"
         self._progress.update(self._task, completed=len(ended), description=description)
         self._progress.start()
         self._progress.refresh()

@@ -23,18 +23,6 @@ def share_bytes(shares: dict[str, int], devices: list[Device]) -> int:
     )
 
 
-def on_size(peak: int, limit: int, shares: dict[str, int], devices: list[Device]) -> str:
-    """Empty if it kept to its shares, and to the `limit` of --strict-memory."""
-    if 0 < limit < peak:
-        excess = f"the {size(limit)} that it states, and --strict-memory is set"
-    elif 0 < (share := share_bytes(shares, devices)) < peak:
-        excess = f"its share of {size(share)}"
-    else:
-        return ""
-    smallest = min(device.memory_bytes for device in devices)
-    return f"used {size(peak)}, over {excess}; {to_write(peak, smallest)}"
-
-
 def bytes_to_state(peak: int) -> int:
     wanted = with_headroom(peak)
     step = GIB if wanted >= 2 * GIB else 64 * MIB

@@ -10,43 +10,54 @@ from pathlib import Path
 
 from accelshard.base import files
 from accelshard.base.errors import Error
-from accelshard.results.journal import Session
+from accelshard.merging.requests import CacheFolder, CollectsAgain
+from accelshard.results.journal import Journal
 
 FAILED_KEY, SEEN_KEY = "cache/lastfailed", "cache/nodeids"
 
 
-def failures_after(sessions: list[Session], before: Iterable[str]) -> list[str]:
+def _folder(session: Journal) -> str:
+    return (session.last(CacheFolder) or CacheFolder()).path
+
+
+def _settled(session: Journal) -> set[str]:
+    return session.finished.union(*(each.collectors for each in session.entries(CollectsAgain)))
+
+
+def failures_after(sessions: list[Journal], before: Iterable[str]) -> list[str]:
     """A case that a crash kept from running counts as failed, or a retry would pass without it."""
     failures = set(before)
     for session in sessions:
-        failures -= {*session.finished, *session.mended}
-        failures |= {case for case, result in session.results.items() if result.is_failure}
+        failures -= _settled(session)
+        failures |= session.failures
         if session.is_cut_short:
             failures |= session.unfinished
     return sorted(failures)
 
 
-def update(shards: list[list[Session]], never_collected: list[str]) -> None:
+def update(shards: list[list[Journal]], never_collected: list[str]) -> None:
     """`shards` has each one's sessions."""
-    first_folders = {shard[0].cache_folder for shard in shards if shard}
-    for folder in {session.cache_folder for shard in shards for session in shard} - {""}:
-        users = [[s for s in shard if s.cache_folder == folder] for shard in shards]
+    first_folders = {_folder(shard[0]) for shard in shards if shard}
+    for folder in {_folder(session) for shard in shards for session in shard} - {""}:
+        users = [[s for s in shard if _folder(s) == folder] for shard in shards]
         missed = never_collected if folder in first_folders else []
         with suppress(Error):  # pytest has already warned of a cache that cannot be written
             _rewrite(Path(folder, "v", FAILED_KEY), partial(_failed, users, missed))
             _rewrite(Path(folder, "v", SEEN_KEY), partial(_seen, users))
 
 
-def _failed(shards: list[list[Session]], missed: list[str], before: list[str]) -> dict[str, bool]:
+def _failed(shards: list[list[Journal]], missed: list[str], before: list[str]) -> dict[str, bool]:
     # Where two shards ran one case, a pass in one does not cancel a failure in the other.
     fresh = [case for sessions in shards for case in failures_after(sessions, [])]
-    settled = {case for shard in shards for s in shard for case in (*s.finished, *s.mended)}
+    settled = {case for shard in shards for s in shard for case in _settled(s)}
     unsettled = {*before, *missed} - settled
     return dict.fromkeys(sorted(unsettled.union(fresh)), True)
 
 
-def _seen(shards: list[list[Session]], before: list[str]) -> list[str]:
-    return sorted({*before, *(case for shard in shards for s in shard for case in s.dealt or ())})
+def _seen(shards: list[list[Journal]], before: list[str]) -> list[str]:
+    return sorted(
+        {*before, *(case for shard in shards for s in shard for case in s.selected or ())}
+    )
 
 
 def _rewrite(path: Path, change: Callable[[list[str]], object]) -> None:

@@ -8,47 +8,29 @@ from __future__ import annotations
 
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable
 from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
 
 from accelshard.base import files
 from accelshard.base.errors import Error
-from accelshard.results.journal import Session
+from accelshard.base.run_folder import run_folder
+from accelshard.merging.requests import Coverage
+from accelshard.results.journal import Journal
 
 _TOO_LOW, _NO_CASES = 1, 5  # pytest's exit statuses
 _BARE_PYTEST = "-m pytest -qq -c /dev/null --noconftest -p no:cacheprovider -p pytest_cov.plugin"
 
 
-class Request(NamedTuple):
-    """What a shard's pytest was asked to measure and report."""
-
-    part: str
-    destination: str
-    appends: bool
-    only_if_passed: bool
-    options: list[str]
-    python: str
-    folder: str
-    variables: dict[str, str]
-
-    @property
-    def is_shared(self) -> bool:
-        """Otherwise the user gave this shard a data file of its own."""
-        return self.part != self.destination
-
-
 def merge(
-    shards: list[list[Session]],
+    shards: list[list[Journal]],
     environ: dict[str, str],
     has_passed: bool,
     show: Callable[[bytes], None],
 ) -> bool:
     """Whether the coverage is enough. A script's runs of pytest are reported one after another."""
     is_enough = True
-    asked = [[Request(**s.coverage) for s in sessions if s.coverage] for sessions in shards]
+    asked = [[found for s in sessions if (found := s.last(Coverage))] for sessions in shards]
     for turn in zip_longest(*asked):
         requests = list(filter(None, turn))
         if parts := [Path(request.part) for request in requests if Path(request.part).exists()]:
@@ -64,15 +46,15 @@ def merge(
 
 
 def _report(
-    request: Request, parts: list[Path], environ: dict[str, str], has_passed: bool
+    request: Coverage, parts: list[Path], environ: dict[str, str], has_passed: bool
 ) -> tuple[int, bytes]:
-    options = request.options
+    options = list(request.options)
     if request.only_if_passed and not has_passed:
         options = [option for option in options if not option.startswith("--cov-report")]
         options += ["--cov-report=", "--cov-fail-under=0"]
     if request.appends and request.is_shared and Path(request.destination).exists():
         parts = [Path(request.destination), *parts]
-    with tempfile.TemporaryDirectory(prefix="accelshard-") as folder:
+    with run_folder() as folder:
         whole = Path(folder, "coverage")
         for number, part in enumerate(parts):
             shutil.copyfile(part, f"{whole}.{number}")
@@ -83,7 +65,7 @@ def _report(
             "PYTEST_PLUGINS": "",
         }
         child = subprocess.run(
-            [request.python, *_BARE_PYTEST.split(), *options, "--cov-append", folder],
+            [request.python, *_BARE_PYTEST.split(), *options, "--cov-append", str(folder)],
             cwd=request.folder,
             env=environ | request.variables | variables,
             stdin=subprocess.DEVNULL,

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from accelshard.base.errors import counted
-from accelshard.results.journal import Result
+from accelshard.results.outcome import Outcome
 
 _DATA = re.compile(r'(?<=data-jsonblob=")[^"]*')
 _TALLY = re.compile(r'data-test-result="(\w+)" *(?:disabled)?/?>\s*<span class="\1">(\d+)')
@@ -23,7 +23,7 @@ _ALWAYS_COUNTED = ("total", "collected")
 _SHARD_IN_TITLE = re.compile(r"\.shard-\d+(?=[^<>]*</(title|h1)>)")
 
 
-def _json(parts: list[bytes], unwritten: dict[str, Result], has_passed: bool) -> bytes:
+def _json(parts: list[bytes], unwritten: dict[str, Outcome], has_passed: bool) -> bytes:
     reports = list(map(json.loads, parts))
     whole = dict(reports[0]) if reports else {"tests": []}
     summary: Counter[str] = Counter()
@@ -33,16 +33,16 @@ def _json(parts: list[bytes], unwritten: dict[str, Result], has_passed: bool) ->
     for test in tests:
         # The plugin shows a case that was interrupted as passed.
         if test["outcome"] == "passed" and test["nodeid"] in unwritten:
-            test["outcome"] = unwritten[test["nodeid"]].outcome
+            test["outcome"] = unwritten[test["nodeid"]].result
             summary.update({"passed": -1})
             summary.update([test["outcome"]])
     for name in sorted(unwritten.keys() - {test["nodeid"] for test in tests}):
-        result = unwritten[name]
-        call = {"duration": result.seconds, "outcome": result.outcome}
-        if result.message:
-            call["longrepr"] = result.details or result.message
-        tests.append({"nodeid": name, "outcome": result.outcome, "call": call})
-        summary.update([result.outcome, "total"])
+        outcome = unwritten[name]
+        call = {"duration": outcome.seconds, "outcome": outcome.result}
+        if outcome.message:
+            call["longrepr"] = outcome.details or outcome.message
+        tests.append({"nodeid": name, "outcome": outcome.result, "call": call})
+        summary.update([outcome.result, "total"])
     # Every shard collects all the cases, and deselects the others'.
     selected = max(summary["collected"] - summary["deselected"], summary["total"])
     summary["collected"] = max([selected, *(report["summary"]["collected"] for report in reports)])
@@ -58,7 +58,7 @@ def _json(parts: list[bytes], unwritten: dict[str, Result], has_passed: bool) ->
     return json.dumps(whole).encode()
 
 
-def _html(parts: list[bytes], unwritten: dict[str, Result], has_passed: bool) -> bytes:
+def _html(parts: list[bytes], unwritten: dict[str, Outcome], has_passed: bool) -> bytes:
     pages = [part.decode() for part in parts]
     if not pages:
         return b"<!DOCTYPE html><title>No report</title><p>Every shard ended before its report."
@@ -76,10 +76,10 @@ def _html(parts: list[bytes], unwritten: dict[str, Result], has_passed: bool) ->
             tally.subtract(outcomes)  # a file that fails or skips as it is collected
         else:
             tests.setdefault(name, []).extend(rows)
-    for name, result in unwritten.items():
+    for name, outcome in unwritten.items():
         if not tests.get(name):
-            tests[name] = [_row(name, result)]
-            tally[result.outcome] += 1
+            tests[name] = [_row(name, outcome)]
+            tally[outcome.result] += 1
 
     def tallied(match: re.Match[str]) -> str:
         outcome, number = match[1], tally[match[1]]
@@ -92,23 +92,23 @@ def _html(parts: list[bytes], unwritten: dict[str, Result], has_passed: bool) ->
     return _DATA.sub(lambda _: html.escape(json.dumps(blobs[0] | {"tests": tests})), page).encode()
 
 
-def _row(name: str, result: Result) -> dict[str, object]:
+def _row(name: str, outcome: Outcome) -> dict[str, object]:
     cells = {
-        "result": result.outcome.capitalize(),
+        "result": outcome.result.capitalize(),
         "testId": html.escape(name),
-        "duration": f"{round(result.seconds * 1000)} ms",
+        "duration": f"{round(outcome.seconds * 1000)} ms",
         "links": "",
     }
     row = [f'<td class="col-{column}">{text}</td>' for column, text in cells.items()]
-    log = html.escape(result.details or result.message)
+    log = html.escape(outcome.details or outcome.message)
     return {**cells, "resultsTableRow": row, "log": log, "extras": []}
 
 
-def _lines(parts: list[bytes], unwritten: dict[str, Result], has_passed: bool) -> bytes:
+def _lines(parts: list[bytes], unwritten: dict[str, Outcome], has_passed: bool) -> bytes:
     return b"".join(parts)
 
 
-MERGERS: dict[str, Callable[[list[bytes], dict[str, Result], bool], bytes]] = {
+MERGERS: dict[str, Callable[[list[bytes], dict[str, Outcome], bool], bytes]] = {
     "json": _json,
     "html": _html,
     "lines": _lines,

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from accelshard.base import files
-from accelshard.results.journal import Result
+from accelshard.results.outcome import Outcome
 
 _TAGS = {"failed": "failure", "error": "error", "skipped": "skipped"}
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -53,14 +53,14 @@ def _legal(text: str) -> str:
     return _FORBIDDEN.sub("\ufffd", text)
 
 
-def suite_of(name: str, results: dict[str, Result]) -> Element:
+def suite_of(name: str, results: dict[str, Outcome]) -> Element:
     """`results` are by node id, or by Class.method."""
     cases = []
-    for case_name, result in results.items():
+    for case_name, outcome in results.items():
         owner, function = _address(_legal(case_name))
-        case = Element("testcase", classname=owner, name=function, time=f"{result.seconds:.3f}")
-        if tag := _TAGS.get(result.outcome):
-            SubElement(case, tag, message=_legal(result.message)).text = _legal(result.details)
+        case = Element("testcase", classname=owner, name=function, time=f"{outcome.seconds:.3f}")
+        if tag := _TAGS.get(outcome.result):
+            SubElement(case, tag, message=_legal(outcome.message)).text = _legal(outcome.details)
         cases.append(case)
     return _suite(name, cases)
 

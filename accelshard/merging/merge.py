@@ -1,4 +1,4 @@
-"""Turning what shards left, whether they ended well or not, into the files that were asked for."""
+"""Writes the report files that were asked for, from what the shards left, even after a crash."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from accelshard.base import files
 from accelshard.base.errors import Error, say
 from accelshard.base.values import for_shard
 from accelshard.merging import cache, documents, junit, transcript
+from accelshard.merging.requests import DurationsFile, OutputFile
 from accelshard.merging.shard import Shard
 from accelshard.results import durations
-from accelshard.results.journal import Result, Session
+from accelshard.results.journal import Journal
+from accelshard.results.outcome import ERROR, SKIPPED, Outcome
 
-Sources = dict[int, tuple[Shard, Session, Path]]  # by shard: its last pytest to write the file
+Sources = dict[int, tuple[Shard, Journal, Path]]  # by shard: its last pytest to write the file
 
 
 def merge(shards: list[Shard], junit_xml: Path | None, *, is_final: bool = True) -> bool:
@@ -28,13 +30,14 @@ def merge(shards: list[Shard], junit_xml: Path | None, *, is_final: bool = True)
             wanted[for_shard(str(junit_xml), shard.index)].append(shard)
     steps += [partial(_write_junit, Path(path), these) for path, these in wanted.items()]
     never_collected = [case for shard in shards for case in shard.never_collected]
-    steps.append(lambda: cache.update([shard.sessions for shard in shards], never_collected))
+    steps.append(lambda: cache.update([shard.job.pytests for shard in shards], never_collected))
     outputs: dict[tuple[str, str], Sources] = defaultdict(dict)
     for shard in shards:
-        for session in shard.sessions:
-            for kind, part, destination in session.outputs:
-                outputs[kind, destination][shard.index] = shard, session, Path(part)
-    has_passed = not any(shard.problem for shard in shards)
+        for session in shard.job.pytests:
+            for file in session.entries(OutputFile):
+                sources = outputs[file.format, file.destination]
+                sources[shard.index] = shard, session, Path(file.part)
+    has_passed = not any(shard.job.problem for shard in shards)
     for (kind, destination), sources in outputs.items():
         if kind == "junit":
             steps.append(partial(_write_pytests_junit, Path(destination), sources, len(shards)))
@@ -50,7 +53,13 @@ def merge_durations(shards: list[Shard]) -> bool:
         durations.update(path, durations.read(part))
         part.unlink()
 
-    parts = [(shard, Path(name)) for shard in shards for name in shard.durations_files]
+    parts = [
+        (shard, Path(file.path))
+        for shard in shards
+        for file in {
+            file for session in shard.job.pytests for file in session.entries(DurationsFile)
+        }
+    ]
     return all(_succeeds(partial(merge_part, *part)) for part in parts)
 
 
@@ -68,20 +77,24 @@ def _write_junit(path: Path, shards: list[Shard]) -> None:
 
 
 def _suites(shard: Shard) -> list[Element]:
-    suites = [suite for session in shard.sessions for suite in _session_suites(shard, session)]
+    suites = [suite for session in shard.job.pytests for suite in _session_suites(shard, session)]
     xml, log = shard.file("xml"), shard.file("log")
     if xml.exists() and xml.stat().st_size:
         # It may be a copy of a pytest's own file, and a script may have edited it since.
         latest = _read(shard, xml)
         copied = {_identity(suite) for suite in latest}
         suites = [suite for suite in suites if _identity(suite) not in copied] + latest
-    elif shard.sessions and not suites:  # pytest's junitxml plugin is off
-        suites = [junit.suite_of(str(shard), session.results) for session in shard.sessions]
-    elif log.exists() and not shard.sessions:
+    elif shard.job.pytests and not suites:  # pytest's junitxml plugin is off
+        suites = [junit.suite_of(str(shard), session.results) for session in shard.job.pytests]
+    elif log.exists() and not shard.job.pytests:
         results, running = transcript.read(log)
         suites.append(junit.suite_of(str(shard), results | _as_ended(shard, running)))
-    if shard.problem and not shard.was_stopped and not junit.shows_failure(suites):
-        suites.append(junit.suite_of(str(shard), {str(shard): Result("error", 0, shard.problem)}))
+    if shard.job.problem and not shard.was_stopped and not junit.shows_failure(suites):
+        suites.append(
+            junit.suite_of(
+                str(shard), {str(shard): Outcome(result=ERROR, message=shard.job.problem)}
+            )
+        )
     return suites
 
 
@@ -89,10 +102,10 @@ def _identity(suite: Element) -> object:
     return suite.get("timestamp") or suite
 
 
-def _session_suites(shard: Shard, session: Session) -> list[Element]:
+def _session_suites(shard: Shard, session: Journal) -> list[Element]:
     if session.is_cut_short:  # pytest's own file, if any, shows the running case as a pass
         return [junit.suite_of(str(shard), _rescued(shard, session))]
-    return _read(shard, session.xml_file) if session.xml_file.exists() else []
+    return _read(shard, shard.xml_of(session)) if shard.xml_of(session).exists() else []
 
 
 def _read(shard: Shard, xml: Path) -> list[Element]:
@@ -100,24 +113,30 @@ def _read(shard: Shard, xml: Path) -> list[Element]:
     if damage:
         problem = f"its XML does not parse ({damage}), so cases may be missing from the report"
         say(f"warning: {shard}: {problem}")
-        suites.append(junit.suite_of(str(shard), {str(shard): Result("error", 0, problem)}))
+        suites.append(
+            junit.suite_of(str(shard), {str(shard): Outcome(result=ERROR, message=problem)})
+        )
     return suites
 
 
-def _rescued(shard: Shard, session: Session) -> dict[str, Result]:
+def _rescued(shard: Shard, session: Journal) -> dict[str, Outcome]:
     """The results of a pytest that was cut short."""
     results = session.results | _as_ended(shard, session.running)
-    results |= {name: result for name, result in session.results.items() if result.is_failure}
+    results |= {name: result for name, result in session.results.items() if result.has_failed}
     if not shard.was_stopped and not session.running:
-        results[str(shard)] = Result("error", 0, shard.problem or "pytest was cut short")
+        results[str(shard)] = Outcome(
+            result=ERROR, message=shard.job.problem or "pytest was cut short"
+        )
     return results
 
 
-def _as_ended(shard: Shard, running: set[str]) -> dict[str, Result]:
+def _as_ended(shard: Shard, running: set[str]) -> dict[str, Outcome]:
     if shard.was_stopped:
-        result = Result("skipped", 0, "stopped, since another shard failed")
+        result = Outcome(result=SKIPPED, message="stopped, since another shard failed")
     else:
-        result = Result("error", 0, f"was running when {shard} ended: {shard.problem or 'early'}")
+        result = Outcome(
+            result=ERROR, message=f"was running when {shard} ended: {shard.job.problem or 'early'}"
+        )
     return dict.fromkeys(sorted(running), result)
 
 
@@ -130,7 +149,7 @@ def _write_pytests_junit(path: Path, sources: Sources, total: int) -> None:
 
 def _write(kind: str, path: Path, sources: Sources, has_passed: bool, is_final: bool) -> None:
     parts = [part for _, _, part in sources.values() if part.is_file()]
-    unwritten: dict[str, Result] = {}
+    unwritten: dict[str, Outcome] = {}
     for shard, session, _ in sources.values():
         if session.is_cut_short:
             unwritten |= _rescued(shard, session)

@@ -1,23 +1,18 @@
-"""One shard of a program, what it left, and the check that all of them ran every case."""
+"""One shard of a program, and the files in its folder."""
 
 from __future__ import annotations
 
+import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from accelshard.base.errors import Error, outcome
-from accelshard.base.record import Record
-from accelshard.results.journal import Session, sessions_in, shared_split
+from accelshard.results.job import Job
+from accelshard.results.journal import Journal, read_journals
 
-
-class Receipt(Record):
-    """What our pytest plugin writes in the status file. Other programs leave it empty.
-
-    Release 701dc07's plugin writes no journal, and its wrapper reads none.
-    """
-
-    split: str = ""
-    durations_file: str = ""
+TOGETHER = "together"  # in a shard's folder: the others run beside it, under one top process
+_SPLIT = "split"  # beside the shards' folders
+_encode = json.JSONEncoder().encode  # a suite may mock json.dumps
 
 
 @dataclass
@@ -25,10 +20,9 @@ class Shard:
     index: int
     total: int
     folder: Path
-    status: int | None = None
+    job: Job = field(default_factory=lambda: Job([]))
     seconds: float = 0
-    was_stopped: bool = False  # by us, since a sibling failed
-    sessions: list[Session] = field(default_factory=list)
+    was_stopped: bool = False  # by us, since another failed
 
     def __str__(self) -> str:
         return f"shard {self.index}/{self.total}"
@@ -36,90 +30,35 @@ class Shard:
     def file(self, kind: str) -> Path:
         return self.folder / kind
 
+    def xml_of(self, pytest: Journal) -> Path:
+        return pytests_file(str(self.folder), pytest.header.number, "xml")
+
     def read_journals(self) -> None:
-        self.sessions = sessions_in(self.folder)
-
-    @property
-    def ignored_protocol(self) -> bool:
-        return self.status == 0 and not self.file("status").exists()
-
-    @property
-    def exited_early(self) -> bool:
-        return self.status == 0 and (self.file("unfinished").exists() or self.lost_cases)
-
-    @property
-    def lost_cases(self) -> bool:
-        """Whether a pytest was cut short, and no later one ran what it left."""
-        made_up: set[str] = set()
-        for session in reversed(self.sessions):
-            if session.is_cut_short and (session.dealt is None or session.unfinished - made_up):
-                return True
-            made_up |= session.finished
-        return False
-
-    @property
-    def problem(self) -> str:
-        if self.status is None:
-            return "cancelled"
-        if self.ignored_protocol:
-            return "ignored the sharding protocol"
-        if self.exited_early:
-            return "exited before its cases had run"
-        return outcome(self.status) if self.status else ""
+        self.job = Job(read_journals(str(self.folder)))
 
     @property
     def never_collected(self) -> list[str]:
-        """Its cases by its siblings' split, if it failed before it could name them."""
-        has_collected = self.sessions and self.sessions[0].dealt is not None
-        if has_collected or self.was_stopped or not self.problem:
+        """Its cases by the other shards' split, if it failed before it could name them."""
+        pytests, split = self.job.pytests, self.folder.with_name(_SPLIT)
+        has_collected = pytests and pytests[0].selected is not None
+        if has_collected or self.was_stopped or not self.job.problem:
             return []
-        return [case for case, index in shared_split(self.folder).items() if index == self.index]
-
-    @property
-    def splits(self) -> frozenset[str]:
-        digests = [session.split for session in self.sessions] or [self._receipt().split]
-        return frozenset(filter(None, digests))
-
-    @property
-    def durations_files(self) -> set[str]:
-        named = [each.durations_file for each in self.sessions] or [self._receipt().durations_file]
-        return set(filter(None, named))
-
-    def _receipt(self) -> Receipt:
-        try:
-            return Receipt.decode(self.file("status").read_text())
-        except (OSError, ValueError):
-            return Receipt()
+        if not (self.file(TOGETHER).exists() and split.exists()):
+            return []
+        shards: dict[str, int] = json.loads(split.read_bytes())
+        return [case for case, index in shards.items() if index == self.index]
 
 
-def verify(shards: list[Shard]) -> None:
-    """Raise Error unless the shards between them ran each case."""
-    if any(shard.ignored_protocol for shard in shards):
-        raise Error(
-            "the program ignores Bazel's sharding protocol (it never touched "
-            "TEST_SHARD_STATUS_FILE), so each shard would run every case",
-            "run it without shards",
-        )
-    if early := [str(shard) for shard in shards if shard.exited_early and not shard.was_stopped]:
-        raise Error(f"{', '.join(early)} exited with 0 too early", "find the case that calls exit")
-    # A script that failed may have stopped before its last pytest.
-    passed = [shard for shard in shards if shard.status == 0]
-    if len({shard.splits for shard in passed}) > 1:
-        raise Error(
-            "the shards collected different cases, so some may not have run",
-            "give parametrized cases ids that do not depend on chance, time or the device",
-        )
-    _verify_parameters(passed)
+def pytests_file(folder: str, number: int, kind: str) -> Path:
+    """Give the path of a report that lies beside a pytest's journal."""
+    return Path(folder, f"{number}.{kind}")
 
 
-def _verify_parameters(shards: list[Shard]) -> None:
-    pairings: dict[tuple[int, str, str], str] = {}
-    for shard in shards:
-        for turn, session in enumerate(s for s in shard.sessions if s.split):
-            for function, (values, pairing) in session.parameters.items():
-                if pairings.setdefault((turn, function, values), pairing) != pairing:
-                    raise Error(
-                        f"the shards gave the same parameters to different cases of {function}, "
-                        "so some did not run",
-                        "put them in a fixed order, not that of a set or a shuffle",
-                    )
+def share_split(folder: Path, shards: dict[str, int]) -> None:
+    """Store the split, for the sake of a shard that dies before it has collected."""
+    split = folder.with_name(_SPLIT)
+    if split.exists():
+        return
+    draft = folder / f"{_SPLIT}.{os.getpid()}"  # an xdist worker's own
+    draft.write_text(_encode(shards))
+    draft.replace(split)

@@ -6,7 +6,7 @@ import re
 from collections import deque
 from pathlib import Path
 
-from accelshard.results.journal import Result
+from accelshard.results.outcome import Outcome
 
 _LINE = re.compile(r"\[ (RUN     |      OK| FAILED | SKIPPED) \] (.+)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -14,7 +14,7 @@ _OUTCOMES = {"OK": "passed", "FAILED": "failed", "SKIPPED": "skipped"}
 _LONGEST_LINE, _LINES_KEPT = 4096, 50
 
 
-def read(log: Path) -> tuple[dict[str, Result], set[str]]:
+def read(log: Path) -> tuple[dict[str, Outcome], set[str]]:
     """The cases that finished, and the one that was running."""
     results, running = {}, ""
     recent: deque[str] = deque(maxlen=_LINES_KEPT)
@@ -27,7 +27,9 @@ def read(log: Path) -> tuple[dict[str, Result], set[str]]:
                 running = rest
                 recent.clear()
             elif running and word in _OUTCOMES and re.match(rf"{re.escape(running)}($|[ ,])", rest):
-                results[running] = Result(_OUTCOMES[word], 0, word.lower(), "".join(recent))
+                results[running] = Outcome(
+                    result=_OUTCOMES[word], message=word.lower(), details="".join(recent)
+                )
                 running = ""
             else:
                 recent.append(line)

@@ -15,7 +15,7 @@ from accelshard.base.statedir import StateDir
 from accelshard.wrapper import launch
 from accelshard.wrapper.supervise import Supervisor
 
-PYTHONS_ARGUMENTS = "--python-arguments"  # execnet appends them to the keeper's own
+PYTHONS_ARGUMENTS = "--python-arguments"  # execnet appends them to this process's own
 
 
 class WorkerSettings(Record):
@@ -27,33 +27,35 @@ class WorkerSettings(Record):
     leaks_file: str = ""  # for their number, if there were any
 
 
-def keep(settings_file: str) -> None:
+def supervise_worker(settings_file: str) -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing to tidy, so no traceback
     with open(settings_file) as file:
-        charge = WorkerSettings.decode(file.read())
+        settings = WorkerSettings.decode(file.read())
     start = sys.argv.index(PYTHONS_ARGUMENTS) + 1
-    command = [charge.python, *sys.argv[start:]]
+    command = [settings.python, *sys.argv[start:]]
     inherited = launch.original_environment()
-    environ = {k: v for k, v in inherited.items() if k not in charge.unset} | charge.variables
+    environ = {k: v for k, v in inherited.items() if k not in settings.unset} | settings.variables
     try:
-        lease = _hold(charge)
+        lease = _hold(settings)
         supervisor = Supervisor()
         if not supervisor.fork():
-            launch.become(charge.python, command, environ, lease)
+            launch.become(settings.python, command, environ, lease)
     except Error as error:
         say(str(error))
         launch.exit_like(error.status)
     status, leaks = supervisor.wait(None)
-    if leaks and os.path.isdir(os.path.dirname(charge.leaks_file)):
-        with open(charge.leaks_file, "w") as file:
+    if leaks and os.path.isdir(os.path.dirname(settings.leaks_file)):
+        with open(settings.leaks_file, "w") as file:
             file.write(str(leaks))
     launch.exit_like(status)
 
 
-def _hold(charge: WorkerSettings) -> int | None:
+def _hold(settings: WorkerSettings) -> int | None:
     """So that the lease lasts as long as the worker, even if pytest's main process is killed."""
     try:
-        return StateDir(charge.state_dir).open(charge.lease, os.O_RDWR) if charge.lease else None
+        return (
+            StateDir(settings.state_dir).open(settings.lease, os.O_RDWR) if settings.lease else None
+        )
     except OSError:
         return None  # its files were deleted, and its holder is about to publish them again

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Generator
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -17,7 +16,9 @@ if TYPE_CHECKING:
 
 _LEASE_VARIABLE = "ACCELSHARD_LEASE"
 QUESTIONS = "accelshard_questions"  # in a worker's input, under `accelshard pytest`
-_IN_SUITE = pytest.StashKey[bool]()
+EXIT_FILE = "accelshard_exit_file"  # in a worker's input: where it says how it ended
+# Every pytest imports this file, so nothing here may need a recent one.
+_IS_TOO_OLD = not hasattr(pytest, "version_tuple")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -54,44 +55,40 @@ def _is_outermost() -> bool:
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     # Around the other plugins: before a conftest can start CUDA, and before output is captured.
-    # Under python -I, xdist's workers find the plugin although their main process does not.
-    if "ACCELSHARD_RECEIPT" in os.environ and "PYTEST_XDIST_WORKER" not in os.environ:
-        with suppress(OSError):
-            os.unlink(os.environ["ACCELSHARD_RECEIPT"])
-    if "ACCELSHARD_SUITE" in os.environ:
+    in_suite = "ACCELSHARD_SUITE" in os.environ
+    has_lease = _LEASE_VARIABLE in os.environ and _is_outermost()
+    options = early_config.known_args_namespace
+    if _IS_TOO_OLD:
+        if in_suite or has_lease or options.accelshard or options.accelshard_store_durations:
+            from accelshard.pytest_plugin.old_pytest import refuse_or_warn
+
+            refuse_or_warn(is_asked_for=in_suite or not has_lease)
+    elif in_suite:
         from accelshard.pytest_plugin.suite.takeover import take_over
 
-        early_config.stash[_IN_SUITE] = True
         take_over(early_config)
-    elif (
-        early_config.known_args_namespace.accelshard
-        and _LEASE_VARIABLE not in os.environ
-        and _is_outermost()
-    ):
-        from accelshard.pytest_plugin.leases import lease_for_session
-        from accelshard.wrapper.settings import read_settings
-
-        with reported():
-            lease_for_session(early_config, read_settings({}, dict(os.environ)))
-    if _LEASE_VARIABLE in os.environ and _is_outermost():
+    elif has_lease or (options.accelshard and _is_outermost()):
         from accelshard.pytest_plugin.session import begin
 
         with reported():
+            if not has_lease:
+                from accelshard.pytest_plugin.own_lease import lease_for_session
+                from accelshard.wrapper.settings import read_settings
+
+                lease_for_session(early_config, read_settings({}, dict(os.environ)))
             begin(early_config)
     yield
 
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, None]:
-    if not (questions := getattr(config, "workerinput", {}).get(QUESTIONS)):
+    if not (exit_file := getattr(config, "workerinput", {}).get(EXIT_FILE)):
         yield
         return
-    from accelshard.pytest_plugin.suite import ending
-    from accelshard.pytest_plugin.suite.survey import Questions
+    from accelshard.pytest_plugin.worker_exit import note
 
     result = yield
-    reported_status = getattr(config, "workeroutput", {}).get("exitstatus")
-    ending.note(Questions(*questions).file, result, reported_status)
+    note(exit_file, result, getattr(config, "workeroutput", {}).get("exitstatus"))
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -99,6 +96,7 @@ def pytest_xdist_auto_num_workers() -> int | None:
     if (
         _LEASE_VARIABLE in os.environ
         and _is_outermost()
+        and not _IS_TOO_OLD
         and "PYTEST_XDIST_AUTO_NUM_WORKERS" not in os.environ
     ):
         from accelshard.pytest_plugin.leases import worker_count
@@ -121,12 +119,12 @@ def pytest_configure(config: pytest.Config) -> None:
         active = _is_outermost() and (
             _LEASE_VARIABLE in os.environ or config.option.accelshard_store_durations
         )
-    if active:
+    if active and not _IS_TOO_OLD:
         from accelshard.pytest_plugin.session import activate
 
         questions = getattr(config, "workerinput", {}).get(QUESTIONS)
         with reported():
-            activate(config, in_suite=bool(questions) or _IN_SUITE in config.stash)
+            activate(config, is_suites_worker=bool(questions))
         if questions:
             from accelshard.pytest_plugin.cases.keep_together import AwaitedCases
             from accelshard.pytest_plugin.suite.spans import Spans

@@ -1,51 +1,161 @@
-"""Writing each case's start and result to the shard's journal."""
+"""Keeps the journal of pytest's main process, from the reports that its cases send."""
 
 from __future__ import annotations
 
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
 import pytest
 
-from accelshard.results.journal import Journal, Result
+from accelshard.base.errors import Error
+from accelshard.base.record import Record
+from accelshard.base.statedir import host_time
+from accelshard.merging.shard import pytests_file
+from accelshard.results.journal import End, JournalWriter, LeftOut, Selection, Start
+from accelshard.results.outcome import ERROR, FAILED, PASSED, SKIPPED, Outcome
 
+LEFT_OUT = "accelshard_left_out"  # on the report of a case that we left out: its cause and reason
 _LONGEST_DETAILS = 20_000
+_MOST_SECONDS = 10**6  # a case that freezes the clock may seem to take years
+# Taken before any suite is imported, since one may mock the clocks or travel in time.
+_clock = time.clock_gettime
+_HOST_CLOCKS_LEAD = host_time() - _clock(time.CLOCK_MONOTONIC)
+
+Report = pytest.TestReport | pytest.CollectReport
 
 
-def _result(report: pytest.TestReport | pytest.CollectReport, seconds: float) -> Result:
-    if report.passed:
-        return Result("passed", seconds)
+def now() -> float:
+    """Give the time on the host's clock."""
+    return _clock(time.CLOCK_MONOTONIC) + _HOST_CLOCKS_LEAD
+
+
+def believable(seconds: float) -> float:
+    return seconds if 0 <= seconds < _MOST_SECONDS else 0
+
+
+def outcome_of(reports: list[pytest.TestReport]) -> Outcome:
+    """Combine the reports of one case's phases and subtests. The first failure stands."""
+    failures = [report for report in reports if report.failed]
+    others = [r for r in reports if r.skipped or (r.passed and r.when == "call")]
+    # A call's report comes after those of its subtests, and includes their time.
+    phases = {report.when: believable(report.duration) for report in reports}
+    decisive = (failures[:1] or others or reports)[-1]
+    return _outcome(decisive, round(sum(phases.values()), 6))
+
+
+def _outcome(report: Report, seconds: float = 0) -> Outcome:
+    test = report.nodeid
     if report.skipped:
         reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected failure"
-        return Result("skipped", seconds, reason)
+        return Outcome(test=test, result=SKIPPED, seconds=seconds, message=reason)
+    if not report.failed:
+        return Outcome(test=test, result=PASSED, seconds=seconds)
     details = report.longreprtext[-_LONGEST_DETAILS:]
     crash = getattr(report.longrepr, "reprcrash", None)
-    message = crash.message if crash else details.rpartition("\n")[2]
-    outcome = "failed" if report.when == "call" else "error"
-    return Result(outcome, seconds, message[:_LONGEST_DETAILS], details)
+    return Outcome(
+        test=test,
+        result=FAILED if report.when == "call" else ERROR,
+        seconds=seconds,
+        message=(crash.message if crash else details.rpartition("\n")[2])[:_LONGEST_DETAILS],
+        details=details,
+    )
 
 
 class Journaling:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, writer: JournalWriter | None) -> None:
+        """With no `writer`, the outcomes are only given to the `listeners`."""
+        self.writer = writer
+        self.listeners: list[Callable[[Outcome, pytest.TestReport], None]] = []
+        self.running: dict[str, list[pytest.TestReport]] = {}
+        self.is_early = False
+        # `accelshard pytest` adds its workers' outcomes itself, once it knows their memory.
+        self.in_suite = False
+        self._selected: set[str] | None = None
+        self._number = writer.number if writer else 0
+
+    @property
+    def is_first(self) -> bool:
+        """Whether the script around this pytest has started none before."""
+        return not self._number
+
+    def file_beside(self, folder: str, kind: str) -> Path:
+        return pytests_file(folder, self._number, kind)
+
+    def add(self, *entries: Record) -> None:
+        try:
+            if self.writer:
+                self.writer.add(*entries)
+        except Error as error:
+            self.writer = None
+            pytest.exit(f"accelshard: {error}", error.status)
+
+    def conclude(self, outcome: Outcome) -> None:
+        self.running.pop(outcome.test, None)
+        self.add(outcome)
+
+    def close(self) -> None:
+        """A clean-up, which pytest runs even if a conftest has called sys.exit."""
+        is_early = self.is_early or isinstance(sys.exc_info()[1], SystemExit)
+        if self.writer:
+            with suppress(Error):  # with no end, it counts as cut short
+                self.writer.close(End(is_early=is_early))
+
+    def _select(self, node_ids: Iterable[str]) -> None:
+        fresh = tuple(each for each in node_ids if each not in (self._selected or ()))
+        if fresh or self._selected is None:
+            self._selected = (self._selected or set()).union(fresh)
+            self.add(Selection(tests=fresh))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._select(item.nodeid for item in session.items)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self._select(ids)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            self._journal.judge(report.nodeid, _result(report, 0))
-            self._journal.finish(report.nodeid)
+            self.add(_outcome(report))
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self._journal.start(nodeid)
+        self.running[nodeid] = []
+        self.add(Start(test=nodeid))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        # pytest-rerunfailures has an outcome of its own, for an attempt that does not count.
-        if report.failed or report.skipped or (report.passed and report.when == "call"):
-            self._journal.judge(report.nodeid, _result(report, report.duration))
-        if report.when not in ("setup", "call"):  # the teardown, or the crash of an xdist worker
-            self._journal.finish(report.nodeid)
-            if report.when != "teardown":
-                self._journal.note(was_disrupted=True)
-
-    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        if excinfo.errisinstance(pytest.exit.Exception):
-            self._journal.note(was_disrupted=True)
+        if left_out := getattr(report, LEFT_OUT, None):
+            self.add(LeftOut(tests=(report.nodeid,), cause=left_out[0], reason=left_out[1]))
+        reports = self.running.setdefault(report.nodeid, [])
+        reports.append(report)
+        if report.when in ("setup", "call"):
+            if report.failed:  # at once, since the teardown may hang
+                self.add(outcome_of(reports).replace(is_final=False))
+        elif not (self.in_suite and hasattr(report, "node")):
+            self.is_early |= report.when != "teardown"  # xdist's word that a worker crashed
+            self._finish(report.nodeid)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        self._journal.finish(nodeid)
+        if not self.in_suite:
+            self._finish(nodeid)
+
+    def _finish(self, node_id: str) -> None:
+        if not (reports := self.running.get(node_id)):
+            return
+        outcome = outcome_of(reports)
+        # pytest-rerunfailures has an outcome of its own, for an attempt that does not count.
+        decisive = [r for r in reports if r.when == "call" or not r.passed] or reports
+        if decisive[-1].outcome not in (PASSED, FAILED, SKIPPED) and not outcome.has_failed:
+            return
+        outcome = outcome if self.in_suite else outcome.replace(ended=round(now(), 3))
+        self.conclude(outcome)
+        for listener in self.listeners:
+            listener(outcome, reports[-1])
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self.is_early |= bool(self.running) or excinfo.errisinstance(pytest.exit.Exception)
+
+    def pytest_internalerror(self) -> None:
+        self.is_early |= bool(self.running)

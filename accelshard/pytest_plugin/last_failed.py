@@ -11,14 +11,16 @@ from typing import Any
 import pytest
 
 from accelshard.merging import cache
+from accelshard.merging.requests import CacheFolder, CollectsAgain
+from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.results.journal import Journal, sessions_in
+from accelshard.results.journal import read_journals
 
 _WORKER_KEY = "accelshard_failures"
 
 
 class LastFailed:
-    def __init__(self, config: pytest.Config, runner: Runner, journal: Journal | None) -> None:
+    def __init__(self, config: pytest.Config, runner: Runner, journal: Journaling | None) -> None:
         """With no journal, this is an xdist worker."""
         self._config, self._runner, self._journal = config, runner, journal
         self._failures: list[str] | None = getattr(config, "workerinput", {}).get(_WORKER_KEY)
@@ -33,7 +35,7 @@ class LastFailed:
 
     def _clear_once(self) -> None:
         """A shard that had to wait must not remove what its siblings are using."""
-        with Path(self._runner.journal_folder).with_name("cache-cleared").open("a+b") as mark:
+        with Path(self._runner.shard_folder).with_name("cache-cleared").open("a+b") as mark:
             fcntl.flock(mark, fcntl.LOCK_EX)
             if not mark.seek(0, os.SEEK_END):
                 for part in ("d", "v"):
@@ -51,7 +53,7 @@ class LastFailed:
             if not (is_ours(store) and key == cache.FAILED_KEY):
                 return original_get(store, key, default)
             if self._failures is None:
-                earlier = sessions_in(Path(self._runner.journal_folder))
+                earlier = read_journals(self._runner.shard_folder)
                 self._failures = cache.failures_after(earlier, original_get(store, key, {}))
             return dict.fromkeys(self._failures, True)
 
@@ -66,7 +68,7 @@ class LastFailed:
 
     def pytest_sessionstart(self) -> None:
         if self._journal:
-            self._journal.note(cache_folder=str(self._folder))
+            self._journal.add(CacheFolder(path=str(self._folder)))
             if not self._folder.exists():  # pytest then makes it, with its .gitignore
                 self._config.cache.set("accelshard/sharded", True)
         self._suspects = set(self._config.cache.get(cache.FAILED_KEY, {}))
@@ -83,4 +85,4 @@ class LastFailed:
         # Until its cases have run, a file that collects again must stay in the record.
         is_whole = not (session.shouldfail or session.shouldstop or self._config.option.collectonly)
         if self._journal and self._mended and is_whole:
-            self._journal.note(mended=self._mended)
+            self._journal.add(CollectsAgain(collectors=tuple(self._mended)))

@@ -1,44 +1,37 @@
-"""Leases that pytest takes itself: its own under --accelshard, and one for each xdist worker."""
+"""Gives each of xdist's workers a lease of its own, like the one that pytest runs under."""
 
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 import accelshard
 from accelshard.base import children
-from accelshard.base.errors import counted, say
+from accelshard.base.errors import counted
 from accelshard.base.statedir import StateDir
 from accelshard.needs.need import ALL, Need
 from accelshard.pool.capacity import job_count, most_at_once
 from accelshard.pool.held import HeldLease
 from accelshard.pool.placement import ticket_for
-from accelshard.pool.pool import Pool, TooFewDevicesError
+from accelshard.pool.pool import Pool
 from accelshard.pool.queue import RENEW_INTERVAL
-from accelshard.pytest_plugin.case_history import CaseHistories
+from accelshard.pytest_plugin.case_history import record_session
 from accelshard.pytest_plugin.reporting import reported, say_in
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.results import history
 from accelshard.results.outcome import Outcome
 from accelshard.rules.rules import Rules
 from accelshard.rules.search import project_rules
-from accelshard.wrapper import launch
 from accelshard.wrapper.environment import lease_variables
 from accelshard.wrapper.inherited import InheritedLease
-from accelshard.wrapper.leasing import label_for, take_lease
+from accelshard.wrapper.leasing import label_for
 from accelshard.wrapper.settings import Settings, read_surroundings
-from accelshard.wrapper.supervise import Supervisor
-
-if TYPE_CHECKING:
-    from accelshard.wrapper.memory_watch import MemoryWatch
 
 
 def set_environment(config: pytest.Config, variables: dict[str, str]) -> None:
@@ -55,86 +48,23 @@ def borrow_python(inherited: InheritedLease) -> None:
         accelshard.interpreter = inherited.interpreter
 
 
-class _StrictSession:
-    def __init__(self, watch: MemoryWatch) -> None:
-        self._watch = watch
+class Renewer:
+    """Keeps leases published, in a process that has no supervisor to do that."""
 
-    @pytest.hookimpl(tryfirst=True)  # before the lease's status is taken
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        session.exitstatus = self._watch.finish(session.exitstatus, None).status
-
-
-class _LeaseRenewer:
-    """Keeps leases published until pytest ends."""
-
-    def __init__(self, config: pytest.Config, leases: list[HeldLease]) -> None:
-        self._statuses = dict.fromkeys(leases, 0)
+    def __init__(self, leases: list[HeldLease]) -> None:
+        self._leases = leases
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._renew, name="accelshard", daemon=True)
         self._thread.start()
-        config.add_cleanup(self._release)
 
     def _renew(self) -> None:
         while not self._done.wait(RENEW_INTERVAL):
-            for lease in self._statuses:
+            for lease in self._leases:
                 lease.renew()
 
-    def blame(self, lease: HeldLease) -> None:
-        self._statuses[lease] = 1
-
-    def _release(self) -> None:
+    def stop(self) -> None:
         self._done.set()
         self._thread.join()
-        for lease, status in self._statuses.items():
-            history.release(lease, Outcome.of_exit(status))
-
-
-class _SessionLease:
-    def __init__(self, config: pytest.Config, lease: HeldLease) -> None:
-        self._lease = lease
-        self._renewer = _LeaseRenewer(config, [lease])
-
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if session.exitstatus:
-            self._renewer.blame(self._lease)
-
-
-def lease_for_session(config: pytest.Config, settings: Settings) -> None:
-    environ = dict(os.environ)
-    need = settings.need()
-    try:
-        lease = take_lease(["pytest"], settings)
-    except TooFewDevicesError as error:  # a CI job is promised 125, where pytest would give 4
-        say(str(error))
-        raise SystemExit(error.status) from None
-    if _may_fork():
-        _fork_under_supervisor(lease)
-    elif lease:
-        config.pluginmanager.register(_SessionLease(config, lease))
-    if lease and settings.is_strict_with(need):
-        from accelshard.wrapper.memory_watch import MemoryWatch
-
-        watch = MemoryWatch(lease, need, settings, environ)
-        config.add_cleanup(watch.close)
-        config.pluginmanager.register(_StrictSession(watch))
-    set_environment(config, lease_variables(need, lease, settings, environ))
-
-
-def _may_fork() -> bool:
-    """Not in a program that calls pytest.main, which would go on in another process."""
-    program = Path(sys.argv[0])
-    name = program.parent.name if program.name == "__main__.py" else program.name
-    return name in ("pytest", "py.test") and threading.active_count() == 1
-
-
-def _fork_under_supervisor(lease: HeldLease | None) -> None:
-    """Returns in the child. The parent ends what it leaks, even if it crashes."""
-    supervisor = Supervisor()
-    if supervisor.fork():
-        status, leaks = supervisor.wait(lease)
-        if lease:
-            history.release(lease, Outcome.of_exit(status, leaks))
-        launch.exit_like(status)
 
 
 def hold(config: pytest.Config, state_dir: str, inherited: InheritedLease) -> None:
@@ -155,6 +85,7 @@ def _request_of(inherited: InheritedLease, before: dict[str, str]) -> tuple[Need
         pool=inherited.pool_settings(settings.pool),
         label=inherited.label,
         strict_memory=bool(inherited.strict_memory),
+        require_all=bool(inherited.require_all),
     )
 
 
@@ -180,8 +111,8 @@ class WorkerLeases:
         self._runner = runner
         # By the worker's spec, which a replacement inherits.
         self._leases: dict[int, HeldLease] = {}
-        self._renewer: _LeaseRenewer | None = None
-        self._histories = CaseHistories(inherited.root)
+        self._outcomes: dict[str, list[Outcome]] = {inherited.root: []}  # by lease
+        self._failed: set[HeldLease] = set()
         self._here = read_surroundings(dict(os.environ), Rules())  # before a case can change it
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -205,7 +136,8 @@ class WorkerLeases:
                     lease.rotate(number)
                 self._leases[id(spec)] = lease
                 spec.env.update(lease_variables(need, lease, settings, environ))
-        self._renewer = _LeaseRenewer(self._config, list(self._leases.values()))
+        self._config.add_cleanup(self._release)
+        self._config.add_cleanup(Renewer(list(self._leases.values())).stop)
         if (granted := len(self._leases) + 1) < len(specs):
             free = counted(granted, "lease")
             say_in(self._config, f"-n {len(specs)} lowered to {granted}: {free} free")
@@ -223,16 +155,21 @@ class WorkerLeases:
         if lease := self._leases.get(id(gateway.spec)):
             lease.assign(gateway._rinfo().pid)
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+    def note(self, outcome: Outcome, report: pytest.TestReport) -> None:
         gateway = getattr(getattr(report, "node", None), "gateway", None)
         lease = self._leases.get(id(gateway.spec)) if gateway else None
-        if report.failed and lease and self._renewer:
-            self._renewer.blame(lease)
-        self._histories.note(lease.within[-1] if lease else self._inherited.root, report)
+        if lease and outcome.has_failed:
+            self._failed.add(lease)
+        name = lease.within[-1] if lease else self._inherited.root
+        self._outcomes.setdefault(name, []).append(outcome)
+
+    def _release(self) -> None:
+        for lease in self._leases.values():
+            history.release(lease, Outcome.of_exit(int(lease in self._failed)))
 
     def pytest_sessionfinish(self) -> None:
         with suppress(Exception):  # the suite may have mocked anything
             state = StateDir(self._here.pool.state_dir)
             # Under Bazel, the target is the test.
-            self._histories.write(state, with_names=not self._here.under_bazel)
+            record_session(state, self._outcomes, with_names=not self._here.under_bazel)
             os.close(state.fd)

@@ -13,10 +13,10 @@ import pytest
 
 from accelshard.base import files
 from accelshard.base.errors import say
-from accelshard.merging.coverage import Request
+from accelshard.merging.requests import Coverage, OutputFile
+from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.leases import set_environment
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.results.journal import Journal
 
 # By the option's name in pytest: its flag, and how its parts are merged.
 _OUTPUTS = {
@@ -44,7 +44,7 @@ def is_own(path: str, runner: Runner) -> bool:
 
 
 def keep_apart(
-    config: pytest.Config, runner: Runner, journal: Journal | None, users_xml: str
+    config: pytest.Config, runner: Runner, journal: Journaling | None, users_xml: str
 ) -> None:
     """With no journal, this is an xdist worker, or no wrapper is there to merge."""
     is_worker = hasattr(config, "workerinput")
@@ -52,7 +52,8 @@ def keep_apart(
         _keep_temporary_folders_apart(config, runner)
     outputs, shared = [], []
     if users_xml and not files.is_stream(Path(users_xml)):
-        outputs.append(["junit", "", str(config.invocation_params.dir / users_xml)])
+        destination = config.invocation_params.dir / users_xml
+        outputs.append(OutputFile(format="junit", destination=str(destination)))
         if not (runner.has_siblings or is_own(users_xml, runner)):
             shared.append("--junitxml")
     for option, (flag, kind) in _OUTPUTS.items():
@@ -65,14 +66,14 @@ def keep_apart(
                 setattr(config.option, option, str(part))
             if not is_worker:
                 part.unlink(missing_ok=True)  # an earlier run's would be merged after a crash
-            outputs.append([kind, str(part), str(destination)])
+            outputs.append(OutputFile(format=kind, part=str(part), destination=str(destination)))
         elif not is_own(typed, runner):
             shared.append(flag)
     shared += [flag for name, flag in _CANNOT_BE_KEPT_APART.items() if config.getoption(name, None)]
     if _is_under_coverage_run(config, runner):
         shared.append("`coverage run` (without -p)")
     if journal:
-        journal.note(outputs=outputs)
+        journal.add(*outputs)
     if shared and not is_worker:
         say(
             f"warning: {', '.join(shared)} will hold only this shard's cases; where shards share "
@@ -117,7 +118,7 @@ def _is_under_coverage_run(config: pytest.Config, runner: Runner) -> bool:
     return not is_own(current.get_option("run:data_file"), runner)
 
 
-def divert_coverage(config: pytest.Config, runner: Runner, journal: Journal | None) -> None:
+def divert_coverage(config: pytest.Config, runner: Runner, journal: Journaling | None) -> None:
     """Before pytest-cov starts. The shard only measures, and the top process reports."""
     options = config.known_args_namespace
     is_measuring = getattr(options, "cov_source", None) and not options.no_cov
@@ -134,13 +135,14 @@ def divert_coverage(config: pytest.Config, runner: Runner, journal: Journal | No
             )
         return
     destination = os.path.abspath(data_file)
-    part = destination if is_own(data_file, runner) else str(journal.path.with_suffix(".coverage"))
-    request = Request(
+    beside_journal = str(journal.file_beside(runner.shard_folder, "coverage"))
+    part = destination if is_own(data_file, runner) else beside_journal
+    request = Coverage(
         part=part,
         destination=destination,
         appends=options.cov_append,
         only_if_passed=options.no_cov_on_fail,
-        options=_coverage_options(options),
+        options=tuple(_coverage_options(options)),
         python=sys.executable,
         folder=os.getcwd(),
         variables={
@@ -148,7 +150,7 @@ def divert_coverage(config: pytest.Config, runner: Runner, journal: Journal | No
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         },
     )
-    journal.note(coverage=request._asdict())
+    journal.add(request)
     set_environment(config, {"COVERAGE_FILE": part})
     options.cov_report, options.cov_fail_under = {"": None}, 0
     config.pluginmanager.register(_ConftestsThreshold(options, request, journal))
@@ -157,15 +159,15 @@ def divert_coverage(config: pytest.Config, runner: Runner, journal: Journal | No
 class _ConftestsThreshold:
     """A conftest may set --cov-fail-under after the diversion."""
 
-    def __init__(self, options: Any, request: Request, journal: Journal) -> None:
+    def __init__(self, options: Any, request: Coverage, journal: Journaling) -> None:
         self._options, self._request, self._journal = options, request, journal
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
         if least := self._options.cov_fail_under:
             self._options.cov_fail_under = 0
-            options = [*self._request.options, f"--cov-fail-under={least}"]
-            self._journal.note(coverage=self._request._replace(options=options)._asdict())
+            options = (*self._request.options, f"--cov-fail-under={least}")
+            self._journal.add(self._request.replace(options=options))
 
 
 def _coverage_options(options: Any) -> list[str]:

@@ -10,16 +10,16 @@ from pathlib import Path
 import pytest
 
 from accelshard.base import children, files
-from accelshard.pytest_plugin.cases.names import Names
+from accelshard.pytest_plugin.cases.names import Names, node_id_as_typed
+from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.outputs import is_own
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.results.journal import Journal
 
 _OUTSIDE_PARAMETERS = r"(?![^\[]*\])"  # a space, dash or colon inside [these] is no operator
 
 
-def follow(config: pytest.Config, runner: Runner, journal: Journal | None) -> list[object]:
+def follow(config: pytest.Config, runner: Runner, journal: Journaling | None) -> list[object]:
     """Set pytest's options from Bazel's variables. Gives the plugins that do the rest."""
     parts: list[object] = []
     if runner.fails_fast:
@@ -39,8 +39,6 @@ def follow(config: pytest.Config, runner: Runner, journal: Journal | None) -> li
             config.option.keyword = f"({keyword}) and ({test_filter})" if keyword else test_filter
     if not hasattr(config, "workerinput"):
         _direct_xml(config, runner, journal)
-        if runner.premature_exit_file and not journal:  # which would tell the wrapper more
-            _raise_flag(config, Path(runner.premature_exit_file))
     return parts
 
 
@@ -50,34 +48,26 @@ def users_xml(config: pytest.Config, runner: Runner) -> str:
     return "" if os.path.abspath(path) == os.path.abspath(runner.xml_file) else path
 
 
-def _direct_xml(config: pytest.Config, runner: Runner, journal: Journal | None) -> None:
+def _direct_xml(config: pytest.Config, runner: Runner, journal: Journaling | None) -> None:
     """In a shard each pytest writes a file of its own, and the wrapper joins them."""
     users = users_xml(config, runner)
     is_wanted = runner.xml_file or (users and runner.has_siblings)
     if not (is_wanted and hasattr(config.option, "xmlpath")):
         return
-    config.option.xmlpath = xml = str(journal.xml_file) if journal else runner.xml_file
+    xml = str(journal.file_beside(runner.shard_folder, "xml")) if journal else runner.xml_file
+    config.option.xmlpath = xml
     if journal and runner.xml_file:
-        config.add_cleanup(lambda: _offer_to_script(journal, runner.xml_file))
+        config.add_cleanup(lambda: _offer_to_script(journal, xml, runner.xml_file))
     is_merged = runner.has_siblings and not (is_own(users, runner) or files.is_stream(Path(users)))
     if users and not is_merged:
         config.add_cleanup(lambda: _copy(Path(xml), config.invocation_params.dir / users))
 
 
-def _offer_to_script(journal: Journal, xml_file: str) -> None:
+def _offer_to_script(journal: Journaling, own_xml: str, xml_file: str) -> None:
     """The script around pytest may go on to read or edit the runner's file."""
-    if journal.xml_file.exists() and not journal.running and not os.path.exists(xml_file):
+    if os.path.exists(own_xml) and not journal.running and not os.path.exists(xml_file):
         Path(xml_file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(journal.xml_file, xml_file)
-
-
-def _raise_flag(config: pytest.Config, flag: Path) -> None:
-    """The test fails if this file is left, as it is when a case calls os._exit(0)."""
-    signature = os.fsencode(f"{config.invocation_params.dir} {config.invocation_params.args}")
-    # One that an earlier program of the script left stays, unless this is a retry of it.
-    if not flag.exists() or flag.read_bytes() == signature:
-        flag.write_bytes(signature)
-        config.add_cleanup(lambda: flag.unlink(missing_ok=True))
+        shutil.copyfile(own_xml, xml_file)
 
 
 def _copy(source: Path, destination: Path) -> None:
@@ -112,7 +102,7 @@ class _Filter:
     def _selected(self, items: list[pytest.Item]) -> set[str]:
         if _is_node_id(self._text):
             pattern = re.compile(rf"(^|/|::){re.escape(self._text)}($|::|\[)")
-            return {item.nodeid for item in items if pattern.search(item.nodeid)}
+            return {item.nodeid for item in items if pattern.search(node_id_as_typed(item))}
         names = Names(items)
 
         def matched(globs: str) -> set[str]:

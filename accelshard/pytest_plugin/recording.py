@@ -11,10 +11,11 @@ from typing import Any
 import pytest
 
 from accelshard.base import children
+from accelshard.merging.requests import DurationsFile
+from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.results import durations
-from accelshard.results.journal import Journal
 
 _LEAST_SECONDS = 0.0001
 
@@ -70,14 +71,13 @@ class Stopwatch:
 
 
 class Recording:
-    def __init__(self, config: pytest.Config, runner: Runner, journal: Journal | None) -> None:
+    def __init__(self, config: pytest.Config, runner: Runner, journal: Journaling | None) -> None:
         self._runner, self._journal = runner, journal
         self._file, source = _durations_files(config)
         known = durations.read(source) if source else {}
         self._inherited = {} if source == self._file else known  # from pytest-split's file
         self._phases: dict[str, dict[str, float]] = defaultdict(dict)
         self._ran: set[str] = set()
-        self.merged_into = ""  # where a shard's part belongs
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # A call's report comes after those of its subtests, and includes their time.
@@ -101,12 +101,12 @@ class Recording:
             if "teardown" in phases
         }
         path = Path(runner.outputs_folder, self._file.name) if runner.outputs_folder else self._file
+        whole = path
         if runner.outputs_folder or runner.total_shards > 1:
-            self.merged_into = str(path)
             path = durations.part_of(path, runner.shard_index, runner.total_shards)
             if not self._journal or self._journal.is_first:
                 path.unlink(missing_ok=True)
         with reported():
             children.call(durations.record, str(path), recorded)
-        if self._journal:
-            self._journal.note(durations_file=self.merged_into)
+        if self._journal and path != whole:
+            self._journal.add(DurationsFile(path=str(whole)))

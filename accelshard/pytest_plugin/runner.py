@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import pytest
 
 from accelshard.base.errors import Error
-from accelshard.results.journal import TOGETHER
-from accelshard.wrapper.environment import SHARD_VARIABLE
+from accelshard.merging.shard import TOGETHER
+from accelshard.wrapper.inherited import InheritedLease
+from accelshard.wrapper.plugin_offer import is_sharded_by_another
 
 _SHARD_VARIABLES = (
     "TEST_TOTAL_SHARDS",
@@ -18,7 +19,6 @@ _SHARD_VARIABLES = (
     "GTEST_TOTAL_SHARDS",
     "GTEST_SHARD_STATUS_FILE",
     "XML_OUTPUT_FILE",
-    SHARD_VARIABLE,
 )
 
 
@@ -28,12 +28,11 @@ class Runner:
     total_shards: int
     status_file: str
     is_taken: bool  # another framework follows the protocol, and has started this pytest
-    journal_folder: str
+    shard_folder: str  # if a wrapper will merge this shard's reports
     has_siblings: bool  # which one top process runs, and whose files it merges
     test_filter: str
     fails_fast: bool
     xml_file: str
-    premature_exit_file: str
     outputs_folder: str
     tmpdir: str
 
@@ -48,20 +47,19 @@ class Runner:
                 "count the shards from 0",
             )
         status_file = environ.get("TEST_SHARD_STATUS_FILE", "")
-        is_taken = os.path.isfile(status_file) and not os.path.getsize(status_file)  # never by us
-        folder = environ.get(SHARD_VARIABLE, "")
-        folder = folder if os.path.isdir(folder) and not is_taken else ""
+        is_taken = is_sharded_by_another(status_file)
+        lease = InheritedLease.of(environ)
+        folder = lease.journals if lease and lease.is_merged and not is_taken else ""
         return Runner(
             shard_index=int(index),
             total_shards=int(total),
             status_file=status_file,
             is_taken=is_taken,
-            journal_folder=folder,
+            shard_folder=folder,
             has_siblings=bool(folder) and os.path.exists(os.path.join(folder, TOGETHER)),
             test_filter=environ.get("TESTBRIDGE_TEST_ONLY", "").strip(),
             fails_fast=environ.get("TESTBRIDGE_TEST_RUNNER_FAIL_FAST") == "1",
             xml_file=environ.get("XML_OUTPUT_FILE", ""),
-            premature_exit_file=environ.get("TEST_PREMATURE_EXIT_FILE", ""),
             outputs_folder=environ.get("TEST_UNDECLARED_OUTPUTS_DIR", ""),
             tmpdir=environ.get("TEST_TMPDIR", ""),
         )

@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from pathlib import Path
+import sys
 from typing import Any
 
 import pytest
 
+from accelshard.base.errors import Error, say
+from accelshard.pool.pool import PoolSettings
 from accelshard.pytest_plugin import leases, outputs, protocol
+from accelshard.pytest_plugin.cases.digest import digest
 from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.last_failed import LastFailed
 from accelshard.pytest_plugin.recording import Recording, Stopwatch
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.sharding import Sharding
-from accelshard.pytest_plugin.skipping import Excluding, Shortfalls
-from accelshard.results.journal import Journal
+from accelshard.pytest_plugin.skipping import Excluding, Reasons, Shortfalls
+from accelshard.pytest_plugin.worker_exit import WorkerExits
+from accelshard.results.journal import PYTEST, Header, JournalWriter
 from accelshard.wrapper.environment import PYTEST_VARIABLE
-from accelshard.wrapper.inherited import LEASE_VARIABLE, InheritedLease
+from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.settings import read_surroundings
 
-_BEGUN = pytest.StashKey[tuple[Runner, "Journal | None"]]()
+_BEGUN = pytest.StashKey[tuple[Runner, Journaling]]()
 
 
 class _Workers:
@@ -33,19 +37,42 @@ class _Workers:
         node.workerinput["accelshard"] = dataclasses.asdict(self._runner)
 
 
-def begin(config: pytest.Config) -> tuple[Runner, Journal | None]:
-    """What comes before any conftest, which may copy the environment or end the process."""
+def begin(config: pytest.Config) -> tuple[Runner, Journaling]:
+    """Do what must come before any conftest, which may copy the environment or end the process."""
     if _BEGUN not in config.stash:
-        runner, journal = Runner.of(dict(os.environ)), None
-        if LEASE_VARIABLE in os.environ:
+        runner, lease = Runner.of(dict(os.environ)), InheritedLease.of(dict(os.environ))
+        journaling = Journaling(_start_journal(config, runner, lease) if lease else None)
+        config.add_cleanup(journaling.close)
+        if lease:
             runner.hide_from_children(config)
-            if runner.journal_folder:
-                journal = Journal(Path(runner.journal_folder))
-                config.add_cleanup(journal.close)
             if runner.total_shards > 1:
-                outputs.divert_coverage(config, runner, journal)
-        config.stash[_BEGUN] = runner, journal
+                outputs.divert_coverage(config, runner, journaling if runner.shard_folder else None)
+        config.stash[_BEGUN] = runner, journaling
     return config.stash[_BEGUN]
+
+
+def _start_journal(
+    config: pytest.Config, runner: Runner, lease: InheritedLease
+) -> JournalWriter | None:
+    # Under python -I, xdist's workers find the plugin although their main process does not.
+    is_worker = "PYTEST_XDIST_WORKER" in os.environ and sys.argv[:1] == ["-c"]
+    if is_worker or not lease.journals or (runner.is_taken and lease.is_merged):
+        return None
+    given = config.invocation_params
+    header = Header(
+        writer=PYTEST,
+        run=PoolSettings.decode(lease.request).run,
+        shard=f"{runner.shard_index}/{runner.total_shards}" if runner.total_shards > 1 else "",
+        arguments=digest([ascii((given.dir, given.args))]),
+        require_all=bool(lease.require_all),
+    )
+    try:
+        return JournalWriter(lease.journals, header)
+    except Error as error:
+        if runner.shard_folder:
+            raise
+        say(f"warning: {error}")  # as for a pytest that a script runs as another user
+        return None
 
 
 def _another_is_sharding(config: pytest.Config, runner: Runner) -> bool:
@@ -54,26 +81,28 @@ def _another_is_sharding(config: pytest.Config, runner: Runner) -> bool:
     return runner.is_taken or bool(by_option)
 
 
-def activate(config: pytest.Config, in_suite: bool) -> None:
-    """`in_suite`: under `accelshard pytest`, which serves needs and splits cases itself."""
+def activate(config: pytest.Config, is_suites_worker: bool) -> None:
     given = getattr(config, "workerinput", {}).get("accelshard")
     is_worker = bool(given)
-    runner, journal = (Runner(**given), None) if given else begin(config)
+    runner, journaling = (Runner(**given), None) if given else begin(config)
+    # `accelshard pytest` serves needs and splits cases itself.
+    in_suite = journaling.in_suite if journaling else is_suites_worker
+    journal = journaling if runner.shard_folder else None  # for what a shard's wrapper is told
     if is_worker and runner.total_shards > 1:
         runner.show_index_to_cases(config)
     environ = dict(os.environ)
     inherited = InheritedLease.of(environ)
     parts: list[object] = []
-    recording = None
     if config.option.accelshard_store_durations:
-        recording = None if is_worker else Recording(config, runner, journal)
-        parts += [Stopwatch(), recording]
+        parts += [Stopwatch(), None if is_worker else Recording(config, runner, journal)]
     if inherited:
         leases.borrow_python(inherited)
         settings = read_surroundings(environ)
         devices = inherited.leased_devices()
         if exclusions := list(settings.rules.exclusions_for(settings.target, devices)):
             parts.append(Excluding(exclusions))
+        if exclusions or not in_suite:
+            parts.append(Reasons())
         if not in_suite:
             parts.append(Shortfalls(inherited, settings.with_case_needs().rules.case_needs))
         if inherited.root and is_worker and not in_suite:
@@ -81,17 +110,18 @@ def activate(config: pytest.Config, in_suite: bool) -> None:
     if inherited and not _another_is_sharding(config, runner):
         users_xml = protocol.users_xml(config, runner)
         parts += protocol.follow(config, runner, journal)
-        parts.append(Sharding(config, runner, journal, recording, in_suite))
+        parts.append(Sharding(config, runner, journal, in_suite))
         if runner.total_shards > 1:
             outputs.keep_apart(config, runner, journal, users_xml)
-        if runner.journal_folder and config.pluginmanager.has_plugin("cacheprovider"):
+        if runner.shard_folder and config.pluginmanager.has_plugin("cacheprovider"):
             parts.append(LastFailed(config, runner, journal))
-    if journal:
-        parts.append(Journaling(journal))
-    if not is_worker:
+    if journaling:
         leases.set_environment(config, {PYTEST_VARIABLE: "1"})
-        parts.append(_Workers(runner))
+        parts += [journaling, _Workers(runner)]
+        if journaling.writer and not in_suite:
+            parts.append(WorkerExits(journaling.writer.path))
         if inherited and inherited.root and not in_suite:
-            parts.append(leases.WorkerLeases(config, inherited, runner))
+            parts.append(worker_leases := leases.WorkerLeases(config, inherited, runner))
+            journaling.listeners.append(worker_leases.note)
     for part in filter(None, parts):
         config.pluginmanager.register(part)

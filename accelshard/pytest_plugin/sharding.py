@@ -11,14 +11,16 @@ from typing import Any
 import pytest
 
 from accelshard.base.errors import say
-from accelshard.merging.shard import Receipt
+from accelshard.merging.requests import FailureLimit
+from accelshard.merging.shard import share_split
 from accelshard.pytest_plugin.cases import description, parameters
 from accelshard.pytest_plugin.cases.digest import digest
 from accelshard.pytest_plugin.cases.keep_together import PartedDependencies
+from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.protocol import deselect
-from accelshard.pytest_plugin.recording import Recording, recorded_durations
+from accelshard.pytest_plugin.recording import recorded_durations
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.results.journal import Journal, share_split
+from accelshard.results.journal import Parameters, Split
 from accelshard.shards.split import split
 
 _WORKER_KEY = "accelshard_sharding"
@@ -30,24 +32,28 @@ class Sharding:
         self,
         config: pytest.Config,
         runner: Runner,
-        journal: Journal | None,
-        recording: Recording | None,
+        journal: Journaling | None,
         in_suite: bool,
     ) -> None:
         self._config, self._runner = config, runner
-        self._journal, self._recording = journal, recording
+        self._journal = journal
         self._is_worker = hasattr(config, "workerinput")
         self._is_splitting = runner.total_shards > 1
-        self._deals = self._is_splitting and not in_suite  # which is split by its main process
-        self._known = recorded_durations(config) if self._deals else {}
+        self._splits_here = (
+            self._is_splitting and not in_suite
+        )  # which is split by its main process
+        self._known = recorded_durations(config) if self._splits_here else {}
         self._digests: dict[str, Any] = {}
+        self._noted: dict[str, Any] = {}
         self._has_cases = False
         # Otherwise each has a record of its own, from a run that may have been split differently.
         shares_failures = runner.has_siblings and bool(journal and journal.is_first)
         self._xdist_mode, self._shares_failures = getattr(config, "workerinput", {}).get(
             _WORKER_KEY, (description.xdist_mode(config), shares_failures)
         )
-        self._write_receipt()
+        if runner.status_file and not self._is_worker:
+            # Not empty, so that a script's next pytest can tell that it was not another framework.
+            Path(runner.status_file).write_text("accelshard")
         if self._is_splitting or in_suite:
             self._turn_stepwise_off("a shard" if self._is_splitting else "`accelshard pytest`")
         if self._is_splitting:
@@ -71,7 +77,7 @@ class Sharding:
         """pytest-randomly's, which a module may draw its parameters from."""
         if self._config.getoption("randomly_seed", None) == "default":
             # The run's folder has a random name, and only siblings know it.
-            run_folder = os.path.dirname(self._runner.journal_folder)
+            run_folder = os.path.dirname(self._runner.shard_folder)
             seed = zlib.crc32(os.fsencode(run_folder)) if self._runner.has_siblings else 0
             self._config.option.randomly_seed = seed
 
@@ -87,10 +93,9 @@ class Sharding:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         items = session.items
         # Failures that no other shard knows of are all run here.
-        if self._deals and (self._shares_failures or not is_retry(self._config, items)):
+        if self._splits_here and (self._shares_failures or not is_retry(self._config, items)):
             self._keep_own(items)
-        if self._journal:
-            self._journal.note(dealt=[item.nodeid for item in items], **self._digests)
+        self._note_split()
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput[_WORKER_KEY] = self._has_cases, self._digests
 
@@ -100,7 +105,7 @@ class Sharding:
         shards = split(described, self._known, runner.total_shards, unit)
         self._has_cases = bool(items)
         if self._shares_failures:
-            share_split(Path(runner.journal_folder), shards)
+            share_split(Path(runner.shard_folder), shards)
         # A script's retry may run in some shards only, and is not compared.
         if self._shares_failures or not self._config.getoption("lf", False):
             self._digests["split"] = digest([f"{n} {case}" for case, n in shards.items()])
@@ -113,27 +118,24 @@ class Sharding:
         deselect(self._config, items, keep)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
-        if self._journal:
-            self._journal.note(dealt=list(ids))
-
-    @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if told := getattr(node, "workeroutput", {}).get(_WORKER_KEY):
             self._has_cases, self._digests = told
+            self._note_split()
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._has_cases and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = pytest.ExitCode.OK  # they are all in other shards
-        if self._journal:
-            self._journal.note(maxfail=self._config.option.maxfail or 0, **self._digests)
-        self._write_receipt()
+        if self._journal and self._config.option.maxfail:
+            self._journal.add(FailureLimit(count=self._config.option.maxfail))
 
-    def _write_receipt(self) -> None:
-        if self._runner.status_file and not self._is_worker:
-            merged_into = self._recording.merged_into if self._recording else ""
-            receipt = Receipt(split=self._digests.get("split", ""), durations_file=merged_into)
-            Path(self._runner.status_file).write_text(receipt.encode())
+    def _note_split(self) -> None:
+        if not (self._journal and self._digests) or self._digests == self._noted:
+            return
+        self._noted = self._digests
+        self._journal.add(Split(digest=self._digests["split"]))
+        for function, (values, pairing) in self._digests.get("parameters", {}).items():
+            self._journal.add(Parameters(function=function, values=values, pairing=pairing))
 
 
 def is_retry(config: pytest.Config, items: list[pytest.Item]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -9,24 +10,46 @@ import pytest
 from accelshard.base.errors import Error, counted
 from accelshard.devices.device import Device
 from accelshard.needs.need import ALL, Need, percentage
-from accelshard.pool.fit import FAULT, Misfit, fit
+from accelshard.pool.fit import CHOICE, HARDWARE, Misfit, fit
 from accelshard.pool.placement import Ticket
 from accelshard.pytest_plugin.cases.names import Names
 from accelshard.pytest_plugin.cases.requirements import Requirements, requirements_of
+from accelshard.pytest_plugin.journaling import LEFT_OUT
 from accelshard.rules.rules import CaseNeed, Exclusion
 from accelshard.wrapper.inherited import InheritedLease
 
-# Keywords, since those reach xdist's controller.
-_SKIPPED, _CRAMPED = "accelshard_short_of_devices", "accelshard_only_one_device"
+# Keywords, since those reach xdist's main process.
+_CRAMPED, _UNCHECKED = "accelshard_only_one_device", "accelshard_memory_unchecked"
 _EXCLUDED = pytest.StashKey[str]()
+_MISFIT = pytest.StashKey[Misfit]()
 
 
-def _skip(item: pytest.Item, reason: str) -> None:
-    item.add_marker(pytest.mark.skip(reason=f"accelshard: {reason}"))
+def _leave_out(item: pytest.Item, misfit: Misfit, require_all: bool = False) -> None:
+    item.stash[_MISFIT] = misfit
+    if refusal := objection_to(misfit, require_all):
+        raise _failure(refusal)
+    item.add_marker(pytest.mark.skip(reason=f"accelshard: {misfit.reason}"))
+
+
+def objection_to(misfit: Misfit, require_all: bool) -> str:
+    """Say why a case that is left out is an error, or give "" if it is only skipped."""
+    if misfit.cause == HARDWARE:
+        return f"{misfit.reason}, and --require-all is set" if require_all else ""
+    return "" if misfit.cause == CHOICE else misfit.reason
 
 
 def _failure(reason: str) -> BaseException:
     return pytest.fail.Exception(f"accelshard: {reason}", pytrace=False)
+
+
+class Reasons:
+    """Adds to a case's report why it was left out, for the journal in the main process."""
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
+        result = yield
+        if _MISFIT in item.stash and (report := result.get_result()).when == "setup":
+            setattr(report, LEFT_OUT, (item.stash[_MISFIT].cause, item.stash[_MISFIT].reason))
 
 
 class Excluding:
@@ -44,18 +67,19 @@ class Excluding:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if _EXCLUDED in item.stash:
-            _skip(item, f"excluded: {item.stash[_EXCLUDED]}")
+            _leave_out(item, Misfit(cause=CHOICE, reason=f"excluded: {item.stash[_EXCLUDED]}"))
 
 
 class Shortfalls:
     """For a pytest that has one lease for all its cases."""
 
     def __init__(self, inherited: InheritedLease, rules: tuple[CaseNeed, ...]) -> None:
-        self._rules = rules
+        self._rules, self._lease = rules, inherited
         self._devices = inherited.leased_devices()
         self._leased = inherited.need()
         self._requirements: dict[pytest.Item, Requirements] = {}
-        self._cases: dict[str, set[str]] = {_SKIPPED: set(), _CRAMPED: set()}
+        self._cases: dict[str, set[str]] = {_CRAMPED: set(), _UNCHECKED: set()}
+        self._skipped: set[str] = set()
 
     def _read(self, items: list[pytest.Item]) -> None:
         needs = [(rule.cases, rule.markers) for rule in self._rules]
@@ -74,15 +98,25 @@ class Shortfalls:
             raise _failure(required.mistake)
         if _EXCLUDED in item.stash or not required.says_anything:
             return
-        need = required.stated_need(self._rules)
-        need = need.replace(gpus=need.count if required.has_stated_need else 0)
+        stated = required.stated_need(self._rules)
+        need = stated.replace(gpus=stated.count if required.has_stated_need else 0)
+        wants_all = need.gpus == ALL or (required.is_multi and stated.gpus is None)
+        if wants_all and self._lease.require_all:  # then a part of the host will not do
+            need = need.replace(gpus=max(self._lease.widest, 2 if required.is_multi else 1))
         if isinstance(misfit := fit(need, self._devices, self._ticket), Misfit):
-            if misfit.cause == FAULT:
-                raise _failure(misfit.reason)
-            item.keywords[_SKIPPED] = True
-            _skip(item, misfit.reason)
-        elif len(self._devices) == 1 and (required.is_multi or need.gpus == ALL):
+            _leave_out(item, misfit, bool(self._lease.require_all))
+            return
+        if len(self._devices) == 1 and (required.is_multi or wants_all):
             item.keywords[_CRAMPED] = True
+        if self._lease.strict_memory and self._is_held_to_more_than(need):
+            item.keywords[_UNCHECKED] = True
+
+    def _is_held_to_more_than(self, need: Need) -> bool:
+        """Memory is measured for the lease as a whole, against the size that the run states."""
+        if not (need.states_memory and need.count):
+            return False
+        limit = self._leased.stated_bytes(self._devices)
+        return not 0 < limit <= need.stated_bytes(self._devices)
 
     def _ticket(self, need: Need, devices: list[Device]) -> Ticket:
         """A case is shown all of the lease's devices, so each of them must suit it."""
@@ -100,13 +134,15 @@ class Shortfalls:
         return Ticket(count=len(devices), acceptable=need.shares(devices))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.skipped and getattr(report, LEFT_OUT, [CHOICE])[0] == HARDWARE:
+            self._skipped.add(report.nodeid)
         for keyword, cases in self._cases.items():
             if keyword in report.keywords:
                 cases.add(report.nodeid)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         parts = []
-        if skipped := self._cases[_SKIPPED]:
+        if skipped := self._skipped:
             parts.append(f"{counted(len(skipped), 'case')} skipped for lack of devices")
         if cramped := self._cases[_CRAMPED]:
             parts.append(f"{counted(len(cramped), 'multi-device case')} had only one device")
@@ -114,5 +150,12 @@ class Shortfalls:
             terminalreporter.write_line(
                 f"accelshard: warning: {', and '.join(parts)}; "
                 "`accelshard pytest` gives each case the devices that it asks for",
+                yellow=True,
+            )
+        if unchecked := self._cases[_UNCHECKED]:
+            terminalreporter.write_line(
+                f"accelshard: warning: --strict-memory cannot check the memory that "
+                f"{counted(len(unchecked), 'case')} stated, since here all cases share one lease; "
+                "`accelshard pytest --strict-memory` checks each case",
                 yellow=True,
             )

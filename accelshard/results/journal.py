@@ -1,150 +1,259 @@
-"""What each pytest of a shard tells its wrapper, a line at a time, so that a crash loses nothing.
+"""A journal says what one process selected, started, finished and left out.
 
-The writer may be of another release than the reader, which skips what it does not know.
+It is appended a line at a time, so a crash loses nothing. A line is the entry's kind, a space and
+a record. Readers skip the kinds and fields that they do not know, so a later release can add some.
 """
 
 from __future__ import annotations
 
-import itertools
-import json
 import os
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+import time
 
-TOGETHER = "together"  # in a shard's folder: its siblings run beside it, under one top process
+import accelshard
+from accelshard.base.errors import FAILED, Error
+from accelshard.base.record import Record
+from accelshard.results.outcome import Outcome
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    Kind = TypeVar("Kind", bound=Record)
+
+FORMAT = 1
 _SUFFIX = ".journal"
-_SPLIT = "split"  # beside the siblings' folders
-_encode = json.JSONEncoder().encode  # a case may mock json.dumps
+
+# Who writes a journal. The first four run a command, which may start any number of pytests.
+EXEC = "exec"  # a wrapper, or `exec --shard`
+SHARDS = "shards"  # `exec --shards`, which keeps one for each shard
+BAZEL_DRIVER = "bazel-driver"
+PYTEST_DRIVER = "pytest-driver"
+PYTEST = "pytest"
 
 
-class Result(NamedTuple):
-    outcome: str  # passed, skipped, failed or error
-    seconds: float = 0
-    message: str = ""
-    details: str = ""
+class Header(Record):
+    """The first line, which says all that is needed to judge the journal on another host."""
 
-    @property
-    def is_failure(self) -> bool:
-        return self.outcome in ("failed", "error")
+    KIND = "journal"
+
+    format: int = 0
+    release: str = ""
+    host: str = ""
+    started: float = 0.0  # by the host's wall clock, so only for people to read
+    number: int = 0  # among its job's journals, in the order in which they began
+    writer: str = EXEC
+    run: str = ""  # its name in history
+    shard: str = ""  # as 0/4
+    arguments: str = ""  # a digest, since they may hold secrets
+    require_all: bool = False
 
 
-@dataclass
-class Session:
-    """One run of pytest."""
+class Selection(Record):
+    """Tests that should run. Later entries add to earlier ones."""
 
-    xml_file: Path
-    results: dict[str, Result] = field(default_factory=dict)
-    running: set[str] = field(default_factory=set)
-    # Notes.
-    dealt: list[str] | None = None  # this shard's cases, once they are collected
-    split: str = ""  # a digest of which case goes to which shard
-    # By function, two digests: of its parameters, and of which case has which.
-    parameters: dict[str, list[str]] = field(default_factory=dict)
-    mended: list[str] = field(default_factory=list)  # files and classes that collect again
-    maxfail: int = 0
-    cache_folder: str = ""
-    durations_file: str = ""
-    outputs: list[list[str]] = field(default_factory=list)  # kind, part and destination
-    coverage: dict[str, Any] = field(default_factory=dict)
-    was_disrupted: bool = False  # by pytest.exit, or the crash of an xdist worker
-    has_ended: bool = False
+    KIND = "selected"
 
-    @property
-    def is_cut_short(self) -> bool:
-        if self.running or not self.has_ended:
-            return True
-        return self.was_disrupted and bool(self.unfinished)
+    tests: tuple[str, ...] = ()
 
-    @property
-    def finished(self) -> set[str]:
-        return self.results.keys() - self.running
 
-    @property
-    def unfinished(self) -> set[str]:
-        return {*(self.dealt or ()), *self.running} - self.finished
+class Split(Record):
+    """How a pytest divided its cases among the shards. Every shard must agree."""
+
+    KIND = "split"
+
+    digest: str = ""
+
+
+class Parameters(Record):
+    """Digests of the parameters of a function whose cases are in several shards."""
+
+    KIND = "parameters"
+
+    function: str = ""
+    values: str = ""
+    pairing: str = ""  # which case has which value
+
+
+class Start(Record):
+    KIND = "start"
+
+    test: str = ""
+    shard: str = ""
+
+
+class LeftOut(Record):
+    KIND = "left-out"
+
+    tests: tuple[str, ...] = ()
+    cause: str = ""  # as in a Misfit
+    reason: str = ""
+
+
+class Problem(Record):
+    """A reason for the run to fail that belongs to no one test."""
+
+    KIND = "problem"
+
+    text: str = ""
+    status: int = FAILED
+
+
+class End(Record):
+    """The last line. A process that crashed or was killed has none."""
+
+    KIND = "end"
+
+    status: int = 0  # of the command
+    is_early: bool = False  # it was interrupted, or left Bazel's premature-exit file
+    was_stopped: bool = False  # by us, since another shard had failed
+    ignored_sharding: bool = False  # it never touched the shard's status file
+
+
+def line_of(entry: Record) -> str:
+    return f"{entry.KIND} {entry.encode()}\n"
+
+
+class JournalWriter:
+    """Starts a new journal in `folder`, which holds those of one job."""
+
+    def __init__(self, folder: str, header: Header) -> None:
+        self._folder, self.number = folder, 0
+        try:
+            os.makedirs(folder, 0o700, exist_ok=True)
+            while not self._create():
+                self.number += 1
+        except OSError as error:
+            raise self._unwritable(error) from None
+        self.add(
+            header.replace(
+                format=FORMAT,
+                release=accelshard.__version__,
+                host=os.uname().nodename,
+                started=round(time.time(), 3),
+                number=self.number,
+            )
+        )
+
+    def _create(self) -> bool:
+        self.path = f"{self._folder}/{self.number}{_SUFFIX}"
+        try:
+            # An open file is safe from a case that mocks `open` or the whole file system.
+            self._file = open(self.path, "xb", buffering=0)  # noqa: SIM115
+        except FileExistsError:
+            return False
+        return True
+
+    def _unwritable(self, error: OSError) -> Error:
+        cause = f"cannot keep a journal in {self._folder}: {error.strerror}"
+        return Error(cause, "mend that, or set TMPDIR")
+
+    def add(self, *entries: Record) -> None:
+        unwritten = "".join(map(line_of, entries)).encode()
+        try:
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def close(self, end: End | None) -> None:
+        with self._file:
+            if end:
+                self.add(end)
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
-        for number in itertools.count():
-            self.path = folder / f"{number}{_SUFFIX}"
+    """What a journal's text says. There is no I/O here."""
+
+    def __init__(self, text: str) -> None:
+        self.running: set[str] = set()
+        self.results: dict[str, Outcome] = {}  # by test, the outcome that counts so far
+        self.starts: list[Start] = []
+        self.outcomes: list[Outcome] = []
+        self._lines: dict[str, list[str]] = {}  # of the other kinds
+        *lines, _unfinished = text.split("\n")
+        for line in lines:
+            kind, _, record = line.partition(" ")
             try:
-                self._file = self.path.open("xb", buffering=0)
-                break
-            except FileExistsError:
-                continue
-        self.is_first = number == 0
-        self.running: dict[str, Result | None] = {}
-        self.xml_file = _xml_file(self.path)
-
-    def note(self, **notes: object) -> None:
-        self._add("note", notes)
-
-    def start(self, case: str) -> None:
-        self.running[case] = None
-        self._add("start", case)
-
-    def judge(self, case: str, result: Result) -> None:
-        """A failure stands, and is written at once, since the teardown may hang."""
-        earlier = self.running.get(case)
-        if not (earlier and earlier.is_failure):
-            self.running[case] = result
-            if result.is_failure:
-                self._add("result", case, result, False)
-
-    def finish(self, case: str) -> None:
-        if case in self.running:
-            self._add("result", case, self.running.pop(case), True)
-
-    def close(self) -> None:
-        with self._file:
-            self.note(has_ended=True)
-
-    def _add(self, *entry: object) -> None:
-        self._file.write(f"{_encode(entry)}\n".encode())
-
-
-def _xml_file(journal: Path) -> Path:
-    return journal.with_suffix(".xml")
-
-
-def share_split(folder: Path, shards: dict[str, int]) -> None:
-    """For the sake of a sibling that dies before it has collected. The first to get here writes."""
-    split = folder.with_name(_SPLIT)
-    if split.exists():
-        return
-    draft = folder / f"{_SPLIT}.{os.getpid()}"  # an xdist worker's own
-    draft.write_text(_encode(shards))
-    draft.replace(split)
-
-
-def shared_split(folder: Path) -> dict[str, int]:
-    split = folder.with_name(_SPLIT)
-    return json.loads(split.read_bytes()) if (folder / TOGETHER).exists() and split.exists() else {}
-
-
-def sessions_in(folder: Path) -> list[Session]:
-    paths = sorted(folder.glob(f"*{_SUFFIX}"), key=lambda path: int(path.stem))
-    return list(map(_read, paths))
-
-
-def _read(path: Path) -> Session:
-    session = Session(_xml_file(path))
-    with path.open("rb") as file:
-        for line in file:
-            try:
-                entry = json.loads(line)
+                if kind == Start.KIND:
+                    self.starts.append(start := Start.decode(record))
+                    self.running.add(start.test)
+                elif kind == Outcome.KIND:
+                    self._note(Outcome.decode(record))
+                else:
+                    self._lines.setdefault(kind, []).append(record)
             except ValueError:
-                break  # it was being written, or the disk is full
-            match entry:
-                case ["note", notes]:
-                    vars(session).update(notes)
-                case ["start", case]:
-                    session.running.add(case)
-                case ["result", case, result, is_final]:
-                    if result:
-                        session.results[case] = Result(*result)
-                    if is_final:
-                        session.running.discard(case)
-    return session
+                continue  # the test then counts as unfinished
+        self.header = self.last(Header) or Header()
+        self.end = self.last(End)
+        selections = self.entries(Selection)
+        # None until it has said, since a selection may well be empty.
+        self.selected = [test for s in selections for test in s.tests] if selections else None
+        self.left_out = self.entries(LeftOut)
+
+    def _note(self, outcome: Outcome) -> None:
+        self.outcomes.append(outcome)
+        earlier = self.results.get(outcome.test)
+        # Where one name stands for several cases, as under --dist each, a failure is kept.
+        if not (earlier and earlier.is_final and earlier.has_failed):
+            self.results[outcome.test] = outcome
+        if outcome.is_final:
+            self.running.discard(outcome.test)
+
+    def entries(self, kind: type[Kind]) -> list[Kind]:
+        found = []
+        for line in self._lines.get(kind.KIND, ()):
+            try:
+                found.append(kind.decode(line))
+            except ValueError:
+                continue
+        return found
+
+    def last(self, kind: type[Kind]) -> Kind | None:
+        return next(reversed(self.entries(kind)), None)
+
+    @property
+    def attempts(self) -> list[Outcome]:
+        """The outcomes that have times, from which estimates are learned."""
+        return [outcome for outcome in self.outcomes if outcome.ended]
+
+    @property
+    def finished(self) -> set[str]:
+        return {test for test, outcome in self.results.items() if outcome.is_final} - self.running
+
+    @property
+    def unfinished(self) -> set[str]:
+        left_out = (test for entry in self.left_out for test in entry.tests)
+        return {*(self.selected or ()), *self.running}.difference(self.finished, left_out)
+
+    @property
+    def failures(self) -> set[str]:
+        return {test for test, outcome in self.results.items() if outcome.has_failed}
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether its process ended before it could account for its tests."""
+        if not self.end:
+            return True
+        return self.end.is_early and (self.selected is None or bool(self.unfinished))
+
+
+def read_journals(folder: str) -> list[Journal]:
+    """Give a job's journals, in the order in which they began."""
+    try:
+        names = [name for name in os.listdir(folder) if name.endswith(_SUFFIX)]
+        journals = [_read(f"{folder}/{name}") for name in names]
+    except (FileNotFoundError, PermissionError):
+        return []
+    begun = [journal for journal in journals if journal.header.format]  # others are still empty
+    return sorted(begun, key=lambda journal: journal.header.number)
+
+
+def _read(path: str) -> Journal:
+    with open(path, encoding="ascii", errors="replace") as file:
+        journal = Journal(file.read())
+    if journal.header.format > FORMAT:
+        raise Error(
+            f"{path} is a journal of a later release, {journal.header.release}",
+            "install the same accelshard beside pytest as the one that runs it",
+        )
+    return journal

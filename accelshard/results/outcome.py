@@ -51,6 +51,8 @@ def allocation_of(lease: HeldLease | None) -> Allocation:
 class Outcome(Record):
     """One attempt at a pytest case, at one shard of a Bazel target, or at a command."""
 
+    KIND = "outcome"
+
     test: str = ""
     shard: str = ""  # as 0/4; "" for a test that is not sharded
     result: str = PASSED

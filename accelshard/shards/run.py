@@ -8,18 +8,20 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
-from accelshard.base import scratch
 from accelshard.base.errors import FAILED, Error, say
+from accelshard.base.run_folder import fill_closed_streams, run_folder
 from accelshard.base.values import for_shard
 from accelshard.merging import coverage
 from accelshard.merging.merge import merge, merge_durations
-from accelshard.merging.shard import Shard, verify
+from accelshard.merging.shard import TOGETHER, Shard
 from accelshard.pool.capacity import job_count, most_at_once
 from accelshard.pool.fit import runs_on_cpu
 from accelshard.pool.placement import ticket_for
 from accelshard.pool.pool import Pool
-from accelshard.results.journal import TOGETHER
-from accelshard.shards.runner import ShardRunner, environment_of, settings_of
+from accelshard.results.journal import EXEC
+from accelshard.results.verdict import verdict
+from accelshard.shards.output_copy import copying_output
+from accelshard.shards.runner import ShardRunner, end_shard, environment_of, settings_of
 from accelshard.wrapper import launch
 from accelshard.wrapper.measuring import measuring
 from accelshard.wrapper.run import run_test
@@ -36,8 +38,6 @@ class Display(Protocol):
         """Attend to the shards, and show each, until all have ended."""
 
     def write(self, output: bytes) -> None: ...
-
-    def conclude(self) -> None: ...
 
 
 def read_position(text: str) -> tuple[int, int]:
@@ -63,22 +63,22 @@ def run_one(
     position: tuple[int, int],
     junit_xml: Path | None,
 ) -> int:
-    scratch.fill_closed_streams()
+    fill_closed_streams()
     junit_xml = _report_file(junit_xml, environ)
-    with scratch.folder() as folder:
+    with run_folder() as folder:
         shard = Shard(*position, folder)
         environ = environment_of(shard, environ, bool(junit_xml))
+        status: int | None = None
         try:
-            with scratch.copying_output(shard.file("log")) if junit_xml else nullcontext():
-                shard.status = run_test(command, settings_of(shard, settings), environ)
+            with copying_output(shard.file("log")) if junit_xml else nullcontext():
+                status = run_test(command, settings_of(shard, settings), environ)
         except Error as error:
-            shard.status = shard.status or error.status
+            status = status or error.status
             raise
         finally:
-            shard.read_journals()
+            end_shard(shard, EXEC, settings, status)
             is_written = merge([shard], junit_xml)
-        verify([shard])
-        return shard.status or (0 if is_written else FAILED)
+        return verdict([shard.job]).announce() or (0 if is_written else FAILED)
 
 
 def run_all(
@@ -89,13 +89,13 @@ def run_all(
     junit_xml: Path | None,
     display_of: Callable[[ShardRunner], Display],
 ) -> int:
-    scratch.fill_closed_streams()
+    fill_closed_streams()
     # Whatever would stop every shard is found here, since one error is enough.
     launch.find_program(for_shard(command[0], 0), environ)
     total = _count(total, settings)
     _warn_of_shared_reports(command, environ)
     junit_xml = _report_file(junit_xml, environ)
-    with scratch.folder() as folder, _one_sampler(settings) as samples:
+    with run_folder() as folder, _one_sampler(settings) as samples:
         settings = settings.replace(samples=samples)
         shards = [Shard(index, total, folder / str(index)) for index in range(total)]
         for shard in shards:
@@ -110,14 +110,12 @@ def run_all(
         # A cancel is held back until the reports are safe.
         is_written = merge(shards, junit_xml) & merge_durations(shards)
         runner.close()
-        display.conclude()
+        status = verdict([shard.job for shard in shards]).announce()
         if runner.cancelled_by:
             return -runner.cancelled_by
         if runner.failure_to_start:
             raise runner.failure_to_start
-        status = next((s.status for s in shards if s.status and not s.was_stopped), 0)
-        verify(shards)
-        sessions = [shard.sessions for shard in shards]
+        sessions = [shard.job.pytests for shard in shards]
         if not coverage.merge(sessions, environ, not status, display.write):
             say("the shards' coverage, taken together, is too low")
             status = status or 1

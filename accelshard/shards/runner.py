@@ -13,9 +13,13 @@ from typing import NoReturn
 
 from accelshard.base import processes
 from accelshard.base.errors import FAILED, Error, say
+from accelshard.merging.requests import FailureLimit
 from accelshard.merging.shard import Shard
+from accelshard.results.job import end_job
+from accelshard.results.journal import SHARDS, End
 from accelshard.wrapper import launch
-from accelshard.wrapper.environment import PYTEST_VARIABLE, SHARD_VARIABLE
+from accelshard.wrapper.environment import PYTEST_VARIABLE
+from accelshard.wrapper.job_folder import header_for
 from accelshard.wrapper.relay import Relay
 from accelshard.wrapper.run import run_test
 from accelshard.wrapper.settings import Settings
@@ -35,7 +39,6 @@ def environment_of(shard: Shard, environ: dict[str, str], with_xml: bool) -> dic
     }
     variables = {f"{p}_{k}": value for p in ("TEST", "GTEST") for k, value in protocol.items()}
     variables["TEST_PREMATURE_EXIT_FILE"] = str(shard.file("unfinished"))
-    variables[SHARD_VARIABLE] = str(shard.folder)
     if with_xml:
         variables["XML_OUTPUT_FILE"] = str(shard.file("xml"))
     return {k: v for k, v in environ.items() if k != PYTEST_VARIABLE} | variables
@@ -43,8 +46,25 @@ def environment_of(shard: Shard, environ: dict[str, str], with_xml: bool) -> dic
 
 def settings_of(shard: Shard, settings: Settings) -> Settings:
     return settings.replace(
-        shard_index=str(shard.index), total_shards=str(shard.total), owns_shard=False
+        shard_index=str(shard.index),
+        total_shards=str(shard.total),
+        owns_shard=False,
+        journals=str(shard.folder),
+        is_merged=True,
     )
+
+
+def end_shard(shard: Shard, writer: str, settings: Settings, status: int | None) -> None:
+    """Record how its program ended, or with no status, that it never started."""
+    end = None
+    if status is not None:
+        end = End(
+            status=status,
+            is_early=shard.file("unfinished").exists(),
+            was_stopped=shard.was_stopped,
+            ignored_sharding=not shard.file("status").exists(),
+        )
+    shard.job = end_job(str(shard.folder), header_for(writer, settings_of(shard, settings)), end)
 
 
 class ShardRunner:
@@ -80,7 +100,7 @@ class ShardRunner:
                     f"cannot start {shard}: {error.strerror}",
                     "run fewer shards, or raise the limit on processes",
                 )
-                shard.status = FAILED
+                end_shard(shard, SHARDS, self._settings, FAILED)
                 self._stop()
                 self.attend(0)  # signals are held back until the first wait
                 return
@@ -98,12 +118,11 @@ class ShardRunner:
         was_cancelled = self.cancelled_by
         for pid, status in self._relay.wait(timeout).items():
             shard = self._by_pid[pid]
-            shard.status, shard.seconds = status, time.monotonic() - self._started
-            if shard.was_stopped and not shard.problem:  # it passed in time
-                shard.was_stopped = False
-            shard.read_journals()
+            shard.seconds = time.monotonic() - self._started
+            end_shard(shard, SHARDS, self._settings, status)
+            shard.was_stopped = shard.job.was_stopped  # not if it passed in time
             self.ended.append(shard)
-            if shard.ignored_protocol or (status and self._has_failed_enough()):
+            if shard.job.ignored_sharding or (status and self._has_failed_enough()):
                 self._stop()
         for number, due in list(self._signals_due.items()):
             if due <= time.monotonic():
@@ -115,12 +134,16 @@ class ShardRunner:
 
     def close(self) -> None:
         self._relay.close()
+        for shard in self.shards:
+            if shard.job.status is None:
+                end_shard(shard, SHARDS, self._settings, None)
 
     def _has_failed_enough(self) -> bool:
         """By the program's own option: -x, --maxfail or the like."""
-        sessions = [session for shard in self.shards for session in shard.sessions[-1:]]
-        failures = sum(result.is_failure for s in sessions for result in s.results.values())
-        return self._fails_fast or any(0 < session.maxfail <= failures for session in sessions)
+        pytests = [pytest for shard in self.shards for pytest in shard.job.pytests[-1:]]
+        failures = sum(len(pytest.failures) for pytest in pytests)
+        limits = [limit.count for pytest in pytests for limit in pytest.entries(FailureLimit)]
+        return self._fails_fast or any(0 < limit <= failures for limit in limits)
 
     def _stop(self) -> None:
         if self._is_stopping or self.cancelled_by:
@@ -128,7 +151,7 @@ class ShardRunner:
         self._is_stopping = True
         self._stop_flag.touch()
         for shard in self.shards:
-            shard.was_stopped = shard.status is None
+            shard.was_stopped = shard.job.status is None
         self._signals_due = {number: time.monotonic() + delay for delay, number in _STOP_STEPS}
 
     def _signal(self, number: int) -> None:

@@ -4,8 +4,14 @@ from __future__ import annotations
 
 import os
 
-from accelshard.wrapper.environment import SHARD_VARIABLE
+from accelshard.wrapper.job_folder import JobFolder
 from accelshard.wrapper.settings import Settings
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from accelshard.results.job import Job
 
 TEST_LOG = "/proc/self/fd/1"
 
@@ -15,62 +21,59 @@ def log_length() -> int | None:
     return os.path.getsize(TEST_LOG) if os.path.isfile(TEST_LOG) else None
 
 
-class BazelShard:
-    def __init__(self, settings: Settings) -> None:
-        self._position = int(settings.shard_index), int(settings.total_shards)
+class BazelShard(JobFolder):
+    """Also mends the shard's XML report."""
+
+    def __init__(self, settings: Settings, environ: dict[str, str], expects_pytest: bool) -> None:
+        super().__init__(settings, environ, expects_pytest)
+        self.settings = self.settings.replace(is_merged=True)
         self._xml = settings.xml_file
         self._earlier_xml = _version_of(self._xml)
         self._log_start = log_length()
-        # Beside a file that every kind of sandbox lets the test write.
-        self._folder = os.path.abspath(f"{settings.shard_status_file}.{os.urandom(4).hex()}")
-        try:
-            os.mkdir(self._folder)
-            self.variables = {SHARD_VARIABLE: self._folder}
-        except OSError:
-            self.variables = {}
 
-    def finish(self, status: int) -> bool:
-        """Mend the report. Gives whether a pytest lost cases."""
-        if not self.variables:
-            return False
-        has_xml = _version_of(self._xml) not in (None, self._earlier_xml)
-        if status and not (has_xml and os.path.getsize(self._xml)):
-            self._keep_transcript()
-        if not os.listdir(self._folder) and (not has_xml or _parses(self._xml)):
-            os.rmdir(self._folder)
-            return False
+    @property
+    def _has_xml(self) -> bool:
+        return _version_of(self._xml) not in (None, self._earlier_xml)
 
+    def _has_more_to_judge(self, status: int) -> bool:
+        lacks_report = status and not (self._has_xml and os.path.getsize(self._xml))
+        is_damaged = self._has_xml and not _parses(self._xml)
+        return super()._has_more_to_judge(status) or bool(lacks_report or is_damaged)
+
+    def _end(self, status: int, has_left_flag: bool) -> Job:
         import shutil
         from pathlib import Path
 
         from accelshard.merging.merge import merge
         from accelshard.merging.shard import Shard
 
-        shard = Shard(*self._position, Path(self._folder), status)
-        shard.file("status").touch()  # Bazel checks the real one
-        if has_xml:
+        job, settings = super()._end(status, has_left_flag), self.settings
+        position = int(settings.shard_index), int(settings.total_shards)
+        shard = Shard(*position, Path(settings.journals), job=job)
+        if self._has_xml and os.path.getsize(self._xml):
             shutil.copyfile(self._xml, shard.file("xml"))
-        shard.read_journals()
-        merge([shard], Path(self._xml) if self._xml else None)
-        shutil.rmtree(self._folder, ignore_errors=True)
-        return shard.lost_cases
+            must_merge = job.pytests or not _parses(self._xml)
+        else:
+            must_merge = job.pytests or (status != 0 and self._keep_transcript(shard.file("log")))
+        if must_merge:
+            merge([shard], Path(self._xml) if self._xml else None)
+        return job
 
-    def _keep_transcript(self) -> None:
-        """Where the log names no case, Bazel's own report says as much as ours could."""
-        if self._log_start is None or os.listdir(self._folder):
-            return
+    def _keep_transcript(self, copy_path: Path) -> bool:
+        """Give whether the log names any case. If not, Bazel's own report says as much as ours."""
+        if self._log_start is None:
+            return False
         import shutil
-        from contextlib import suppress
-        from pathlib import Path
 
         from accelshard.merging import transcript
 
-        kept = Path(self._folder, "log")
-        with suppress(OSError), open(TEST_LOG, "rb") as log, kept.open("wb") as copy:
-            log.seek(self._log_start)
-            shutil.copyfileobj(log, copy)
-        if kept.exists() and not any(transcript.read(kept)):
-            kept.unlink()
+        try:
+            with open(TEST_LOG, "rb") as log, open(copy_path, "wb") as copy:
+                log.seek(self._log_start)
+                shutil.copyfileobj(log, copy)
+        except OSError:
+            return False
+        return any(transcript.read(copy_path))
 
 
 def _version_of(path: str) -> int | None:

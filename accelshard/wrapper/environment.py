@@ -10,11 +10,11 @@ from accelshard.devices.device import MIB, Device
 from accelshard.devices.masks import write_masks
 from accelshard.needs.need import WHOLE, Need
 from accelshard.pool.held import HeldLease
+from accelshard.pool.placement import widest
 from accelshard.wrapper.inherited import LEASE_VARIABLE, InheritedLease
 from accelshard.wrapper.settings import Settings
 
 PYTEST_VARIABLE = "ACCELSHARD_PYTEST"  # set inside a pytest whose plugin is active
-SHARD_VARIABLE = "ACCELSHARD_SHARD"  # the folder in which a shard's pytests keep their journals
 _TORCH_SETTINGS, _TORCH_FRACTION = "PYTORCH_ALLOC_CONF", "per_process_memory_fraction"
 
 
@@ -50,6 +50,10 @@ def lease_variables(
         label=settings.label,
         min_devices_met=max(pool.min_devices, pool.min_devices_met),
         strict_memory=settings.strict_memory or None,
+        require_all=settings.require_all or None,
+        widest=widest(lease.candidates) if lease and settings.require_all else 0,
+        journals=settings.journals,
+        is_merged=settings.is_merged or None,
         interpreter=accelshard.interpreter,
         library_path=accelshard.library_path,
         devices=tuple(device.encode() for device in lease.shown) if lease else (),

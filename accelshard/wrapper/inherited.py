@@ -20,6 +20,10 @@ class InheritedLease(Record):
     label: str = ""  # as the user gave it
     min_devices_met: int = 0
     strict_memory: bool | None = None
+    require_all: bool | None = None
+    widest: int = 0  # under `require_all`, the most devices that the lease might have had
+    journals: str = ""  # these two are as in the settings
+    is_merged: bool | None = None
     devices: tuple[str, ...] = ()
     added: tuple[str, ...] = ()  # variables
     replaced: dict[str, str] = {}

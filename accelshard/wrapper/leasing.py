@@ -20,11 +20,15 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 
+class NoAcceleratorError(Error):
+    """--require-all has refused a fallback to the CPU."""
+
+
 def announce_cpu(devices: list[Device], settings: Settings) -> None:
     """Raises Error under --require-all."""
     why = lack_of_accelerator(devices)
     if settings.require_all:
-        raise Error(
+        raise NoAcceleratorError(
             f"{why}, and --require-all is set",
             "see `accelshard doctor`, or give --gpus 0 to a run that is meant for the CPU",
         )

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from accelshard.base import scratch
 from accelshard.base.errors import Error, say
+from accelshard.base.run_folder import run_folder
 from accelshard.base.statedir import keep_trying
 from accelshard.devices.device import Device
 from accelshard.memory.sampling import sampling
@@ -24,7 +24,7 @@ def measuring(
     with ExitStack() as stack:
         samples = ""
         try:
-            folder = stack.enter_context(scratch.folder())
+            folder = stack.enter_context(run_folder())
             samples = stack.enter_context(sampling(devices, settings.pool, folder / "memory"))
         except Error as error:
             say(f"warning: memory is not measured: {error}")

@@ -7,136 +7,154 @@ import os
 from accelshard.base.errors import say
 from accelshard.base.statedir import host_time, pause
 from accelshard.memory import advice
+from accelshard.memory.judgement import deserves_retry
 from accelshard.needs.need import Need
-from accelshard.pool.held import HeldLease
 from accelshard.pool.pool import Hint
 from accelshard.pool.reserve import EVERYTHING
-from accelshard.results.outcome import FAILED, PASSED, TIMEOUT, Outcome, allocation_of, arch_of
+from accelshard.results.journal import Start
+from accelshard.results.outcome import TIMEOUT, Outcome, allocation_of, arch_of
 from accelshard.rules.rules import RULES_VARIABLE, decode_rules, encode_rules
 from accelshard.wrapper import plan_file
+from accelshard.wrapper.attempt import Attempt
 from accelshard.wrapper.bazel_shard import TEST_LOG, log_length
-from accelshard.wrapper.logbook import Arrival, Logbook
-from accelshard.wrapper.memory_watch import Verdict
 from accelshard.wrapper.settings import Settings
+from accelshard.wrapper.shared_journal import Arrival, SharedJournal
 from accelshard.wrapper.supervise import TimeLimit
 
-# A leader that is cached or not built yet does not come, so it is awaited only while others do.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _LULL, _LONGEST_GATHERING = 1.0, 5.0
 _LOOK_INTERVAL = 0.1
 RETRY_WARNING = f"accelshard: the test {advice.RETRIED}"
 
 
-class PlannedTest:
-    def __init__(self, settings: Settings) -> None:
-        self._came = self._started = host_time()
+def run_planned(
+    command: list[str], settings: Settings, environ: dict[str, str], admit: Callable[[], None]
+) -> int:
+    first = _PlannedAttempt(command, settings, environ, is_retry=False)
+    outcome = first.run(admit)
+    if not first.must_retry:
+        return outcome.status
+    say("--retry-oom: running the test once more, alone on its devices")
+    environ = environ | _clear_for_retry(settings, environ)
+    outcome = _PlannedAttempt(command, settings, environ, is_retry=True).run(admit)
+    if not outcome.has_failed:
+        say(f"the test {advice.RETRIED}")
+        _warn_bazel(settings.warnings_file)
+    return outcome.status
+
+
+class _PlannedAttempt(Attempt):
+    def __init__(
+        self, command: list[str], settings: Settings, environ: dict[str, str], is_retry: bool
+    ) -> None:
+        self.must_retry = False
+        self._is_retry, self._came = is_retry, host_time()
         self._label = plan_file.canonical(settings.target)
-        self._shard = settings.total_shards and f"{settings.shard_index}/{settings.total_shards}"
-        self._heading, self._assignment = plan_file.look_up(
+        self._heading, self._assignment = heading, assignment = plan_file.look_up(
             self._label, settings.test_binary, settings.test_srcdir
         )
-        self._logbook = Logbook(settings.pool.state_dir, self._heading.run)
-        rules = decode_rules(self._assignment.rules).replace(exclusions=settings.rules.exclusions)
-        slots = Need(slots_per_device=self._assignment.slots_per_device)
-        self.settings = settings.replace(
+        self._journal = SharedJournal(settings.pool.state_dir, heading.run)
+        rules = decode_rules(assignment.rules).replace(exclusions=settings.rules.exclusions)
+        settings = settings.replace(
             rules=rules,
-            pool=settings.pool.replace(run=self._heading.recorded_run, place=self._heading.place),
-            option=settings.option.over(slots),
+            pool=settings.pool.replace(run=heading.recorded_run, place=heading.place),
+            option=settings.option.over(Need(slots_per_device=assignment.slots_per_device)),
             measure=True,
-            samples=self._heading.samples,
+            samples=heading.samples,
         )
         # The test, and any accelshard inside it, sees its own need and its own timeout.
-        self.variables = {
-            RULES_VARIABLE: encode_rules(rules),
-            "TEST_TIMEOUT": str(self._assignment.timeout),
-        }
-        self.must_retry = self.is_retry = self._is_out_of_memory = False
+        own = {RULES_VARIABLE: encode_rules(rules), "TEST_TIMEOUT": str(assignment.timeout)}
+        super().__init__(command, settings, environ | own)
 
-    def line_up(self) -> Hint:
-        """A run's first tests come in a race, and ranks order only those that have come."""
-        assignment = self._assignment
-        seconds = assignment.milliseconds.get(self._shard, 0) / 1000
+    def _line_up(self) -> Hint:
+        """Bazel starts its first tests in a race, and ranks order only those that have queued."""
+        assignment, shard = self._assignment, self.settings.shard
+        seconds = assignment.milliseconds.get(shard, 0) / 1000
         hint = Hint(run=self._heading.run, rank=assignment.rank, seconds=seconds)
-        if self.is_retry:
+        if self._is_retry:
             return hint.replace(reserve=EVERYTHING)
-        self._logbook.add(Arrival(rank=assignment.rank, time=host_time()))
-        while assignment.leaders and self._should_await_leaders():
+        self._journal.add(Arrival(rank=assignment.rank, time=host_time()))
+        while assignment.leaders and self._should_await_wider_tests():
             pause(_LOOK_INTERVAL)
-        return hint.replace(reserve=assignment.reserves.get(self._shard, 0))
+        return hint.replace(reserve=assignment.reserves.get(shard, 0))
 
-    def _should_await_leaders(self) -> bool:
-        arrivals, now = self._logbook.read(Arrival), host_time()
+    def _should_await_wider_tests(self) -> bool:
+        """Wait for wider tests to queue first. Cached ones never arrive, so stop at a lull."""
+        arrivals, now = self._journal.arrivals(), host_time()
         if not arrivals or now > min(
             arrivals[0].time + _LONGEST_GATHERING, arrivals[-1].time + _LULL
         ):
             return False
-        # It takes a leader a moment more to join the queue.
+        # It takes a wrapper a moment more to join the queue.
         queued = {arrival.rank for arrival in arrivals if arrival.time < now - _LOOK_INTERVAL}
         return not queued >= set(range(self._assignment.leaders))
 
-    def start(self) -> TimeLimit:
-        self._started = host_time()
-        self._log_start = log_length()
+    def _start_clock(self) -> TimeLimit:
+        self._journal.add(Start(test=self._label, shard=self.settings.shard))
+        self._started, self._log_start = host_time(), log_length()
         self._limit = TimeLimit(self._assignment.timeout, self._heading.grace)
         return self._limit
 
-    def ran_out_of_memory(self, status: int) -> bool | None:
+    def _judge_memory(self, outcome: Outcome) -> Outcome:
+        outcome = outcome.replace(is_retry=self._is_retry)
+        if not (self._watch and self.lease):
+            return outcome
+        out_of_memory = self._ran_out_of_memory(outcome)
+        outcome, judgement = self._watch.finish(outcome, out_of_memory)
+        # Inside another lease, nothing could keep its neighbours out.
+        may_retry = self._heading.retry_oom and not self.lease.is_nested
+        self.must_retry = may_retry and deserves_retry(bool(out_of_memory), self.lease, judgement)
+        return outcome
+
+    def _ran_out_of_memory(self, outcome: Outcome) -> bool | None:
         """None if its log cannot be read."""
-        self._is_out_of_memory = False
         if self._log_start is None:
             return None
-        if status:
-            from accelshard.memory.exhaustion import log_says_out_of_memory
+        if not outcome.has_failed:
+            return False
+        from accelshard.memory.exhaustion import log_says_out_of_memory
 
-            self._is_out_of_memory = log_says_out_of_memory(TEST_LOG, self._log_start)
-        return self._is_out_of_memory
+        return log_says_out_of_memory(TEST_LOG, self._log_start)
 
-    def finish(
-        self, lease: HeldLease | None, status: int, verdict: Verdict | None, was_cancelled: bool
-    ) -> None:
-        verdict = verdict or Verdict()
-        outcome = Outcome(
+    def finish(self, status: int, leaks: int = 0) -> Outcome:
+        outcome = super().finish(status, leaks)
+        was_cancelled = self._supervisor.close()
+        self.must_retry &= not (was_cancelled or self._limit.is_exceeded)
+        timed = outcome.replace(
             test=self._label,
-            shard=self._shard,
-            arch=arch_of(lease.devices if lease else []),
+            shard=self.settings.shard,
+            result=TIMEOUT if self._limit.is_exceeded else outcome.result,
+            is_final=False,  # Bazel has the last word
             seconds=round(host_time() - self._started, 3),
             waited=round(self._started - self._came, 3),
-            result=TIMEOUT if self._limit.is_exceeded else FAILED if status else PASSED,
-            peak=verdict.seen,
-            is_measured=bool(verdict.peak),
-            is_retry=self.is_retry,
-            size_note=verdict.size_note,
-            blame=verdict.blame,
             ended=host_time(),
-            allocation=allocation_of(lease).encode(),
+            arch=arch_of(self.lease.devices if self.lease else []),
+            allocation=allocation_of(self.lease).encode(),
         )
-        self._logbook.add(outcome)
-        if self.is_retry and not status:
-            say(f"the test {advice.RETRIED}")
-            self._warn_bazel()
-        has_another_cause = self._limit.is_exceeded or verdict.is_over_stated or was_cancelled
-        # Inside another lease, nothing could keep its neighbours out.
-        shared = lease and lease.is_shared and not lease.is_nested
-        deserves_retry = bool(self._is_out_of_memory and shared and not has_another_cause)
-        self.must_retry = self._heading.retry_oom and deserves_retry
+        self._journal.add(timed)
+        return timed
 
-    def _warn_bazel(self) -> None:
-        """Bazel keeps this file with the result, in its caches too."""
-        try:
-            with open(self.settings.warnings_file, "a") as file:
-                print(RETRY_WARNING, file=file)
-        except OSError:
-            pass  # the log and the outcome say so too
 
-    def prepare_retry(self, environ: dict[str, str]) -> dict[str, str]:
-        """Put the first attempt's files out of the way. Gives the variables that change."""
-        say("--retry-oom: running the test once more, alone on its devices")
-        self.is_retry, self._came = True, host_time()
-        for file in (self.settings.xml_file, self.settings.premature_exit_file):
-            if os.path.isfile(file):
-                os.unlink(file)
-        if not os.path.isdir(used := self.settings.test_tmpdir):
-            return {}
-        import tempfile
+def _warn_bazel(warnings_file: str) -> None:
+    """Bazel keeps this file with the result, in its caches too."""
+    try:
+        with open(warnings_file, "a") as file:
+            print(RETRY_WARNING, file=file)
+    except OSError:
+        pass  # the log and the outcome say so too
 
-        fresh = tempfile.mkdtemp(prefix="", dir=used)
-        return {name: fresh for name, value in environ.items() if value == used}
+
+def _clear_for_retry(settings: Settings, environ: dict[str, str]) -> dict[str, str]:
+    """Put the first attempt's files out of the way. Give the variables that change."""
+    for file in (settings.xml_file, settings.premature_exit_file):
+        if os.path.isfile(file):
+            os.unlink(file)
+    if not os.path.isdir(used := settings.test_tmpdir):
+        return {}
+    import tempfile
+
+    fresh = tempfile.mkdtemp(prefix="", dir=used)
+    return {name: fresh for name, value in environ.items() if value == used}

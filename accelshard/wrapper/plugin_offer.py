@@ -1,14 +1,12 @@
-"""Offering the pytest plugin to a test's Python, and finding out whether it was taken."""
+"""Makes the pytest plugin available to a test's Python, which may not have it installed."""
 
 from __future__ import annotations
 
 import os
 
-from accelshard.base.errors import say
 from accelshard.wrapper.environment import PYTEST_VARIABLE
 
 LOAD_PLUGIN = ("-p", "accelshard")
-RECEIPT_VARIABLE = "ACCELSHARD_RECEIPT"  # a file that the plugin removes as it loads
 _PLUGIN_PATH = os.path.join(os.path.dirname(os.path.dirname(__file__)), "pytest_plugin", "site")
 _PYTESTS = {"pytest", "py.test", "-mpytest"}
 _NO_TESTS_RUN = {"install", "--version", "-V"}
@@ -54,31 +52,16 @@ def with_plugin(command: list[str], environ: dict[str, str]) -> list[str]:
     return command
 
 
-def ask_for_receipt(command: list[str], environ: dict[str, str], excluding: bool) -> str:
-    """Where the plugin should load, make a file for it to remove. Gives its path, or ""."""
+def expects_pytest(command: list[str], environ: dict[str, str], excluding: bool) -> bool:
+    """Whether the plugin should load. Of a script, nobody can tell."""
     words = _words(command)
     runs_pytest = words & _PYTESTS and words.isdisjoint(_NO_TESTS_RUN)
     is_expected = runs_pytest or (excluding and environ.get(_AUTOLOAD_OFF))
     is_unwanted = not excluding and words & _TURNED_OFF
-    is_inner = environ.keys() & {RECEIPT_VARIABLE, PYTEST_VARIABLE, "PYTEST_XDIST_WORKER"}
-    if not is_expected or is_unwanted or is_inner:
-        return ""
-    folder = environ.get("TEST_TMPDIR") or environ.get("TMPDIR") or "/tmp"
-    path = os.path.abspath(f"{folder}/accelshard-{os.urandom(8).hex()}")
-    try:
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-    except OSError:
-        return ""
-    return path
+    is_inner = environ.keys() & {PYTEST_VARIABLE, "PYTEST_XDIST_WORKER"}
+    return bool(is_expected and not (is_unwanted or is_inner))
 
 
-def check_receipt(path: str) -> None:
-    try:
-        os.unlink(path)
-    except OSError:
-        return
-    say(
-        "warning: no pytest loaded accelshard's plugin, so none excluded a case or gave its "
-        "workers their own leases; with autoload off, add `-p accelshard`; under python -I or -E, "
-        "or where PYTHONPATH is replaced, install accelshard beside pytest"
-    )
+def is_sharded_by_another(status_file: str) -> bool:
+    """Whether another framework follows the sharding protocol. Our plugin writes in the file."""
+    return os.path.isfile(status_file) and not os.path.getsize(status_file)

@@ -1,4 +1,4 @@
-"""The edge: options and variables are read here, once, and travel on as typed values."""
+"""Reads options and variables, once, into typed values."""
 
 from __future__ import annotations
 
@@ -71,6 +71,8 @@ class Settings(Record):
     measure: bool = False
     samples: str | None = None  # the folder of the run's sampler, if the run has tried to start one
     estimates: str = ""  # the file, if not the default one
+    journals: str = ""  # the folder in which the test's pytests keep theirs, once there is one
+    is_merged: bool = False  # it is a shard's folder, whose owner also merges the report files
     # What Bazel, or our own shards, say of the test.
     under_bazel: bool = False
     target: str = ""
@@ -95,6 +97,10 @@ class Settings(Record):
             default=rules.default.replace(archs=rules.archs),
         )
         return need.replace(gpus=rules.all) if need.gpus == ALL and rules.all else need
+
+    @property
+    def shard(self) -> str:
+        return self.total_shards and f"{self.shard_index}/{self.total_shards}"
 
     def with_case_needs(self) -> Settings:
         """The rules that an outer accelshard passes by value have none."""
@@ -156,6 +162,7 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
     elif rules is None:
         rules = Rules() if under_bazel else project_rules()
     around = InheritedLease.of(environ)
+    shards_folder = around.journals if around and around.is_merged and _is_shard(environ) else ""
     memory_limit = ""
     for limit, variables in _SCRIPTS.items():
         if any(environ.get(variable, "").strip() for variable in variables):
@@ -179,6 +186,8 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
         scripts_memory_limit=memory_limit,
         bazel=environ.get("ACCELSHARD_BAZEL") or "bazel",
         estimates=environ.get("ACCELSHARD_ESTIMATES", "").strip(),
+        journals=shards_folder,
+        is_merged=bool(shards_folder),
         under_bazel=under_bazel,
         target=environ.get("TEST_TARGET", ""),
         shard_index=environ.get("TEST_SHARD_INDEX", ""),

@@ -1,4 +1,4 @@
-"""Handing a plan to the wrappers, and with it the job of timing the tests."""
+"""Publishes a plan for the wrappers, which then time the tests in Bazel's place."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from accelshard.bazel.driver.events import Events
 from accelshard.bazel.driver.plan import Plan
 from accelshard.memory.sampling import sampling
 from accelshard.wrapper import plan_file
-from accelshard.wrapper.logbook import Logbook
 from accelshard.wrapper.settings import Settings
+from accelshard.wrapper.shared_journal import SharedJournal
 
 _TIMEOUTS = {"short": 60, "moderate": 300, "long": 900, "eternal": 3600}
 _GRACE = 15
@@ -41,7 +41,7 @@ def timeout_flag(request: Events) -> str:
 
 
 @contextmanager
-def published(plan: Plan, request: Events, settings: Settings) -> Iterator[Logbook]:
+def published(plan: Plan, request: Events, settings: Settings) -> Iterator[SharedJournal]:
     """There is one plan for an output base, as there is one Bazel command."""
     file = request.output_base / plan_file.NAME
     with ExitStack() as stack:
@@ -62,10 +62,10 @@ def published(plan: Plan, request: Events, settings: Settings) -> Iterator[Logbo
                 "run accelshard where Bazel's server runs, as the same user",
             ) from None
         stack.callback(file.unlink, missing_ok=True)
-        logbook = Logbook(settings.pool.state_dir, heading.run)
-        logbook.clear()  # of what a run that was killed left
-        stack.callback(logbook.clear)
-        yield logbook
+        shared = SharedJournal(settings.pool.state_dir, heading.run)
+        shared.clear()  # of what a run that was killed left
+        stack.callback(shared.clear)
+        yield shared
 
 
 def _lock(file: Path) -> AbstractContextManager[object]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
-from accelshard.base.errors import FAILED, say
+from accelshard.base.errors import say, some
 from accelshard.bazel import flags
 from accelshard.bazel.configs.bazelrc import JOBS_CONFIG
-from accelshard.bazel.driver import accounts, cache_key, publishing
-from accelshard.bazel.driver.client import BUILD_FAILED, NO_TESTS, Client
+from accelshard.bazel.driver import announcements, cache_key, publishing
+from accelshard.bazel.driver.client import BUILD_FAILED, Client
 from accelshard.bazel.driver.events import Events
 from accelshard.bazel.driver.plan import Plan, make_plan
 from accelshard.bazel.driver.rule_patterns import RulePatterns
@@ -17,10 +18,23 @@ from accelshard.bazel.driver.targets import Targets, select_targets
 from accelshard.bazel.host import Host
 from accelshard.pool.capacity import cores
 from accelshard.results.estimates import Estimates, learn, path_for
-from accelshard.results.outcome import Outcome
+from accelshard.results.job import Job
+from accelshard.results.journal import (
+    BAZEL_DRIVER,
+    End,
+    JournalWriter,
+    LeftOut,
+    Problem,
+    Selection,
+    read_journals,
+)
+from accelshard.results.outcome import FAILED, SKIPPED, TIMEOUT, Outcome
 from accelshard.results.review import Review, review, time_covered
 from accelshard.results.run_entry import RunEntry
+from accelshard.results.summary import describe_targets
+from accelshard.results.verdict import verdict
 from accelshard.rules.rules import RULES_VARIABLE
+from accelshard.wrapper.job_folder import header_for
 
 _SKIP_INCOMPATIBLE = "skip_incompatible_explicit_targets"
 
@@ -39,42 +53,53 @@ def _run(host: Host, client: Client, folder: Path, entry: RunEntry) -> int:
     selection = select_targets(client, request)
     patterns = RulePatterns(client, request, host, selection)
     patterns.report_unmatched()
-    accounts.warn_of_filter(request.value("test_tag_filters"))
+    announcements.warn_of_filter(request.value("test_tag_filters"))
 
     estimates = path_for(settings.estimates, request.workspace)
     rules = patterns.rules_with_suites_expanded()
     plan = make_plan(host, rules, selection, Estimates.load(estimates), _users_jobs(request))
-    accounts.announce(plan, host.found, _bazels_jobs(request))
+    announcements.announce(plan, host.found, _bazels_jobs(request))
 
     wrapping = _wrapping_flags(host, request)
     added = [*wrapping, *_pacing_flags(host, plan, request)]
     added += cache_key.salt_flags(host, plan, request, folder)
     labels = [step.target.label for step in plan.steps] + plan.built
-    with publishing.published(plan, request, settings) as logbook:
+    journal = JournalWriter(str(folder), header_for(BAZEL_DRIVER, settings))
+    # Bazel's own list, so that a test which the plan has lost counts as not run.
+    journal.add(Selection(tests=tuple(request.targets)))
+    for misfit, tests in plan.left_out.items():
+        journal.add(LeftOut(tests=tuple(tests), cause=misfit.cause, reason=misfit.reason))
+    with publishing.published(plan, request, settings) as shared:
         status, events = client.test(request, added, labels)
-        outcomes = logbook.read(Outcome)
-    if outcomes and not request.value("test_filter"):  # a part says little of the whole
-        learn(estimates, outcomes)
-
-    books = accounts.Accounts(request.targets, plan, events.results, outcomes, events.retried)
-    books.show_times(only_failures=request.value("test_summary").lower() in ("terse", "none"))
-    books.show_memory()
-    if outcomes:
-        entry.close_with(_review(outcomes, plan, request))
-    objections = books.objections(require_all=settings.require_all)
-    if status in (0, NO_TESTS) and (missing := books.unaccounted_for()):
-        objections.append(f"Bazel reported no pass for {accounts.some(missing)}")
+        starts, attempts = shared.read()
+    journal.add(*starts, *attempts, *_results(events, attempts))
     if not status and events.is_complete:
-        objections += _overridden(wrapping, events)
-    refusals = _incompatible_but_named(selection, request, events)
-    for line in objections + refusals:
-        say(f"error: {line}")
-    books.show_counts()
-    if status not in (0, NO_TESTS):
-        return status
-    if refusals:
-        return BUILD_FAILED
-    return FAILED if objections else status
+        journal.add(*_overridden(wrapping, events))
+    journal.add(*_incompatible_but_named(selection, request, events))
+    journal.close(End(status=status))
+    job = Job(read_journals(str(folder)))
+
+    if attempts and not request.value("test_filter"):  # a part says little of the whole
+        learn(estimates, attempts)
+    is_terse = request.value("test_summary").lower() in ("terse", "none")
+    for line in describe_targets(job.command, only_failures=is_terse):
+        say(line)
+    if attempts:
+        entry.close_with(_review(attempts, plan, request))
+    return verdict([job]).announce()
+
+
+def _reported(events: Events) -> dict[str, str]:
+    return {label: word.lower() for label, word in events.results.items() if word != "NO_STATUS"}
+
+
+def _results(events: Events, attempts: list[Outcome]) -> Iterator[Outcome]:
+    """Bazel alone says whether a test passed. Wrappers add what it cannot know."""
+    timed_out = {each.test for each in attempts if each.result == TIMEOUT}
+    retried = events.retried | {each.test for each in attempts if each.is_retry}
+    for label, result in _reported(events).items():
+        result = TIMEOUT if result == FAILED and label in timed_out else result
+        yield Outcome(test=label, result=result, is_retry=label in retried)
 
 
 def _review(outcomes: list[Outcome], plan: Plan, request: Events) -> Review:
@@ -130,22 +155,22 @@ def _pacing_flags(host: Host, plan: Plan, request: Events) -> list[str]:
     return added
 
 
-def _overridden(wrapping: list[str], events: Events) -> list[str]:
+def _overridden(wrapping: list[str], events: Events) -> Iterator[Problem]:
     """A launcher's flags come after ours, and without the wrapper a test has no lease."""
-    lines = []
     for prefix in ("--run_under=", f"--test_env={RULES_VARIABLE}="):
         ours, last = (
             [word for word in words if word.startswith(prefix)][-1:]
             for words in (wrapping, events.options)
         )
         if ours != last:
-            lines.append(f"the launcher replaced {prefix[:-1]}, so the tests ran without the plan")
-    return lines
+            text = f"the launcher replaced {prefix[:-1]}, so the tests ran without the plan"
+            yield Problem(text=text)
 
 
-def _incompatible_but_named(selection: Targets, request: Events, events: Events) -> list[str]:
+def _incompatible_but_named(targets: Targets, request: Events, events: Events) -> Iterator[Problem]:
     """Bazel refuses those, but cannot tell them from the labels that the plan lists."""
-    named = [label for label in selection.named if events.results.get(label) == accounts.SKIPPED]
-    if not named or request.is_on(_SKIP_INCOMPATIBLE):
-        return []
-    return [f"{accounts.some(sorted(named))} was asked for, but is incompatible with the platform"]
+    results = _reported(events)
+    named = [label for label in targets.named if results.get(label) == SKIPPED]
+    if named and not request.is_on(_SKIP_INCOMPATIBLE):
+        text = f"{some(sorted(named))} was asked for, but is incompatible with the platform"
+        yield Problem(text=text, status=BUILD_FAILED)

@@ -12,6 +12,12 @@ from accelshard.rules.index import NameIndex
 from accelshard.rules.rules import is_node_id
 
 
+def node_id_as_typed(item: pytest.Item) -> str:
+    """Under --dist loadgroup, xdist appends @GROUP to the id, but not to the case's name."""
+    before, at, _ = item.nodeid.rpartition(f"{item.name}@")
+    return before + item.name if at and not item.nodeid.endswith(item.name) else item.nodeid
+
+
 class Names:
     def __init__(self, items: list[pytest.Item]) -> None:
         self._items = items
@@ -46,7 +52,7 @@ class Names:
         """The case's own, and those of its function, classes and file."""
         index: NameIndex[pytest.Item] = NameIndex()
         for item in self._items:
-            file, _, rest = item.nodeid.partition("::")
+            file, _, rest = node_id_as_typed(item).partition("::")
             steps = rest.partition("[")[0].split("::")
             ends = {"::".join(["", *steps[:depth]]) for depth in range(len(steps) + 1)}
             # From pytest's root, or from where it was started, which under Bazel is the workspace.

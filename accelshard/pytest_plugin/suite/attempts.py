@@ -6,12 +6,13 @@ Under either option a case's reports are held back until it has ended.
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
 from accelshard.memory import advice
 from accelshard.memory.exhaustion import says_out_of_memory
+from accelshard.memory.judgement import deserves_retry
 from accelshard.needs.need import Need
 from accelshard.pytest_plugin.cases.keep_together import is_only_for_xdist
 from accelshard.pytest_plugin.cases.requirements import Requirements
@@ -27,13 +28,6 @@ _ONLY_SUBTESTS = re.compile(r"contains \d+ failed subtests?")  # as pytest says 
 Reports = list[pytest.TestReport]
 
 
-class Judgement(NamedTuple):
-    reports: Reports  # those that count; none if the case is to run again
-    peak: int = 0
-    cached: int = 0
-    is_measured: bool = False
-
-
 class Attempts:
     def __init__(self, brief: Brief, footprints: Footprints) -> None:
         self.holds_back = brief.settings.retry_oom or brief.settings.strict_memory
@@ -42,26 +36,30 @@ class Attempts:
 
     def judge(
         self, worker: Worker, card: Card, traits: Requirements, reports: Reports
-    ) -> Judgement:
+    ) -> tuple[Reports, Footprint | None]:
+        """Give the reports that count, or none if the case is to run again."""
         first_attempt = self.put_off.pop(card.case.name, None)
         if not (lease := worker.lease):
-            return Judgement(first_attempt or reports)
+            return first_attempt or reports, None
         found = self._footprints.measure(node_id_of(card.case.name), lease, _span_of(reports))
         is_victim = lease.is_shared and not first_attempt and _ran_out_of_memory(reports)
-        if excess := self._footprints.judge(found, worker, self._strict_need(traits)):
-            _fail(reports, f"accelshard: the case {excess}")
+        is_retry = worker.crew.role is Role.RETRIES
+        judgement = self._footprints.judge(found, lease, self._strict_need(traits), is_retry)
+        if judgement.is_over_stated:
+            _fail(reports, f"accelshard: the case {judgement.note}")
         if first_attempt:
             reports = self._after_retry(worker, found, first_attempt, reports)
         elif is_victim:
             self._footprints.note_victim(found, lease)
             self._replace_hoarders_beside(worker)
-            if self._settings.retry_oom and not excess and self._put_off(worker, card, reports):
+            retries = self._settings.retry_oom and deserves_retry(is_victim, lease, judgement)
+            if retries and self._put_off(worker, card, reports):
                 reports = []
         if worker.crew.role is Role.GUESSES and found.left > 0:
             own_shares = worker.crew.need.shares(lease.devices)
             if self._footprints.holds_more_than(own_shares, lease):
                 worker.retire()  # its cache would hide the next case's needs again
-        return Judgement(reports, found.peak, found.cached, found.is_measured)
+        return reports, found
 
     def _strict_need(self, traits: Requirements) -> Need | None:
         """The case's own, since its worker's may be that of a case which is tied to it."""

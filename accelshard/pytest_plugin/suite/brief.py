@@ -68,7 +68,7 @@ class Brief:
     ) -> None:
         """Made when the first conftests have been imported, and before their hooks are called."""
         self.order, self.settings, self.pool = order, settings, pool
-        self.runner, _ = session.begin(config)
+        self.runner, self.journaling = session.begin(config)
         self.cap = _cap(config, settings)
         self.crews = Crews(pool, self.cap.number, config.option.accelshard_shard_by)
         self.questions = questions_for(config, settings)._replace(

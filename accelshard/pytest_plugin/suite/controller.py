@@ -12,9 +12,9 @@ import pytest
 
 from accelshard.base.errors import Error
 from accelshard.pool.capacity import cores
-from accelshard.pool.fit import FAULT, HARDWARE, Misfit
+from accelshard.pool.fit import Misfit
 from accelshard.pool.held import HeldLease
-from accelshard.pytest_driver.suite_settings import Tally
+from accelshard.pytest_driver.suite_settings import Capacity
 from accelshard.pytest_plugin import QUESTIONS
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite import survey
@@ -29,7 +29,6 @@ from accelshard.pytest_plugin.suite.reports import Reports
 from accelshard.pytest_plugin.suite.roll import Roll
 from accelshard.pytest_plugin.suite.staffing import Staffing
 from accelshard.results.estimates import Estimates
-from accelshard.results.outcome import ERROR
 from accelshard.shards.split import Case
 from accelshard.wrapper.environment import rival_of_torch_cap
 
@@ -59,7 +58,9 @@ class Controller:
         brief = self._brief
         with reported():
             self._roll = Roll(self._config, brief.settings, brief.runner, self._crews, self._refuse)
-        self._outcomes = Outcomes(self._config, self._roll, self._reports, self._attempts)
+        self._outcomes = Outcomes(
+            self._config, self._roll, self._reports, self._attempts, brief.journaling
+        )
         self._departures = Departures(session, self._roll, self._outcomes, self._reports)
         try:
             if names := brief.variables_set_here():
@@ -165,12 +166,7 @@ class Controller:
         self._reports.say(text)
 
     def _refuse(self, case: Case, refusal: Misfit) -> None:
-        if refusal.cause in (ERROR, FAULT):
-            self._reports.error(case, refusal.reason)
-        elif refusal.cause == HARDWARE and self._brief.settings.require_all:
-            self._reports.error(case, f"{refusal.reason}, and --require-all is set")
-        else:
-            self._reports.skip(case, refusal.reason)
+        self._reports.refuse(case, refusal, self._brief.settings.require_all)
 
     # What workers say.
 
@@ -258,24 +254,20 @@ class Controller:
                     event.node.close()
 
     def _close(self) -> None:
-        brief, roll = self._brief, self._roll
-        modules = self._outcomes.close_collectors(brief.settings.require_all)
+        brief = self._brief
+        self._outcomes.close_collectors(brief.settings.require_all)
         self._outcomes.close_cases(was_stopped=bool(self._stop))
         if not self._stop:
             for line in brief.unused_needs(self._needs_in_use):
                 self._reports.warn(line)
-        cases = sum(refusal.cause == HARDWARE for refusal in roll.refused.values())
-        left_out = 0 if brief.settings.require_all else cases + modules
         crews = [crew for crew in self._crews.all if crew.size]
-        tally = Tally(
-            selected=len(roll.listed) + modules,
-            left_out=left_out,
-            outcomes=self._outcomes.learned,
-            overflowed=self._footprints.overflowed,
+        capacity = Capacity(
             devices=len({device.id for crew in crews for device in crew.candidates}),
             jobs=brief.cap.number,
+            overflowed=self._footprints.overflowed,
         )
-        brief.order.write_tally(tally)
+        brief.journaling.add(capacity)
+        brief.journaling.is_early = False
         if self._stop:
             raise self._stop
 

@@ -17,7 +17,7 @@ from accelshard.pool.placement import Ticket, raised
 from accelshard.pool.pool import Pool
 from accelshard.pool.reserve import EVERYTHING, reserve_for
 from accelshard.pool.schedule import precedence
-from accelshard.pytest_plugin.case_history import CaseHistory
+from accelshard.pytest_plugin.case_history import past_cases
 from accelshard.pytest_plugin.suite.piles import Card, Hand, Piles
 from accelshard.results import history
 from accelshard.results.outcome import Outcome, allocation_of
@@ -102,7 +102,7 @@ class Worker:
         self.peak = 0  # bytes, once it has gone
         self.error = ""  # why xdist lost it
         self.hired_at = time.monotonic()
-        self.case_history = CaseHistory()
+        self.outcomes: list[Outcome] = []
         self.allocation = allocation_of(lease).encode()
         self._places: dict[str, int] = {}
 
@@ -148,9 +148,7 @@ class Worker:
         if self.lease:
             outcome = Outcome.of_exit(int(has_failed), self.node.leaks)
             history.release(self.lease, outcome.replace(peak=self.peak, is_measured=True))
-            history.append(
-                self.lease.own.state, self.case_history.case_record(self.lease.within[-1])
-            )
+            history.append(self.lease.own.state, past_cases(self.lease.within[-1], self.outcomes))
 
     def _send(self, cards: list[Card]) -> None:
         if cards:

@@ -7,12 +7,12 @@ from typing import Any
 import pytest
 
 from accelshard.base.errors import counted, outcome
-from accelshard.pytest_plugin.suite import ending
 from accelshard.pytest_plugin.suite.crews import Worker
 from accelshard.pytest_plugin.suite.outcomes import Outcomes
 from accelshard.pytest_plugin.suite.reports import Reports
 from accelshard.pytest_plugin.suite.roll import Roll
 from accelshard.pytest_plugin.suite.survey import PARAMETERS
+from accelshard.pytest_plugin.worker_exit import fault_in
 
 _MOST_FALSE_STARTS = 3
 
@@ -56,7 +56,7 @@ class Departures:
 
         has_crashed = worker.is_in_case or not has_finished
         has_run = bool(hand and hand.has_run)
-        fault = ending.fault_in(node.survey_file, None if node.was_killed else status, has_run)
+        fault = fault_in(node.exit_file, None if node.was_killed else status, has_run)
         is_false_start = not hand or (not has_run and bool(hand.sent))
         if has_crashed and hand and hand.sent:
             self._outcomes.crash(worker, how)

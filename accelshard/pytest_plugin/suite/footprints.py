@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from accelshard.base.errors import counted, printable
 from accelshard.memory import advice
+from accelshard.memory.judgement import Judgement, judge
 from accelshard.memory.sampling import sampling
 from accelshard.memory.trace import Neighbour, Series, Trace
 from accelshard.needs.need import Need
 from accelshard.pool.held import HeldLease
 from accelshard.pytest_plugin.suite.brief import Brief
-from accelshard.pytest_plugin.suite.crews import Role, Worker
 from accelshard.pytest_plugin.suite.spans import Span
 
 
@@ -94,20 +94,17 @@ class Footprints:
         earlier.append(found)
         return found
 
-    def judge(self, found: Footprint, worker: Worker, strict_need: Need | None) -> str:
-        """Gives why the case fails, if it is over what `strict_need` states."""
-        crew, devices = worker.crew, worker.devices
-        limit = strict_need.stated_bytes(devices) if strict_need else 0
-        if strict_need and not (limit and found.is_measured):
-            self._unchecked += 1
-        if not found.peak:
-            return ""
-        shares = crew.need.shares(devices) if crew.role is Role.RETRIES else worker.shares
-        if note := advice.on_size(found.peak, limit, shares, devices):
-            if not found.span.is_sharp:
-                note += " (unless a case just before it took that)"
-            self._sizes[found.case] = note
-        return note if 0 < limit < found.peak else ""
+    def judge(
+        self, found: Footprint, lease: HeldLease, strict_need: Need | None, is_retry: bool
+    ) -> Judgement:
+        judgement = judge(found.peak, found.is_measured, lease, strict_need, is_retry)
+        if judgement.note and not found.span.is_sharp:
+            note = f"{judgement.note} (unless a case just before it took that)"
+            judgement = judgement.replace(note=note)
+        if judgement.note:
+            self._sizes[found.case] = judgement.note
+        self._unchecked += judgement.is_unchecked
+        return judgement
 
     @property
     def overflowed(self) -> bool:

@@ -19,7 +19,12 @@ from xdist.workermanage import WorkerController
 
 from accelshard.base import children
 from accelshard.devices import sysfs
-from accelshard.pytest_driver.worker_parent import PYTHONS_ARGUMENTS, WorkerSettings, keep
+from accelshard.pytest_driver.worker_parent import (
+    PYTHONS_ARGUMENTS,
+    WorkerSettings,
+    supervise_worker,
+)
+from accelshard.pytest_plugin import EXIT_FILE
 
 _SECONDS_TO_EXIT = 20  # execnet interrupts a worker after 5, and tries to end it after 15
 
@@ -74,7 +79,9 @@ class Nodes:
         settings_file.write_text(charge.encode())
         spec: Any = execnet.XSpec(str(model))
         spec.id = node.name
-        spec.python = shlex.join([*children.command(keep, str(settings_file)), PYTHONS_ARGUMENTS])
+        spec.python = shlex.join(
+            [*children.command(supervise_worker, str(settings_file)), PYTHONS_ARGUMENTS]
+        )
         threading.Thread(target=node.live, args=[spec], name=node.name, daemon=True).start()
         return node
 
@@ -83,6 +90,7 @@ class Node:
     def __init__(self, nodes: Nodes, name: str, worker_input: dict[str, Any]) -> None:
         self.name = name
         self.leaks_file = nodes.folder / f"{name}.leaks"
+        self.exit_file = str(nodes.folder / f"{name}.exit")
         self.survey_file = nodes.survey_file(name)
         self.was_killed = False  # by us
         self.xdists: Any = None  # the node that xdist's hooks know
@@ -115,7 +123,7 @@ class Node:
         config = self._nodes.config
         config.hook.pytest_xdist_newgateway(gateway=self._gateway)
         self.xdists = WorkerController(self._nodes.manager, self._gateway, config, self._tell)
-        self.xdists.workerinput.update(self._input)
+        self.xdists.workerinput.update(self._input | {EXIT_FILE: self.exit_file})
         with suppress(OSError):  # here and below: it has died, and "gone" will say so
             self.xdists.setup()
             if self._must_shut_down:

@@ -9,26 +9,31 @@ from typing import Any
 import pytest
 
 from accelshard.base.errors import counted
-from accelshard.pool.fit import Misfit
-from accelshard.pytest_driver.suite_settings import Lesson
-from accelshard.pytest_plugin.case_history import believable, result_of
+from accelshard.pool.fit import HARDWARE, Misfit
 from accelshard.pytest_plugin.cases.keep_together import AWAITED
+from accelshard.pytest_plugin.journaling import Journaling, believable, now, outcome_of
 from accelshard.pytest_plugin.suite.attempts import Attempts
 from accelshard.pytest_plugin.suite.crews import Role, Worker
 from accelshard.pytest_plugin.suite.reports import Reports
 from accelshard.pytest_plugin.suite.roll import Roll
 from accelshard.pytest_plugin.suite.survey import Survey, node_id_of
-from accelshard.results.outcome import ERROR, arch_of
+from accelshard.results.journal import LeftOut
+from accelshard.results.outcome import ERROR, FAILED, Outcome, arch_of
 
 _MOST_NAMED = 5
 
 
 class Outcomes:
     def __init__(
-        self, config: pytest.Config, roll: Roll, reports: Reports, attempts: Attempts
+        self,
+        config: pytest.Config,
+        roll: Roll,
+        reports: Reports,
+        attempts: Attempts,
+        journal: Journaling,
     ) -> None:
         self.config = config  # pytest-rerunfailures reads it, as of one of xdist's schedulers
-        self.learned: list[Lesson] = []
+        self._journal = journal
         self._roll, self._reports, self._attempts = roll, reports, attempts
         self._running: dict[Worker, list[pytest.TestReport]] = {}  # the reports of its case
         self._collecting: dict[Worker, list[pytest.CollectReport]] = defaultdict(list)
@@ -96,26 +101,28 @@ class Outcomes:
             self._roll.refuse(case, Misfit(cause=ERROR, reason=reason))
             return
         traits = self._roll.listed[case.name].traits
-        reports, peak, cached, is_measured = self._attempts.judge(worker, card, traits, reports)
-        has_failed = not reports or any(report.failed for report in reports)
-        worker.has_failed |= has_failed
-        lesson = Lesson(
-            test=node_id_of(case.name),
-            arch=arch_of(worker.devices),
-            seconds=seconds,
-            result=result_of(reports) if reports else "failed",
-            is_retry=worker.crew.role is Role.RETRIES,
-            peak=peak,
-            cached=cached,
-            is_measured=is_measured,
-            allocation=worker.allocation,
-        )
-        worker.case_history.add(
-            lesson.test, seconds, result_of(reports) if reports else "failed", peak
-        )
-        self.learned.append(lesson)
+        reports, footprint = self._attempts.judge(worker, card, traits, reports)
+        put_off = Outcome(test=node_id_of(case.name), result=FAILED, is_final=False)
+        outcome = outcome_of(reports) if reports else put_off
+        if footprint:
+            outcome = outcome.replace(
+                peak=footprint.peak, cached=footprint.cached, is_measured=footprint.is_measured
+            )
+        worker.has_failed |= outcome.has_failed
         if reports:
             self._conclude(case.name, reports)
+        self._record(worker, outcome, seconds)
+
+    def _record(self, worker: Worker, outcome: Outcome, seconds: float) -> None:
+        outcome = outcome.replace(
+            seconds=round(seconds, 6),
+            ended=round(now(), 3),
+            arch=arch_of(worker.devices),
+            allocation=worker.allocation,
+            is_retry=worker.crew.role is Role.RETRIES,
+        )
+        worker.outcomes.append(outcome)
+        self._journal.conclude(outcome)
 
     def _conclude(self, name: str, reports: list[pytest.TestReport]) -> None:
         self._release(reports)
@@ -136,13 +143,11 @@ class Outcomes:
         assert worker.hand
         case = worker.hand.sent[0].case
         text = f"worker {worker.node.name!r} crashed while running {node_id_of(case.name)!r}: {how}"
-        test, seconds = node_id_of(case.name), time.monotonic() - worker.hand.since
-        worker.case_history.add(test, seconds, "failed")
-        self.learned.append(
-            Lesson(test, arch_of(worker.devices), worker.allocation, seconds, result="failed")
-        )
+        seconds = time.monotonic() - worker.hand.since
         self._must_run_again = False
         self._reports.crash(case, worker.node.xdists, text, self)
+        outcome = Outcome(test=node_id_of(case.name), result=ERROR, message=text)
+        self._record(worker, outcome.replace(is_final=not self._must_run_again), seconds)
         if not self._must_run_again:
             worker.hand.sent.popleft()
             self._roll.open.remove(case.name)
@@ -152,8 +157,8 @@ class Outcomes:
         """What a plugin calls on a scheduler to have a crashed case run again."""
         self._must_run_again = True
 
-    def close_collectors(self, require_all: bool) -> int:
-        """Report those that every worker skipped. Gives how many of them seem to state needs."""
+    def close_collectors(self, require_all: bool) -> None:
+        """Report those that every worker skipped."""
         skipped = [c for c in self._skipped_collectors if c not in self._roll.collectors]
         for collector in skipped:
             report = self._skipped_collectors[collector]
@@ -162,12 +167,15 @@ class Outcomes:
                 self._reports.trouble(collector, text)
             else:
                 self._reports.collected(report)
-        return len(self._with_needs.intersection(skipped))
+        if left_out := tuple(sorted(self._with_needs.intersection(skipped))):
+            reason = "it skips itself even with every device, and has cases that state needs"
+            self._journal.add(LeftOut(tests=left_out, cause=HARDWARE, reason=reason))
 
     def close_cases(self, was_stopped: bool) -> None:
         for name, first_attempt in self._attempts.put_off.items():
             if name in self._roll.open:  # the run stopped before its retry
                 self._conclude(name, first_attempt)
+                self._journal.conclude(outcome_of(first_attempt))
         unrun = [each.case for name, each in self._roll.listed.items() if name in self._roll.open]
         if unrun and was_stopped:
             names = [node_id_of(case.name) for case in unrun[:_MOST_NAMED]]

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 import pytest
 
+from accelshard.pool.fit import Misfit
+from accelshard.pytest_plugin.journaling import LEFT_OUT
 from accelshard.pytest_plugin.reporting import say_in
+from accelshard.pytest_plugin.skipping import objection_to
 from accelshard.pytest_plugin.suite.survey import node_id_of
+from accelshard.results.outcome import ERROR
 from accelshard.shards.split import Case
 
 
@@ -25,12 +29,15 @@ class Reports:
             self._warnings.add(text)
             self.say(f"warning: {text}")
 
-    def skip(self, case: Case, reason: str) -> None:
-        place = str(self._config.rootpath / case.file), _line(case)
-        self._unrun(case, "skipped", (*place, f"Skipped: accelshard: {reason}"))
-
-    def error(self, case: Case, reason: str) -> None:
-        self._unrun(case, "failed", f"accelshard: {reason}")
+    def refuse(self, case: Case, misfit: Misfit, require_all: bool) -> None:
+        # A case that is in error was not left out: it has failed.
+        extra = {} if misfit.cause == ERROR else {LEFT_OUT: (misfit.cause, misfit.reason)}
+        if objection := objection_to(misfit, require_all):
+            self._unrun(_report(case, "failed", f"accelshard: {objection}", "setup", **extra), case)
+        else:
+            place = str(self._config.rootpath / case.file), _line(case)
+            details = *place, f"Skipped: accelshard: {misfit.reason}"
+            self._unrun(_report(case, "skipped", details, "setup", **extra), case)
 
     def crash(self, case: Case, node: Any, text: str, scheduler: object) -> None:
         """As xdist reports one, so that a plugin can ask `scheduler` to run the case again."""
@@ -47,8 +54,7 @@ class Reports:
             self._collectors_reported.add(report.nodeid)
             self._hook.pytest_collectreport(report=report)
 
-    def _unrun(self, case: Case, outcome: Literal["skipped", "failed"], details: Any) -> None:
-        setup = _report(case, outcome, details, "setup")
+    def _unrun(self, setup: pytest.TestReport, case: Case) -> None:
         self._hook.pytest_runtest_logstart(nodeid=setup.nodeid, location=setup.location)
         self._hook.pytest_runtest_logreport(report=setup)
         self._hook.pytest_runtest_logreport(report=_report(case, "passed", None, "teardown"))

@@ -13,8 +13,9 @@ import pytest
 from accelshard.base.errors import Error, say
 from accelshard.pool.fit import runs_on_cpu
 from accelshard.pool.pool import Pool
-from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, SuiteSettings, Tally
+from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, SuiteSettings
 from accelshard.pytest_plugin import leases, session
+from accelshard.pytest_plugin.own_lease import lease_for_session
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite.preview import Preview
 from accelshard.wrapper.inherited import InheritedLease
@@ -39,18 +40,28 @@ def take_over(config: pytest.Config) -> None:
             for name in own.added:
                 os.environ.pop(name, None)
             os.environ.update(own.replaced)
-            leases.lease_for_session(config, settings)
+            lease_for_session(config, settings)
             config.pluginmanager.register(Preview(settings, session.begin(config)[0]))
+        _, journaling = session.begin(config)  # which hides a runner's variables
+        journaling.in_suite = True
         if any(map(options.get, _ONLY_COLLECTS + _ONLY_INFORMS)):
-            order.write_tally(Tally(0, 0, []))
             return
+        journaling.is_early = True  # until the controller has accounted for every case
+        _check_pytest()
         _load_xdist(config)
-        session.begin(config)  # which hides a runner's variables
         config.pluginmanager.register(_Takeover(order, settings, _pool_for(settings)))
     except Error as error:
         say(str(error))
         raise SystemExit(error.status) from None
     options["numprocesses"] = 1  # pytest-cov looks now whether there will be workers
+
+
+def _check_pytest() -> None:
+    if pytest.version_tuple[:3] < (7, 3, 2):
+        raise Error(
+            f"`accelshard pytest` needs pytest 7.3.2 or later, and this is {pytest.__version__}",
+            "run `pip install --upgrade pytest`",
+        )
 
 
 def _load_xdist(config: pytest.Config) -> None:

@@ -1,53 +1,15 @@
-"""What the top process of a sharded run keeps beside its shards: a folder, and copies of output."""
+"""Copies a lone shard's output to a file, from which a report can be made if the shard crashes."""
 
 from __future__ import annotations
 
 import os
 import select
-import shutil
-import signal
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from accelshard.base import processes
 from accelshard.base.errors import Error, write_whole
-
-
-def fill_closed_streams() -> None:
-    """Otherwise the next file to be opened would become a shard's stdin or stdout."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
-
-
-@contextmanager
-def folder() -> Iterator[Path]:
-    """It is removed even if this process is killed, once its forks have ended too."""
-    try:
-        path = Path(tempfile.mkdtemp(prefix="accelshard-"))
-    except OSError as error:
-        raise Error(f"cannot make a folder: {error.strerror}", "set TMPDIR") from None
-    watched, held = os.pipe()
-
-    def sweep() -> None:
-        for descriptor in (0, 1, 2, held):
-            os.close(descriptor)
-        os.read(watched, 1)
-        shutil.rmtree(path, ignore_errors=True)
-
-    sweeper = 0
-    try:
-        sweeper = _fork_helper(sweep)
-        yield path
-    finally:
-        shutil.rmtree(path, ignore_errors=True)
-        if sweeper:
-            processes.send(sweeper, signal.SIGKILL)
-            _wait_for(sweeper)
-        os.close(watched)
-        os.close(held)
 
 
 @contextmanager
@@ -64,7 +26,7 @@ def copying_output(log: Path) -> Iterator[None]:
             os.close(inlet)
         _copy({outlet: stream for stream, (outlet, _) in pipes.items()}, log)
 
-    copier = _fork_helper(copy)
+    copier = processes.fork_helper(copy)
     for stream in streams:
         _, inlet = pipes[1] if is_one else pipes[stream]
         os.dup2(inlet, stream)
@@ -77,7 +39,7 @@ def copying_output(log: Path) -> Iterator[None]:
         for stream, original in originals.items():
             os.dup2(original, stream)
             os.close(original)
-        has_failed = _wait_for(copier)
+        has_failed = processes.wait_for(copier)
     if has_failed:
         raise Error("the shard's output could not be written whole", "free some disk space")
 
@@ -100,26 +62,3 @@ def _copy(streams: dict[int, int], log: Path) -> None:
                     failure = error
     if failure:
         raise failure
-
-
-def _fork_helper(work: Callable[[], None]) -> int:
-    """A child that outlasts a cancel, and ends by itself."""
-    held_back = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        if not (pid := os.fork()):
-            status = 1
-            try:
-                work()
-                status = 0
-            finally:
-                os._exit(status)
-        return pid
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, held_back)
-
-
-def _wait_for(pid: int) -> int:
-    try:
-        return os.waitpid(pid, 0)[1]
-    except ChildProcessError:  # the caller ignores SIGCHLD
-        return 0

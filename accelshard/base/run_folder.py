@@ -1,0 +1,52 @@
+"""The private folder in which a run keeps its journals and its other working files."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from accelshard.base import processes
+from accelshard.base.errors import Error
+
+
+def fill_closed_streams() -> None:
+    """Otherwise the next file to be opened would become a child's stdin or stdout."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+@contextmanager
+def run_folder() -> Iterator[Path]:
+    """Make the folder. It is removed even if this process is killed, once its forks have ended."""
+    try:
+        path = Path(tempfile.mkdtemp(prefix="accelshard-"))
+    except OSError as error:
+        raise Error(f"cannot make a folder: {error.strerror}", "set TMPDIR") from None
+    watched, held = os.pipe()
+
+    def remove_when_orphaned() -> None:
+        os.setsid()  # out of reach of a SIGKILL to the whole group
+        # It must not keep a lease alive, or a pipe that the caller reads to its end.
+        os.dup2(watched, 0)
+        os.closerange(1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+        os.read(0, 1)
+        shutil.rmtree(path, ignore_errors=True)
+
+    owner, remover = os.getpid(), 0
+    try:
+        remover = processes.fork_helper(remove_when_orphaned)
+        yield path
+    finally:
+        if os.getpid() == owner:
+            shutil.rmtree(path, ignore_errors=True)
+            if remover:
+                processes.send(remover, signal.SIGKILL)
+                processes.wait_for(remover)
+        os.close(watched)
+        os.close(held)

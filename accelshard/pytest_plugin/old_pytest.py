@@ -1,0 +1,28 @@
+"""What accelshard does under a pytest that is too old for its plugin."""
+
+from __future__ import annotations
+
+import os
+
+import pytest
+
+from accelshard.base.errors import FAILED, Error, say
+from accelshard.results.journal import PYTEST, End, Header, JournalWriter
+from accelshard.wrapper.inherited import InheritedLease
+
+
+def refuse_or_warn(is_asked_for: bool) -> None:
+    """Under a wrapper, pytest can still run on its one lease, unless it must check every case."""
+    lease = InheritedLease.of(dict(os.environ)) or InheritedLease()
+    cause = f"accelshard's plugin needs pytest 7.0 or later, and this is {pytest.__version__}"
+    fix = "run `pip install --upgrade pytest`"
+    if is_asked_for or lease.require_all:
+        say(f"{cause}; {fix}")
+        raise SystemExit(FAILED)
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        say(f"warning: {cause}, so it is off; {fix}")
+    if lease.journals and not lease.is_merged:  # or the wrapper would guess at another cause
+        try:
+            JournalWriter(lease.journals, Header(writer=PYTEST)).close(End())
+        except Error:
+            pass

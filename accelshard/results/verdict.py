@@ -1,0 +1,122 @@
+"""Turns a run's journals into its exit status and closing lines, for every front end."""
+
+from __future__ import annotations
+
+from accelshard.base.errors import FAILED, say, some
+from accelshard.base.record import Record
+from accelshard.pool.fit import FAULT, HARDWARE
+from accelshard.results import summary
+from accelshard.results.job import Job
+from accelshard.results.journal import (
+    BAZEL_DRIVER,
+    PYTEST_DRIVER,
+    Journal,
+    Parameters,
+    Problem,
+    Split,
+)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+_TESTS_FAILED = 1
+_BAZEL_FOUND_NO_TESTS = 4
+
+
+class Verdict(Record):
+    status: int = 0  # negative: the signal that killed the command
+    lines: tuple[str, ...] = ()
+
+    def announce(self) -> int:
+        """Print the closing lines, and give the status."""
+        for line in self.lines:
+            say(line)
+        return self.status
+
+
+def verdict(jobs: list[Job]) -> Verdict:
+    """A command's own failure stands, and one that passed must account for every test. No I/O."""
+    problems = [problem for job in jobs for problem in _problems_of(job)]
+    problems += _left_out(jobs)
+    problems += _disagreements([job for job in jobs if job.status == 0])
+    statuses = [
+        *(FAILED if job.status is None else job.status for job in jobs if _has_failed(job)),
+        *sorted(problem.status for problem in problems),
+        *(job.status or 0 for job in jobs if not job.was_stopped),
+    ]
+    errors = dict.fromkeys(f"error: {problem.text}" for problem in problems)
+    return Verdict(status=next(filter(None, statuses), 0), lines=(*errors, *summary.counts(jobs)))
+
+
+def _has_failed(job: Job) -> bool:
+    # Where every test was left out, Bazel has found none, and the reasons say more than that.
+    found_none = job.header.writer == BAZEL_DRIVER and job.status == _BAZEL_FOUND_NO_TESTS
+    return job.status != 0 and not (job.was_stopped or found_none)
+
+
+def _problems_of(job: Job) -> Iterator[Problem]:
+    command = job.command
+    if job.ignored_sharding:
+        yield Problem(
+            text="the program ignores Bazel's sharding protocol (it never touched "
+            "TEST_SHARD_STATUS_FILE), so each shard would run every case; run it without shards"
+        )
+    elif job.exited_early and not job.was_stopped:
+        yield _early_exit(job)
+    if not _has_failed(job) and (unproven := command.unfinished | command.failures):
+        yield Problem(text=f"Bazel reported no pass for {some(sorted(unproven))}")
+    yield from command.entries(Problem)
+
+
+def _early_exit(job: Job) -> Problem:
+    """It is an ordinary failure if a case can be blamed, and otherwise a broken run."""
+    name = "pytest" if job.header.writer == PYTEST_DRIVER else "the test"
+    name = f"shard {job.header.shard}" if job.header.shard else name
+    event = f"{name} exited with 0 too early"
+    pytest = job.cut_short or Journal("")
+    if pytest.running or (job.end.is_early and job.header.writer != PYTEST_DRIVER):
+        suspects = some(sorted(pytest.running)) or "the last case"
+        text = f"{event}, before its cases had run; look for a call to exit in {suspects}"
+        return Problem(text=text, status=_TESTS_FAILED)
+    if pytest.failures:
+        text = f"{event}, though {some(sorted(pytest.failures))} failed; look for a hook that exits"
+        return Problem(text=text, status=_TESTS_FAILED)
+    text = f"{event}, before its cases were accounted for; look for a hook or a conftest that exits"
+    if job.header.writer == PYTEST_DRIVER:
+        text += "; pytest's main process sees no device"
+    return Problem(text=text)
+
+
+def _left_out(jobs: list[Job]) -> Iterator[Problem]:
+    """A faulty device always fails the run. Missing hardware does so under --require-all."""
+    tests: dict[tuple[str, str], dict[str, None]] = {}
+    for journal in (journal for job in jobs for journal in (job.command, *job.pytests)):
+        for entry in journal.left_out:
+            if entry.cause == FAULT or (entry.cause == HARDWARE and journal.header.require_all):
+                tests.setdefault((entry.cause, entry.reason), {}).update(dict.fromkeys(entry.tests))
+    for (cause, reason), names in tests.items():
+        why = "--require-all is set, and " if cause == HARDWARE else ""
+        yield Problem(text=f"{why}{some(list(names))} could not run: {reason}")
+
+
+def _disagreements(jobs: list[Job]) -> Iterator[Problem]:
+    """These jobs passed. A script that failed may have stopped before its last pytest."""
+    splits = [[(s, pytest) for pytest in job.pytests if (s := pytest.last(Split))] for job in jobs]
+    if len({frozenset(split for split, _ in of_job) for of_job in splits}) > 1:
+        yield Problem(
+            text="the shards collected different cases, so some may not have run; "
+            "give parametrized cases ids that do not depend on chance, time or the device"
+        )
+        return
+    pairings: dict[tuple[int, str, str], str] = {}
+    for of_job in splits:
+        for turn, (_, pytest) in enumerate(of_job):
+            for each in pytest.entries(Parameters):
+                key = turn, each.function, each.values
+                if pairings.setdefault(key, each.pairing) != each.pairing:
+                    yield Problem(
+                        text="the shards gave the same parameters to different cases of "
+                        f"{each.function}, so some did not run; put them in a fixed order, "
+                        "not that of a set or a shuffle"
+                    )

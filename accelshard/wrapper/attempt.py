@@ -1,0 +1,109 @@
+"""One attempt at a test, in steps: lease, prepare, launch and finish."""
+
+from __future__ import annotations
+
+from accelshard.base.errors import say
+from accelshard.pool.held import HeldLease
+from accelshard.pool.pool import NO_HINT, Hint
+from accelshard.results import history
+from accelshard.results.outcome import Outcome
+from accelshard.rules.rules import RULES_VARIABLE, encode_rules
+from accelshard.wrapper import launch, plugin_offer
+from accelshard.wrapper.environment import lease_variables
+from accelshard.wrapper.job_folder import JobFolder
+from accelshard.wrapper.leasing import take_lease
+from accelshard.wrapper.settings import Settings
+from accelshard.wrapper.supervise import Supervisor, TimeLimit
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from accelshard.wrapper.memory_watch import MemoryWatch
+
+
+class Attempt:
+    """`run` takes all the steps. `pytest --accelshard` is its own test, and takes them singly."""
+
+    def __init__(self, command: list[str], settings: Settings, environ: dict[str, str]) -> None:
+        self.command, self.settings, self.environ = command, settings, environ
+        self.lease: HeldLease | None = None
+        self._watch: MemoryWatch | None = None
+
+    def run(self, admit: Callable[[], None]) -> Outcome:
+        """`admit` is called after the wait, and may raise Error to keep the test from starting."""
+        command, rules = self.command, self.settings.rules
+        # First, so that a refusal does not wait.
+        program = launch.find_program(command[0], self.environ)
+        environ = rules.masks | self.environ
+        if rules.path and rules.exclusions:
+            environ[RULES_VARIABLE] = encode_rules(rules)
+        self.take_lease()
+        admit()
+        offered = _offer_exclusions(self.settings, self.lease, command, environ)
+        is_excluding = offered is not None
+        expects_pytest = plugin_offer.expects_pytest(command, environ, is_excluding)
+        environ |= self.prepare(environ, expects_pytest)
+        environ |= offered or {}
+        environ |= plugin_offer.plugin_variables(command, environ, is_excluding)
+        command = plugin_offer.with_plugin(command, environ)
+        limit = self._start_clock()
+        self._supervisor = Supervisor()
+        if not self._supervisor.fork():
+            launch.become(program, command, environ, self.lease.own.fd if self.lease else None)
+        return self.finish(*self._supervisor.wait(self.lease, limit))
+
+    def take_lease(self) -> None:
+        self.lease = take_lease(self.command, self.settings, self._line_up)
+
+    def prepare(self, environ: dict[str, str], expects_pytest: bool) -> dict[str, str]:
+        """Get ready to watch the test. Give the variables to add to `environ`."""
+        settings, need = self.settings, self.settings.need()
+        if settings.owns_shard:
+            from accelshard.wrapper.bazel_shard import BazelShard
+
+            self._folder: JobFolder = BazelShard(settings, environ, expects_pytest)
+        else:
+            self._folder = JobFolder(settings, environ, expects_pytest)
+        if self.lease and settings.measures(need):
+            from accelshard.wrapper.memory_watch import MemoryWatch
+
+            self._watch = MemoryWatch(self.lease, settings, environ)
+        return lease_variables(need, self.lease, self._folder.settings, environ)
+
+    def finish(self, status: int, leaks: int = 0) -> Outcome:
+        """Judge the test that has ended, and free its lease."""
+        outcome = self._judge_memory(Outcome.of_exit(self._folder.finish(status), leaks))
+        if self.lease:
+            history.release(self.lease, outcome)
+        return outcome
+
+    # What a test of `accelshard bazel test` does otherwise.
+
+    def _line_up(self) -> Hint:
+        return NO_HINT
+
+    def _start_clock(self) -> TimeLimit | None:
+        return None
+
+    def _judge_memory(self, outcome: Outcome) -> Outcome:
+        return self._watch.finish(outcome, None)[0] if self._watch else outcome
+
+
+def _offer_exclusions(
+    settings: Settings, lease: HeldLease | None, command: list[str], environ: dict[str, str]
+) -> dict[str, str] | None:
+    """None if no case is excluded."""
+    # Frameworks deal cases out after filtering, so shards with different filters would lose some.
+    is_sharded = settings.total_shards not in ("", "1")
+    devices = []
+    if lease:
+        devices = lease.candidates if is_sharded else lease.devices
+    matching = settings.rules.exclusions_for(settings.target, devices)
+    if not (exclusions := [exclusion for exclusion in matching if exclusion.cases]):
+        return None
+    from accelshard.rules import frameworks
+
+    for line in frameworks.describe_offer(exclusions, command):
+        say(line)
+    return frameworks.exclusion_variables(exclusions, environ)
