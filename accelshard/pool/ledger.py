@@ -51,7 +51,7 @@ class Entry(Record):
     run: str = ""
     rank: int = 0
     seconds: float = 0.0
-    backfills: bool = False
+    backfills: bool = False  # never read here; release 0.2.0 keeps less for a ticket without it
 
     @staticmethod
     def parse(text: str) -> Entry:
@@ -100,7 +100,8 @@ def is_overdue(ticket: os.stat_result | None) -> bool:
     """Whether a waiter has missed the heartbeat that it promised."""
     if ticket is None:
         return True
-    has_one_date = ticket.st_atime_ns == ticket.st_mtime_ns  # as an earlier release gives it
+    # A new ticket has only the wall clock's date. So has one of release 0.1.0, which would starve.
+    has_one_date = ticket.st_atime_ns == ticket.st_mtime_ns
     left = ticket.st_mtime - time.time() if has_one_date else ticket.st_atime - host_time()
     return not -_OVERDUE < left < 2 * SLOWEST_BEAT
 
@@ -145,7 +146,7 @@ class Listing:
                 self._state.remove(file)
 
     def next_stamp(self) -> int:
-        """After every entry's, even if the clock stepped back. Earlier releases use the clock."""
+        """After every entry's, even if the clock stepped back."""
         stamp = time.time_ns()
         for kind in (LEASE, TICKET, NESTED, NESTED_TICKET):
             newest = next(filter(None, map(stamp_of, reversed(self.names(kind)))), 0)
@@ -268,7 +269,7 @@ class OwnEntry:
                 old_lock.release()
 
     def beat(self, interval: float) -> None:
-        """Date a ticket to its next heartbeat: by the wall clock too, for earlier releases."""
+        """Date a ticket to its next heartbeat. Release 0.1.0 yields only to the wall clock's."""
         os.utime(self.fd, (host_time() + interval, time.time() + interval))
 
     def close(self) -> None:

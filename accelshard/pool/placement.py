@@ -18,7 +18,6 @@ class Ticket(Record):
     run: str = ""
     rank: int = 0  # within its run, lowest first
     seconds: float = 0.0  # expected; 0: unknown
-    backfills: bool = True  # an earlier release's wrapper waits for all who want its devices
 
     def candidates(self, devices: list[Device]) -> list[Device]:
         return [device for device in devices if device.id in self.acceptable]

@@ -118,11 +118,7 @@ class Request:
         for other in view.tickets(earlier[::-1]):
             if must_follow(ticket, other):
                 return other, True
-            if (
-                other.backfills
-                and _is_about_as_large(ticket, other)
-                and not outranks(ticket, other)
-            ):
+            if _is_about_as_large(ticket, other) and not outranks(ticket, other):
                 crowd += 1
             if crowd == _CROWD:
                 return other, False

@@ -47,13 +47,10 @@ def schedule(
     reservations: list[_Reservation] = []
     started: list[Ticket] = []
     blocked: list[Ticket] = []  # one of each kind: a second would keep nothing more
-    wanted: set[str] = set()  # by the tickets that wait
     for ticket in in_order(tickets):
         candidates = _candidates(ticket, devices)
         in_the_way = [r for r in reservations if any(r.bars(ticket, d, now) for d in candidates)]
         allowed = _allowed(ticket, candidates, in_the_way, now)
-        if not ticket.backfills:
-            allowed = [device for device in allowed if device.id not in wanted]
         if chosen := place(ticket, allowed, loads):
             lease = lease_for(ticket, chosen, now)
             leases.append(lease)
@@ -65,13 +62,10 @@ def schedule(
             continue
         behind = [r.ticket for r in in_the_way] + [t for t in started if t.competes_with(ticket)]
         yield Decision(ticket=ticket, behind=tuple(behind))
-        # One that does not backfill would leave kept devices idle until its turn comes.
-        may_start = ticket.backfills or len(ticket.acceptable.keys() - wanted) >= ticket.count
-        if may_start and not any(ticket.asks_the_same_as(other) for other in blocked):
+        if not any(ticket.asks_the_same_as(other) for other in blocked):
             blocked.append(ticket)
             if kept := _reserve(ticket, candidates, leases, in_the_way, now):
                 reservations.append(kept)
-        wanted.update(ticket.acceptable)
 
 
 def in_order(tickets: list[Ticket]) -> list[Ticket]:
@@ -111,7 +105,7 @@ def must_follow(ticket: Ticket, earlier: Ticket) -> bool:
         for device, share in ticket.acceptable.items()
     )
     may_overtake = outranks(ticket, earlier) or may_fit_a_gap
-    return earlier.backfills and needs_as_much and not may_overtake
+    return needs_as_much and not may_overtake
 
 
 def lease_for(ticket: Ticket, devices: list[Device], now: float) -> Lease:
@@ -141,7 +135,7 @@ def _candidates(ticket: Ticket, devices: list[Device]) -> list[Device]:
     """A ticket from another container may accept devices that this one cannot see."""
     seen = ticket.candidates(devices)
     unseen = sorted(ticket.acceptable.keys() - {device.id for device in seen})
-    if unseen or not ticket.backfills:  # its blocks are unknown, or its release knows of none
+    if unseen:  # its blocks are unknown
         seen = [device.replace(position=NO_INDEX) for device in seen]
     return seen + [Device(id=name, vendor=seen[0].vendor if seen else "") for name in unseen]
 

@@ -122,7 +122,7 @@ class View:
         return [
             self._lease(name, entry)
             for name, entry in self.holders.items()
-            if (entry.inside or entry.parent) == inside and not entry.sized
+            if entry.inside == inside and not entry.sized
         ]
 
     def _lease(self, name: str, entry: Entry) -> Lease:
@@ -156,7 +156,6 @@ class View:
                         run=entry.run,
                         rank=entry.rank,
                         seconds=entry.seconds,
-                        backfills=entry.backfills,
                     )
 
     def decision_on(self, ticket: Ticket, leases: list[Lease]) -> Decision:

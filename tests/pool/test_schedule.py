@@ -53,17 +53,10 @@ def test_a_lease_that_has_outrun_its_estimate_keeps_no_device_idle():
     assert starts([holding("a", ends=10)], ticket(DEVICES, 4), long, now=11) == ["", "b"]
 
 
-def test_an_earlier_releases_ticket_keeps_nothing_until_it_could_start():
-    released = ticket(DEVICES, backfills=False)
-    assert starts([holding("a")], ticket(DEVICES, 4), released, ticket(DEVICES)) == ["", "", "b"]
-    assert starts([holding("abc")], released, ticket(DEVICES)) == ["d", ""]
-
-
 @pytest.mark.parametrize(
     ("waiting", "later_one_starts"),
     [
         (ticket([A, B], 2), False),
-        (ticket([B, C], 2, backfills=False), False),  # an earlier release's, which knows no blocks
         (ticket([B, Device(id="unseen")], 2), False),
         (ticket([C, D], 2), True),
     ],

@@ -1,21 +1,22 @@
-"""The latest release's own code, from the repository's history."""
+"""The releases' own code, from the repository's history."""
 
 import subprocess
 
 from support import users
 
-COMMIT = "701dc07"
+COMMITS = {"0.1.0": "701dc07", "0.2.0": "f0f9512"}
+COMMIT = COMMITS["0.1.0"]
 
 
-def is_available():
+def is_available(commit=COMMIT):
     """A shallow clone, or a copy with no history, lacks it."""
-    command = ["git", "cat-file", "-e", f"{COMMIT}^{{commit}}"]
+    command = ["git", "cat-file", "-e", f"{commit}^{{commit}}"]
     return not subprocess.run(command, cwd=users.ROOT, capture_output=True).returncode
 
 
-def install(folder):
+def install(folder, commit=COMMIT):
     """Gives its command, which every user can run."""
     folder.mkdir(exist_ok=True)
-    archive = subprocess.check_output(["git", "archive", COMMIT, "accelshard"], cwd=users.ROOT)
+    archive = subprocess.check_output(["git", "archive", commit, "accelshard"], cwd=users.ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return users.install_for_all(folder, source=folder)
