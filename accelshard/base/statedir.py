@@ -155,11 +155,24 @@ class StateDir:
         if found and not _is_own(found, mode):
             self._evict(name)
         descriptor = self.open(name, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        if not _is_own(os.fstat(descriptor), mode):
+        if not _is_own(found := os.fstat(descriptor), mode):
             os.close(descriptor)
             raise PermissionError(0, f"{name} is not this user's")
-        os.fchmod(descriptor, mode)
+        if not found.st_size:  # any user can give a private file this name, so none is opened up
+            os.fchmod(descriptor, mode)
         return descriptor
+
+    def make_private(self, name: str) -> None:
+        """Keep other users from reading a file, if it is this user's."""
+        try:
+            descriptor = self.open(name)
+            try:
+                if _is_own(os.fstat(descriptor), 0o777):
+                    os.fchmod(descriptor, 0o600)
+            finally:
+                os.close(descriptor)
+        except OSError:
+            pass  # as a rule, there is no such file
 
     def rename(self, old: str, new: str) -> None:
         try:

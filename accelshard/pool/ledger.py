@@ -3,6 +3,9 @@
 An entry is a FIFO, `KIND.STAMP.RANDOM`, beside a description, `KIND.STAMP.RANDOM.info`. It lives
 while some process has the FIFO open for writing. So the kernel alone says who is alive, in any
 sandbox, and the hang-up that ends an entry wakes whoever waits for it, even after a SIGKILL.
+
+Every user can read a description. A label that may hold a secret is kept apart, in
+`KIND.STAMP.RANDOM.label`, which only its owner can read.
 """
 
 from __future__ import annotations
@@ -46,6 +49,7 @@ class Entry(Record):
     ends: float = float("inf")  # by its estimate, in `host_time`
     slot: int | None = None
     worker: int | None = None  # the pid that the lease is for, if not `pid`; 0 until it starts
+    has_private_label: bool = False
     # As in a Ticket.
     arrival: int = 0  # of a lease that waited
     run: str = ""
@@ -79,6 +83,10 @@ class Entry(Record):
         if not self.shares:
             return dict.fromkeys(device_ids, WHOLE)
         return self.shares
+
+
+class _PrivateLabel(Record):
+    label: str = ""
 
 
 def user_name(uid: int) -> str:
@@ -135,7 +143,7 @@ class Listing:
             files = [name for name in among if name.startswith(prefix)]
             length = len(prefix) + _STAMP_DIGITS + 9
             names = {name for name in files if len(name) == length}
-            if len(files) != 2 * len(names):  # a wrapper is publishing, or was killed at it
+            if len(files) != 2 * len(names):  # there are drafts, leftovers or private labels
                 self._remove_abandoned([file for file in files if file[:length] not in names])
             self._by_kind[kind] = sorted(names)
         return self._by_kind[kind]
@@ -175,24 +183,33 @@ class Ledger:
         if stat.S_ISFIFO(os.fstat(fifo).st_mode):
             if has_writer(fifo):
                 return fifo
-            self.state.remove(name)
-            self.state.remove(f"{name}.info")
+            for file in (name, f"{name}.info", f"{name}.label"):
+                self.state.remove(file)
         os.close(fifo)
         return None
 
     def read(self, name: str) -> Entry | None:
-        """A live entry, or None."""
+        """A live entry, with its private label if this user can read that, or None."""
         # In this order, since a description goes only after its entry has ended.
         text = self.state.read(f"{name}.info")
         if (fifo := self.watch(name)) is None:
             return None
         os.close(fifo)
-        return Entry.parse(text or self.state.read(f"{name}.info"))
+        entry = Entry.parse(text or self.state.read(f"{name}.info"))
+        if entry.has_private_label and (label := self._private_label(name)):
+            return entry.replace(label=label)
+        return entry
+
+    def _private_label(self, name: str) -> str:
+        try:
+            return _PrivateLabel.decode(self.state.read(f"{name}.label")).label
+        except ValueError:
+            return ""
 
     def live(self, kind: str) -> dict[str, Entry]:
         return {name: entry for name in self.listing().names(kind) if (entry := self.read(name))}
 
-    def publish(self, kind: str, entry: Entry, stamp: int) -> OwnEntry:
+    def publish(self, kind: str, entry: Entry, stamp: int, private_label: str = "") -> OwnEntry:
         name = f"{kind}.{stamp:0{_STAMP_DIGITS}}.{os.urandom(4).hex()}"
         entry = entry.replace(
             format=FORMAT,
@@ -201,20 +218,23 @@ class Ledger:
             pid_namespace=pid_namespace(),
             since=time.time(),
         )
+        if private_label and private_label != entry.label:
+            entry = entry.replace(has_private_label=True)
         for _ in range(_RETRIES):
             try:
-                return OwnEntry(self, name, entry)
+                return OwnEntry(self, name, entry, private_label)
             except FileNotFoundError:  # the directory, or a draft, was deleted under us
                 self.state.reattach()
-        return OwnEntry(self, name, entry)
+        return OwnEntry(self, name, entry, private_label)
 
 
 class OwnEntry:
     """An entry that this process keeps alive."""
 
-    def __init__(self, ledger: Ledger, name: str, entry: Entry) -> None:
+    def __init__(self, ledger: Ledger, name: str, entry: Entry, private_label: str) -> None:
         self.name = name
         self.entry = entry
+        self.private_label = private_label
         self.began = host_time()
         self._ledger = ledger
         self.state = ledger.state
@@ -233,6 +253,9 @@ class OwnEntry:
         self._text = self.entry.encode() + "\n"
 
     def _describe(self) -> None:
+        if self.entry.has_private_label:
+            text = _PrivateLabel(label=self.private_label).encode()
+            self.state.write(f"{self.name}.label", text, 0o600)
         self.state.write(f"{self.name}.info", self._text, 0o644)
 
     def _create_fifo(self) -> int:

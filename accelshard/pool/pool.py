@@ -112,10 +112,19 @@ class Pool:
             self._inventory.recheck()
 
     def lease(
-        self, need: Need, label: str, devices: list[Device], hint: Hint = NO_HINT
+        self,
+        need: Need,
+        label: str,
+        devices: list[Device],
+        hint: Hint = NO_HINT,
+        private_label: str = "",
     ) -> HeldLease:
-        """Wait for a lease. `devices` is what `devices_for_test()` just gave."""
+        """Wait for a lease. `devices` is what `devices_for_test()` just gave.
+
+        Every user sees `label`. This user sees `private_label` in its place, if there is one.
+        """
         waiter = Waiter(self, need, label, hint)
+        waiter.private_label = private_label
         try:
             while not (lease := waiter.attempt(devices)):
                 if host_time() >= self._deadline:
@@ -165,7 +174,7 @@ class Waiter:
     def __init__(
         self, pool: Pool, need: Need, label: str, hint: Hint = NO_HINT, for_worker: bool = False
     ) -> None:
-        self.label = label
+        self.label, self.private_label = label, ""
         self._pool, self._need, self._hint, self._for_worker = pool, need, hint, for_worker
         self._started = host_time()
         self._request = self._request_in(Scope())
@@ -183,7 +192,7 @@ class Waiter:
         if (scope := self._pool.scope(devices)).within != self._request.scope.within:
             self._request.leave()
             self._request = self._request_in(scope)
-        self._request.label = self.label
+        self._request.label, self._request.private_label = self.label, self.private_label
         hint, ticket = self._hint, _ticket_in(scope, self._need, devices)
         self._devices, self._candidates = devices, ticket.candidates(devices)
         self._ticket = raised(ticket, devices, hint.reserve, scope.parent.shares).replace(

@@ -37,7 +37,7 @@ class Request:
         """Inside a lease, a request that is not `sized` is a guest: it takes no capacity."""
         self.scope = scope
         self._ledger = ledger
-        self.label = label
+        self.label, self.private_label = label, ""
         self._sized = sized
         # Until its worker starts, a sampler must not charge the lease with this process's others.
         self._worker = 0 if for_worker else None
@@ -151,7 +151,7 @@ class Request:
         if ticket.seconds:
             entry = entry.replace(ends=host_time() + ticket.seconds)
         stamp = max(arrival, time.time_ns())  # under an old one, its draft would look abandoned
-        own = self._ledger.publish(self.scope.lease_kind, entry, stamp)
+        own = self._ledger.publish(self.scope.lease_kind, entry, stamp, self.private_label)
         view.catch_up()
         loads = loads_of(view.leases())
         fits = self.is_guest or all(loads.get(device.id, 0) <= WHOLE for device in chosen)
@@ -180,7 +180,9 @@ class Request:
     def join(self, ticket: Ticket, devices: list[Device]) -> None:
         entry = self._entry(ticket, ticket.candidates(devices)).replace(backfills=True)
         stamp = self._ledger.listing().next_stamp()
-        self._queued = self._ledger.publish(self.scope.ticket_kind, entry, stamp)
+        self._queued = self._ledger.publish(
+            self.scope.ticket_kind, entry, stamp, self.private_label
+        )
         self._queued.beat(self._interval)
 
     def leave(self) -> None:

@@ -1,6 +1,8 @@
-"""A bounded record of what this host's pool has done: a line a record, in two files a kind a user.
+"""A bounded record of what this host's pool has done: a line a record, in files by kind and user.
 
-Every user can read it, and nothing in it is trusted. No test's result depends on it.
+Every user can read `KIND.UID.public`, so it has no arguments and no node ids, which may be secrets.
+A record that has any is also stored whole in `private.KIND.UID`, which only its owner can read.
+Nothing in either is trusted, and no test's result depends on them.
 """
 
 from __future__ import annotations
@@ -67,6 +69,7 @@ class PastLease(Record):
     device_bytes: int = 0  # of its smallest device
     leased_bytes: int = 0  # on the device where it had least
     is_sized: bool = False
+    id: str = ""  # in any record that has a private copy, the same in both
     uid: int = -1  # not stored in any record: it is the file's owner
 
     def is_sound(self) -> bool:
@@ -89,6 +92,7 @@ class PastWait(Record):
     count: int = 0  # of devices
     run: str = ""
     place: str = ""
+    id: str = ""
     uid: int = -1
 
     def is_sound(self) -> bool:
@@ -106,6 +110,7 @@ class PastRun(Record):
     place: str = ""
     review: str = ""  # encoded
     status: int | None = None  # until it has ended
+    id: str = ""
     uid: int = -1
 
     def is_sound(self) -> bool:
@@ -132,6 +137,7 @@ class PastCases(Record):
     seconds: float = 0.0
     notable: tuple[str, ...] = ()  # encoded
     failed_elsewhere: bool = False  # its pytest failed, but only on other leases
+    id: str = ""
     uid: int = -1
 
     def cases(self) -> list[PastCase]:
@@ -141,6 +147,7 @@ class PastCases(Record):
         return _are_times(self.seconds) and all(case.is_sound() for case in self.cases())
 
 
+Past = PastLease | PastWait | PastRun | PastCases
 _FILES = {PastLease: "history", PastWait: "waits", PastRun: "runs", PastCases: "cases"}
 
 
@@ -169,7 +176,7 @@ def release(lease: HeldLease, outcome: Outcome) -> None:
         leased_bytes=min(d.memory_bytes * entry.shares[d.id] // WHOLE for d in devices),
         is_sized=lease.is_sized,
     )
-    append(lease.own.state, past)
+    _store(lease.own.state, past, past.replace(label=lease.own.private_label or past.label))
 
 
 def record_wait(error: GaveUpError) -> None:
@@ -182,28 +189,67 @@ def record_wait(error: GaveUpError) -> None:
         run=pool.run,
         place=pool.place,
     )
-    append(pool.ledger.state, past)
+    _store(pool.ledger.state, past, past.replace(label=waiter.private_label or past.label))
 
 
-def append(state: StateDir, record: PastLease | PastWait | PastRun | PastCases) -> None:
-    name = f"{_FILES[type(record)]}.{os.geteuid()}"
-    line = record.replace(format=FORMAT).encode()
+def append(state: StateDir, record: Past) -> None:
+    """Store a record. Every user sees its label, but only this one its review or its cases."""
+    public = record
+    if isinstance(record, PastRun):
+        public = record.replace(review="")
+    elif isinstance(record, PastCases):
+        public = record.replace(notable=())
+    _store(state, public, record)
+
+
+def _store(state: StateDir, public: Past, whole: Past) -> None:
+    name = f"{_FILES[type(whole)]}.{os.geteuid()}"
+    if has_secrets := public != whole:
+        public = public.replace(id=os.urandom(8).hex())
+        _append_line(state, f"private.{name}", whole.replace(id=public.id), 0o600)
+    is_first = _append_line(state, f"{name}.public", public, 0o644)
+    # Most records are of Bazel's tests, which should pay for one look rather than eight.
+    earlier = state.stat(name)
+    if is_first or has_secrets or (earlier and earlier.st_mode & 0o077):
+        _hide_earlier_releases_files(state)
+
+
+def _append_line(state: StateDir, name: str, record: Past, mode: int) -> bool:
+    """Say whether the line is the file's first."""
+    line = f"\n{record.replace(format=FORMAT).encode()}"  # first, to end a line that was cut short
     try:
-        with open(state.open_own(name, 0o644), "ab", buffering=0) as file:
-            file.write(f"\n{line}".encode())  # first, to end a line that was cut short
+        with open(state.open_own(name, mode), "ab", buffering=0) as file:
+            file.write(line.encode())
             size = file.tell()
             current = state.stat(name)
             if size > MAX_FILE_BYTES and current and current.st_size >= size:
                 state.rename(name, f"{name}.old")
+            return size == len(line)
     except OSError:
-        pass  # a test's result matters more than its record
+        return False  # a test's result matters more than its record
+
+
+def _hide_earlier_releases_files(state: StateDir) -> None:
+    """Up to release 0.2.0, whole records went into `KIND.UID`, which every user could read.
+
+    Those releases make that file readable again whenever they write, so we add nothing to it.
+    """
+    for kind in _FILES.values():
+        for suffix in ("", ".old"):
+            state.make_private(f"{kind}.{os.geteuid()}{suffix}")
 
 
 def read(state: StateDir, kind: type[Kind]) -> list[Kind]:
-    """Every user's."""
+    """Give every user's records, each as whole as this user may read it."""
+    whole = {(each.uid, each.id): each for each in _read(state, kind, f"private.{_FILES[kind]}.")}
+    public = _read(state, kind, f"{_FILES[kind]}.")
+    return [whole.get((each.uid, each.id), each) for each in public]
+
+
+def _read(state: StateDir, kind: type[Kind], prefix: str) -> list[Kind]:
     records = []
     for name in state.names():
-        if name.startswith(f"{_FILES[kind]}.") and (file := state.stat(name)):
+        if name.startswith(prefix) and (file := state.stat(name)):
             for line in state.read(name, limit=2 * MAX_FILE_BYTES).splitlines():
                 try:
                     record = kind.decode(line)

@@ -51,8 +51,10 @@ def take_lease(
     if runs_on_cpu(need, devices):
         announce_cpu(devices, settings)
         return None
+    # Any argument may be a secret, so other users see only the program's name.
+    label, private_label = label_for(command[:1], settings), label_for(command, settings)
     try:
-        lease = pool.lease(need, label_for(command, settings), devices, line_up())
+        lease = pool.lease(need, label, devices, line_up(), private_label)
     except GaveUpError as error:
         history.record_wait(error)
         raise
@@ -61,7 +63,7 @@ def take_lease(
 
 
 def label_for(command: list[str], settings: Settings) -> str:
-    """What other users see of this test. Arguments from the first option on may hold secrets."""
+    """Name a test by its --label, its target, or its command up to the first option."""
     words = [os.path.basename(command[0])]
     for word in command[1:]:
         if (word.startswith("-") and word != "-m") or "=" in word:

@@ -84,9 +84,8 @@ def test_a_lease_outlives_a_killed_wrapper_but_not_its_test(machine):
     assert "its test runs on" in machine.ok("status")
     os.kill(holder.test_pid, signal.SIGKILL)
     waiter.granted().release()
-    eventually(
-        lambda: [path.name for path in machine.state.iterdir()] == [f"history.{os.getuid()}"]
-    )
+    only_history = [f"history.{os.getuid()}.public"]
+    eventually(lambda: [path.name for path in machine.state.iterdir()] == only_history)
 
 
 def test_a_lease_outlives_a_test_closing_its_descriptors(machine):

@@ -115,7 +115,7 @@ def test_each_keeps_its_own_inventory_and_reads_the_others_history(
     assert machine.call(python, script, "/bin/false").returncode == 1
     assert [run["label"] for run in machine.runs()] == ["true argument", "false"]
     code = "from accelshard.pool import history; from accelshard.statedir import StateDir\n"
-    code += f"import os; print(*sorted(r.label.split()[0] for r in history.read({arguments})))"
+    code += f"import os; print(*sorted(r.label for r in history.read({arguments})))"
     site = script.removesuffix("/run.py")
     assert machine.call(python, "-c", code, PYTHONPATH=site).stdout == "false true\n"
 

@@ -114,7 +114,7 @@ def test_so_is_that_of_a_whole_pytest_suite(machine):
 
 def test_rows_name_the_user_who_owns_the_record(machine, as_root):
     record(machine, "theirs", 0, 10)
-    (machine.state / "history.0").rename(theirs := machine.state / "history.61001")
+    (machine.state / "history.0.public").rename(theirs := machine.state / "history.61001")
     os.chown(theirs, 61001, 61001)
     record(machine, "mine", 0, 5)
     rows = [(row["Test"], row["User"]) for row in table(machine, "Slowest")]
