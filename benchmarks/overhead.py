@@ -15,7 +15,6 @@ import psutil
 from harness import ACCELSHARD, eventually, host, peer_script, row
 
 BARE = [sys.executable, "-c", "pass"]
-INSTALLED = (ACCELSHARD,)
 WRAPPED = [ACCELSHARD, "/bin/true"]
 ROUNDS = 100
 
@@ -33,8 +32,8 @@ def medians(machine, *commands):
     return [statistics.median(samples) for samples in times]
 
 
-def holding(machine, wrapper=INSTALLED):
-    return machine.spawn(*wrapper, "/bin/sh", "-c", "echo; exec cat")
+def holding(machine):
+    return machine.start("/bin/sh", "-c", "echo; exec cat")
 
 
 def idle():
@@ -90,15 +89,15 @@ def memory():
         row("Wrapper's memory while a test runs", f"{ratio:.2f} x bare", "<= 1.5", ratio <= 1.5)
 
 
-def hand_over_gaps(wrapper, kill=False):
+def hand_over_gaps(kill):
     """From ending a test until the next one's first output."""
     with host(1) as machine:
         machine.env["ACCELSHARD_SLOTS_PER_DEVICE"] = "1"
-        holder = holding(machine, wrapper)
+        holder = holding(machine)
         holder.stdout.readline()
         gaps = []
         for _ in range(40):
-            waiter = holding(machine, wrapper)
+            waiter = holding(machine)
             waiter.stderr.readline()
             time.sleep(0.1)
             started = time.perf_counter()
@@ -110,7 +109,7 @@ def hand_over_gaps(wrapper, kill=False):
 
 
 def hand_over(kill):
-    gaps = hand_over_gaps(INSTALLED, kill)
+    gaps = hand_over_gaps(kill)
     with host(1) as machine:
         [bare] = medians(machine, BARE)
     if kill:
@@ -120,7 +119,7 @@ def hand_over(kill):
         row("One test's exit to the next one's start", f"{ratio:.2f} x bare", "< 0.5", ratio < 0.5)
 
 
-def queue(wrapper, length, watch=0):
+def queue(length, watch=0):
     """Gives the share of a core that the waiters use, and how long they take to drain."""
 
     def cpu_seconds():
@@ -129,11 +128,11 @@ def queue(wrapper, length, watch=0):
 
     with host(1) as machine:
         machine.env["ACCELSHARD_SLOTS_PER_DEVICE"] = "1"
-        holder = holding(machine, wrapper)
+        holder = holding(machine)
         holder.stdout.readline()
         waiters = []
         for _ in range(length):
-            waiters.append(machine.spawn(*wrapper, "/bin/true"))
+            waiters.append(machine.spawn(*WRAPPED))
             waiters[-1].stderr.readline()
         eventually(lambda: psutil.Process(waiters[-1].pid).status() == psutil.STATUS_SLEEPING)
         before = cpu_seconds()
@@ -153,7 +152,7 @@ def main():
     busy(peer, 8, 7)
     hand_over(kill=False)
     hand_over(kill=True)
-    (load, long), (_, short) = queue(INSTALLED, 500, watch=30), queue(INSTALLED, 50)
+    (load, long), (_, short) = queue(500, watch=30), queue(50)
     row("500 waiters", f"{load:.1%} of a core", "< 5%", load < 0.05)
     row("  draining them", f"{long / short:.1f} x what 50 take", "<= 15", long / short <= 15)
     memory()

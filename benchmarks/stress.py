@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from accelshard.base.statedir import StateDir
 from accelshard.pool.ledger import LEASE, TICKET, Ledger, is_overdue, stamp_of
 
-from support import release, users
+from support import users
 
 DEVICES, SLOTS, AT_ONCE = 4, 4, 24
 STUCK_AFTER = 90
@@ -34,7 +34,7 @@ TEST = """
 import _socket, os, sys
 link = _socket.socket(_socket.AF_UNIX)
 link.connect(sys.argv[1])
-seen = [os.environ["CUDA_VISIBLE_DEVICES"], os.environ.get("ACCELSHARD_SLOT", "none")]
+seen = [os.environ["CUDA_VISIBLE_DEVICES"], os.environ["ACCELSHARD_SLOT"]]
 link.send(" ".join([sys.argv[2], *seen]).encode())
 link.recv(1)
 os._exit(0)
@@ -42,12 +42,10 @@ os._exit(0)
 
 
 class Stress:
-    def __init__(self, folder, seed, released_share):
+    def __init__(self, folder, seed):
         self.random = random.Random(seed)
         self.is_root = os.geteuid() == 0
         self.accelshard = users.install_for_all(folder)
-        self.released = release.install(folder / "release") if released_share else None
-        self.released_share = released_share
         subprocess.run([self.accelshard[0], "-m", "compileall", "-q", folder], check=True)
         self.state = folder / "state"
         self.state_dir = StateDir(str(self.state))
@@ -68,8 +66,7 @@ class Stress:
         gpus, exclusive = self.random.choice(KINDS)
         slots = SLOTS if exclusive else 1
         test = [self.accelshard[0], "-IS", "-c", TEST, self.address, str(slots)]
-        is_released = self.random.random() < self.released_share
-        command = [*(self.released if is_released else self.accelshard), *test]
+        command = [*self.accelshard, *test]
         if self.is_root:
             command = users.as_user(self.random.choice([1, 2]), command)
             if self.random.random() < 0.5:
@@ -117,11 +114,8 @@ class Stress:
                 held = dict.fromkeys(mask.split(","), int(slots))
                 self.tests[key.fileobj] = (held, time.monotonic() + self.random.random() / 50)
                 self.counts["leases"] += 1
-                if number == "none":
-                    self.counts["released"] += 1
-                else:
-                    self.numbers[key.fileobj] = number
-                    self.counts["backfilled"] += self.has_passed_a_waiter(number)
+                self.numbers[key.fileobj] = number
+                self.counts["backfilled"] += self.has_passed_a_waiter(number)
                 self.check_capacity()
             else:
                 self.tests.pop(key.fileobj, None)
@@ -145,7 +139,7 @@ class Stress:
                 link.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK)
             except BlockingIOError:
                 loads.update(held)
-                numbers[self.numbers.get(link, link)] += 1
+                numbers[self.numbers[link]] += 1
             except ConnectionError:
                 pass
         self.counts["over"] += max(loads.values(), default=0) > SLOTS
@@ -204,18 +198,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--leases", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--released", type=float, default=0, help=f"the share of wrappers from {release.COMMIT}"
-    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="accelshard-stress-", dir="/dev/shm") as folder:
         os.chmod(folder, 0o777)
-        stress = Stress(Path(folder), arguments.seed, arguments.released)
+        stress = Stress(Path(folder), arguments.seed)
         stress.run(arguments.leases)
     counts = stress.counts
     who = "two users, in and out of pid namespaces" if stress.is_root else "one user"
-    print(f"{counts['leases']} leases from {who}; {counts['kills']} kills, {counts['stops']} stops")
-    print(f"{counts['released']} by release {release.COMMIT}; {counts['backfilled']} backfilled")
+    print(f"{counts['leases']} leases from {who}; {counts['backfilled']} backfilled")
+    print(f"{counts['kills']} kills, {counts['stops']} stops")
     print(
         f"{counts['over']} over-capacity moments, {counts['stuck']} stuck waiters, "
         f"{counts['left']} leftover leases, {counts['twice']} slots held twice, "

@@ -83,11 +83,8 @@ class Host:
 
     @cached_property
     def rules_for_tests(self) -> Rules:
-        return self.for_tests(self.rules)
-
-    def for_tests(self, rules: Rules) -> Rules:
         """They are in the cache key, which exclusions for other hardware must not change."""
-        rules = rules.replace(exclusions=tuple(filter(self._may_hold, rules.exclusions)))
+        rules = self.rules.replace(exclusions=tuple(filter(self._may_hold, self.rules.exclusions)))
         return with_module_names(rules, root) if (root := workspace_root()) else rules
 
     def _may_hold(self, exclusion: Exclusion) -> bool:

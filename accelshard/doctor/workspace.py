@@ -14,7 +14,6 @@ from accelshard.bazel.configs import staleness
 from accelshard.bazel.configs.bazelrc import HEADER, Recipe
 from accelshard.bazel.host import Choices, Host
 from accelshard.bazel.rcfiles import Flag
-from accelshard.bazel.repositories import with_module_names
 from accelshard.devices import sysfs
 from accelshard.doctor.finding import Finding
 from accelshard.pool.capacity import most_at_once
@@ -42,7 +41,7 @@ def check(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]
         *_job_counts(theirs, options, environ),
     ]
     for file, recipe in recipes.items():
-        findings += _staleness(file, recipe, root, environ)
+        findings += _staleness(file, recipe, environ)
         findings += _place_in_rc_files(file, recipe, found)
     if not shutil.which(surroundings.bazel):
         fix = "install it, or set ACCELSHARD_BAZEL"
@@ -126,9 +125,7 @@ def _place_in_rc_files(file: Path, recipe: Recipe, found: list[Flag]) -> Iterato
         )
 
 
-def _staleness(
-    file: Path, recipe: Recipe, root: Path, environ: dict[str, str]
-) -> Iterator[Finding]:
+def _staleness(file: Path, recipe: Recipe, environ: dict[str, str]) -> Iterator[Finding]:
     text = file.read_text(errors="replace")
     host = Host(recipe.choices, environ)
     wrapper = staleness.wrapper_in(text)
@@ -140,9 +137,6 @@ def _staleness(
     if not staleness.is_current(text, recipe, host):
         problem = f"{file} is stale: the hardware, rules, settings or installation have changed"
         yield Finding("error", "bazel", problem, f"run `{command}`")
-    elif staleness.has_old_layout(text) and with_module_names(host.rules, root) != host.rules:
-        problem = f"{file} is from a release that ignored the workspace's names for repositories"
-        yield Finding("warning", "bazel", problem, f"run `{command}`")
 
 
 def _program(host: Host) -> list[str]:

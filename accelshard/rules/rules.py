@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
 FORMAT = 1
-_PLANNED_FORMAT = 2  # never stored. An earlier wrapper refuses it, for it would not read the plan
+# Under `accelshard bazel test`, where a workspace's own --run_under may be of another release.
+# 0.2.0's wrapper demands it, and without it 0.1.0's would ignore the plan and lease one slot.
+_PLANNED_FORMAT = 2
 _PACKED = "packed:"  # before rules that are compressed, which an earlier wrapper refuses too
 RULES_VARIABLE = "ACCELSHARD_RULES"
 MAX_ENCODED_BYTES = 100_000  # the kernel refuses a variable of 128 KiB

@@ -32,7 +32,9 @@ class InheritedLease(Record):
             lease = InheritedLease.decode(environ[LEASE_VARIABLE])
         except (KeyError, ValueError):
             return None
-        if lease.root and not lease.within:  # an earlier release's, which offers no share
+        # Release 0.1.0 passes on only the root. A run that drew on the root, past a nested lease
+        # that it is inside, would wait for that lease for ever.
+        if lease.root and not lease.within:
             outer = InheritedLease.of(lease.replaced)
             within = outer.within if outer and outer.root == lease.root else (lease.root,)
             lease = lease.replace(within=within)

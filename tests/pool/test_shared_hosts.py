@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from support import release, stand_ins, users
+from support import stand_ins, users
 from support.machine import ACCELSHARD, PATIENCE, ROOT, Holder, assert_refused, eventually
 
 
@@ -178,7 +178,6 @@ def test_a_later_releases_lease_is_taken_to_hold_everything(machine):
 
 def test_a_few_hundred_mixed_requests_survive_random_kills_and_stops():
     command = [sys.executable, ROOT / "benchmarks/stress.py", "--leases", "300", "--seed", "1"]
-    command += ["--released", "0.2" if release.is_available() else "0"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=5 * PATIENCE)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "0 over-capacity moments, 0 stuck waiters, 0 leftover leases" in result.stdout

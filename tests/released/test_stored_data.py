@@ -161,15 +161,21 @@ def workspace_with(machine, bazelrc):
     machine.env["ACCELSHARD_BAZEL"] = "true"
 
 
-@pytest.mark.parametrize(
-    "name", [str(file.relative_to(SAMPLES)) for file in sorted(SAMPLES.glob("*/*.bazelrc"))]
-)
+@pytest.mark.parametrize("name", ["remote.bazelrc", "described.bazelrc"])
 def test_its_bazelrc_is_current_for_its_configuration_and_may_be_replaced(machine, name):
-    workspace_with(machine, SAMPLES / name)
+    workspace_with(machine, SECOND / name)
     assert "1 generated file" in machine.ok("doctor")
     machine.write("accelshard.toml", "jobs = 2")
     assert "is stale" in machine.run("doctor").stdout
-    machine.ok("bazelrc", "-o", os.path.basename(name))
+    machine.ok("bazelrc", "-o", name)
+
+
+def test_doctor_gives_the_command_that_regenerates_the_first_releases_bazelrc(machine):
+    workspace_with(machine, SAMPLES / "0.1.0/remote.bazelrc")
+    [command] = re.findall(r"is stale.*\n.*run `(.*)`", machine.run("doctor").stdout)
+    assert command.endswith("remote.bazelrc --remote --preset=jax --simulate=4xh100")
+    assert machine.call(*shlex.split(command)).returncode == 0
+    assert "1 generated file" in machine.ok("doctor")
 
 
 def test_an_upgrade_does_not_make_its_bazelrc_for_this_host_stale(machine):
