@@ -8,8 +8,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from accelshard.base.errors import counted
-from accelshard.bazel import filters, flags, rcfiles
+from accelshard.base.errors import Error, counted
+from accelshard.bazel import filters, flags, rcfiles, version
 from accelshard.bazel.configs import staleness
 from accelshard.bazel.configs.bazelrc import HEADER, Recipe
 from accelshard.bazel.host import Choices, Host
@@ -37,6 +37,7 @@ def check(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]
     theirs = [flag for flag in found if flag.file not in recipes]
     surroundings = read_surroundings(environ, Rules())
     findings = [
+        *_pinned_version(root),
         *_sandbox_and_path(theirs, root, surroundings.pool.state_dir),
         *_job_counts(theirs, options, environ),
     ]
@@ -54,6 +55,13 @@ def check(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]
 def _recipe(file: Path) -> Recipe | None:
     text = sysfs.read(str(file))
     return Recipe.of(text) if text.startswith(HEADER) else None
+
+
+def _pinned_version(root: Path) -> Iterator[Finding]:
+    try:
+        version.require_supported(version.parse(sysfs.read(str(root / ".bazelversion"))))
+    except Error as error:  # only a warning, since only Bazelisk and the like read that file
+        yield Finding("warning", "bazel", f".bazelversion: {error.cause}", error.fix)
 
 
 def _sandbox_and_path(found: list[Flag], root: Path, state_dir: str) -> Iterator[Finding]:

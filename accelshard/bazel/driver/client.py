@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from accelshard.base.errors import FAILED, Error
+from accelshard.bazel import version
 from accelshard.bazel.configs.bazelrc import pattern_line
 from accelshard.bazel.driver.events import Events
 from accelshard.wrapper import launch
@@ -67,6 +68,9 @@ class Client:
         question += [f"--{option}=" for option in _EXECUTION_LOGS]  # Bazel allows only one
         answer = self._call([self._bazel, *self._startup, *self._command, *question, *self._tail])
         request = Events(self._folder / _EVENTS)
+        if answer.returncode == BAD_COMMAND_LINE:  # an old release does not know our flags
+            version.require_supported(self._version())
+        version.require_supported(request.version)
         # It ends with an error even when it worked.
         if not request.is_complete or answer.returncode not in (0, BUILD_FAILED, NO_TESTS):
             raise RefusedError(answer, "which tests its arguments select")
@@ -136,6 +140,10 @@ class Client:
         reports = [f"--{option}={self._folder / option}" for option in _REPORTS]
         return [f"--invocation_id={uuid.uuid4()}", "--bes_backend=", *reports]
 
+    def _version(self) -> tuple[int, ...]:
+        output = self._call([self._bazel, *self._startup, "version"]).stdout
+        return version.parse(os.fsdecode(output).partition("Build label: ")[2])
+
     def _call(self, command: list[str]) -> Answer:
         try:
             return subprocess.run(command, env=self._environ, capture_output=True, check=False)
@@ -159,10 +167,10 @@ def _loading_options(request: Events) -> list[str]:
     options = [word for word in request.options if not word.startswith(_NOT_FOR_QUERIES)]
     variables = []
     # Before Bazel 9, repository rules see --action_env, which a query does not take.
-    is_recent = not 0 < request.major_version < 9
+    is_recent = not request.version or request.version >= (9,)
     if not request.is_on("incompatible_repo_env_ignores_action_env", default=is_recent):
         variables = [entry for entry in request.values("action_env") if "=" in entry[1:]]
-        if request.major_version != 7:
+        if request.version[:1] != (7,):
             options = [f"--repo_env={entry}" for entry in variables] + options
     # This is how the client passes an rc line on. Of `common` lines, a command takes what it knows.
     lines = [f"--default_override=0:common:{_CONFIG}={word}" for word in ["--color=no", *options]]

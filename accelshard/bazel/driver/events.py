@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from accelshard.bazel import version
 from accelshard.wrapper.plan_file import canonical
 from accelshard.wrapper.planned import RETRY_WARNING
 
@@ -27,7 +28,7 @@ def label_from_bazel(text: str) -> str:
 class Events:
     def __init__(self, path: Path) -> None:
         self.is_complete = False
-        self.major_version = 0  # 0: a build from source
+        self.version: tuple[int, ...] = ()  # none: a build from source
         self.workspace = Path()
         self.working_directory = Path()
         self.output_base = Path()
@@ -47,8 +48,7 @@ class Events:
         [(kind, subject)] = event["id"].items()
         self.is_complete |= "finished" in event
         if started := event.get("started"):
-            major = started.get("buildToolVersion", "").partition(".")[0]
-            self.major_version = int(major) if major.isdecimal() else 0
+            self.version = version.parse(started.get("buildToolVersion", ""))
             self.workspace = Path(from_bazel(started.get("workspaceDirectory", "")))
             self.working_directory = Path(from_bazel(started.get("workingDirectory", "")))
         elif command_line := event.get("unstructuredCommandLine"):
