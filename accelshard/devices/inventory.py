@@ -117,18 +117,18 @@ class Inventory:
     ) -> _Snapshot:
         """Gives a snapshot that was taken after `asked`, by this wrapper or by another."""
         from accelshard.devices import discovery
-        from accelshard.devices.turn import Turn
+        from accelshard.devices.discovery_lock import DiscoveryLock
 
-        turn = Turn(self._state, f"{self._name}.lock")
+        lock = DiscoveryLock(self._state, f"{self._name}.lock")
         try:
-            turn.take(max(deadline, host_time() + _LEAST_PATIENCE))
+            lock.acquire(max(deadline, host_time() + _LEAST_PATIENCE))
             old, began = self._read(), host_time()
             if asked <= old.taken <= began < old.expires:
                 return old
             new = _Snapshot(rechecks_repaid=max(old.rechecks_repaid, asked) + cost)
             try:
                 patience = max(deadline - began, _LEAST_PATIENCE)
-                found = discovery.discover(self._sysroot, patience, turn.beat)
+                found = discovery.discover(self._sysroot, patience, lock.heartbeat)
                 devices = self._reconcile(found, old, forget)
                 new = new.replace(devices=tuple(device.encode() for device in devices))
             except Error as error:
@@ -143,7 +143,7 @@ class Inventory:
                 self._sweep()
                 return new
         finally:
-            turn.end()
+            lock.release()
         # This wrapper was stopped, and what it found is out of date.
         return self._refresh(began, forget=forget, cost=cost, deadline=deadline, is_retry=True)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from accelshard.devices.child import TIME_LIMIT
+from accelshard.base.children import TIME_LIMIT
 from accelshard.devices.device import Device
 from accelshard.doctor.finding import Finding
 from accelshard.memory.snapshot import MEASURED_VENDORS

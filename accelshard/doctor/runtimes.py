@@ -11,8 +11,8 @@ from ctypes import byref, c_int, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from accelshard.base.children import TIME_LIMIT
 from accelshard.base.record import Record
-from accelshard.devices import child
 from accelshard.devices.device import Device
 
 _NO_DEVICE = 100  # CUDA's error, and HIP's
@@ -44,10 +44,10 @@ def identity(device: Device) -> str:
     return device.address
 
 
-def look(vendor: str) -> None:
-    """The child's side."""
-    signal.alarm(3 * child.TIME_LIMIT)  # in case its parent is killed while it hangs
-    child.reply(lambda: _sight_of(RUNTIMES[vendor]))
+def look(vendor: str) -> str:
+    """Give what the vendor's runtime sees, encoded. Call it in a child: the runtime may hang."""
+    signal.alarm(3 * TIME_LIMIT)  # in case its parent is killed while it hangs
+    return _sight_of(RUNTIMES[vendor]).encode()
 
 
 def _sight_of(runtime: Runtime) -> Sight:

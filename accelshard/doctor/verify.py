@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from accelshard import __version__
+from accelshard.base import children
 from accelshard.base.errors import Error, counted
-from accelshard.devices import child, sysfs
+from accelshard.devices import sysfs
 from accelshard.devices.device import Device
 from accelshard.devices.masks import describe_masks, mask_variables
 from accelshard.doctor import runtimes
@@ -115,10 +116,13 @@ class _Verifier:
             raise _NotAskableError("the runtime has hung once", "mend that first")
 
     def _look(self, vendor: str, environ: dict[str, str]) -> Sight:
-        if (reply := child.ask(runtimes.look, vendor, environ=environ)) is None:
+        try:
+            sight = Sight.decode(children.run(runtimes.look, vendor, environ=environ))
+        except TimeoutError:
             self._hung.add(vendor)
-            return Sight(failure=f"no answer in {child.TIME_LIMIT} s")
-        sight = Sight(failure=reply.crash) if reply.crash else Sight.decode(reply.line)
+            return Sight(failure=f"no answer in {children.TIME_LIMIT} s")
+        except children.CrashError as crash:
+            return Sight(failure=crash.description)
         if sight.absence:
             raise _NotAskableError(
                 f"there is no {RUNTIMES[vendor].title} to ask ({sight.absence})",

@@ -9,7 +9,6 @@ import signal
 import time
 from contextlib import suppress
 
-from accelshard.base.record import Record
 from accelshard.base.statedir import StateDir, host_time
 from accelshard.devices.device import Device
 from accelshard.memory import trace
@@ -17,7 +16,6 @@ from accelshard.memory.snapshot import Snapshots
 from accelshard.memory.token_bucket import TokenBucket
 from accelshard.pool.ledger import Ledger
 
-TASK = "task"
 _PR_SET_PDEATHSIG = 1
 _SHORTEST_INTERVAL = 0.05
 _CORE_FOR_LOOKS, _CORE_FOR_ASKS = 0.012, 0.004
@@ -25,26 +23,17 @@ _BURST_FOR_ASKS = 0.1  # seconds of a core
 _LATENESS = 1.0  # that a busy host may cause
 
 
-class Task(Record):
-    state_dir: str = ""
-    sysroot: str = ""
-    parent: int = 0
-    devices: tuple[str, ...] = ()
-
-
-def run(folder: str) -> None:
+def run(folder: str, state_dir: str, sysroot: str, parent: int, encoded_devices: list[str]) -> None:
     # The kernel ends it with its parent, even if it hangs in a driver.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGKILL, 0, 0, 0)))
-    with open(f"{folder}/{TASK}") as file:
-        task = Task.decode(file.read())
-    if os.getppid() == task.parent:
-        devices = list(map(Device.decode, task.devices))
-        _Sampler(folder, Snapshots(Ledger(StateDir(task.state_dir)), devices, task.sysroot)).run()
+    if os.getppid() == parent:
+        devices = list(map(Device.decode, encoded_devices))
+        _Sampler(folder, Snapshots(Ledger(StateDir(state_dir)), devices, sysroot)).run()
 
 
 class _Sampler:
     def __init__(self, folder: str, snapshots: Snapshots) -> None:
-        self._folder, self._census = folder, snapshots
+        self._folder, self._snapshots = folder, snapshots
         self._trace = os.open(f"{folder}/{trace.TRACE}", os.O_WRONLY | os.O_APPEND)
         self._asks = os.open(f"{folder}/{trace.ASKS}", os.O_RDWR)
         self._written = 0
@@ -56,7 +45,7 @@ class _Sampler:
 
     def run(self) -> None:
         # What it costs to meet every process for the first time sets no pace.
-        self._look(*((trace.DOUBT, *doubt) for doubt in self._census.doubts.items()))
+        self._look(*((trace.DOUBT, *doubt) for doubt in self._snapshots.doubts.items()))
         spent = time.process_time()
         while self._written < trace.MAX_BYTES:
             askers = self._wait()
@@ -78,7 +67,7 @@ class _Sampler:
 
     def _look(self, *first_lines: tuple[str, ...]) -> None:
         began = time.monotonic()
-        changes = self._census.changes()
+        changes = self._snapshots.changes()
         took = time.monotonic() - began
         self._due = began + took + self._interval
         if (lateness := host_time() - self._next_look_by) >= 0:

@@ -38,17 +38,7 @@ def _start(devices: list[Device], pool: PoolSettings, folder: Path) -> subproces
     folder.mkdir(0o700)
     (folder / TRACE).touch()
     os.mkfifo(folder / ASKS)
-    task = sampler.Task(
-        state_dir=pool.state_dir,
-        sysroot=pool.sysroot,
-        parent=os.getpid(),
-        devices=tuple(device.encode() for device in devices),
-    )
-    (folder / sampler.TASK).write_text(task.encode())
-    return subprocess.Popen(
-        children.command(sampler.run, str(folder)),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,  # vendors' libraries print
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,  # out of reach of the signals that are meant for the test
+    lines = [device.encode() for device in devices]
+    return children.start(
+        sampler.run, str(folder), pool.state_dir, pool.sysroot, os.getpid(), lines, background=True
     )

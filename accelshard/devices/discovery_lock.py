@@ -1,4 +1,4 @@
-"""Taking turns at discovery, so that wrappers which start together share one."""
+"""The discovery lock, by which wrappers that start together share one discovery."""
 
 from __future__ import annotations
 
@@ -7,50 +7,53 @@ import os
 from accelshard.base.errors import GAVE_UP, Error
 from accelshard.base.statedir import StateDir, host_time, lock
 
-_SILENCE = 2.0  # a holder that shows no sign of life for this long was stopped
+_HEARTBEAT_TIMEOUT = 2.0  # a holder with no heartbeat for this long was stopped
 _TAKEOVERS = 3
 
 
-class Turn:
-    """It only saves work, so any trouble with its file means going on without it."""
+class DiscoveryLock:
+    """A file lock that is taken over when its holder's heartbeat stops.
+
+    It only saves work, so after any trouble with its file the caller goes on without it.
+    """
 
     def __init__(self, state: StateDir, name: str) -> None:
         self._state = state
         self._name = name
         self._fd = -1
 
-    def take(self, deadline: float) -> None:
+    def acquire(self, deadline: float) -> None:
         try:
             for _ in range(_TAKEOVERS):
                 self._fd = self._state.open_own(self._name, 0o600)
                 if self._wait_while_holder_runs(deadline):
-                    self.beat()
+                    self.heartbeat()
                     return
                 # The lock stays with the old file, and those who wait meet again at a new one.
                 found = self._state.stat(self._name)
                 if found and os.path.samestat(found, os.fstat(self._fd)):
                     self._state.remove(self._name)
-                self.end()
+                self.release()
         except OSError:
-            self.end()
+            self.release()
 
     def _wait_while_holder_runs(self, deadline: float) -> bool:
-        """Says whether the lock was taken."""
+        """Wait for the lock, and say whether it was acquired before its holder fell silent."""
         while (left := deadline - host_time()) > 0:
             last_beat = os.fstat(self._fd).st_mtime_ns
-            if lock(self._fd, min(left, _SILENCE)):
+            if lock(self._fd, min(left, _HEARTBEAT_TIMEOUT)):
                 return True
-            if left >= _SILENCE and os.fstat(self._fd).st_mtime_ns == last_beat:
+            if left >= _HEARTBEAT_TIMEOUT and os.fstat(self._fd).st_mtime_ns == last_beat:
                 return False
         raise out_of_time()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         try:
             os.utime(self._fd)
         except OSError:
             pass
 
-    def end(self) -> None:
+    def release(self) -> None:
         if self._fd >= 0:
             os.close(self._fd)
             self._fd = -1
