@@ -18,7 +18,7 @@ class DriverError(Error):
 
 
 class NoDriverError(DriverError):
-    """There is only a vendor's library, as in a CUDA image on a host with no GPU."""
+    """A vendor's library is installed but no driver is, as in a CUDA image on a CPU host."""
 
 
 class DrmPlace(Record):
@@ -74,7 +74,7 @@ class Device(Record):
 
     @property
     def trouble(self) -> str:
-        """What may keep it from serving a test that it should, or ""."""
+        """Describe the fault that may keep the device from serving a test, or give ""."""
         if self.usable and self.memory_error:
             return f"its memory is unknown: {self.memory_error}"
         return self.reason if self.faulty else ""
@@ -83,7 +83,7 @@ class Device(Record):
         return self.replace(reason=reason, fix=fix, faulty=True)
 
     def mended(self, capability: int) -> Device:
-        """A device that is lost cannot say what it is, so it may be just what a test needs."""
+        """Give the device as if repaired. What a lost one cannot report is assumed to suffice."""
         if not self.trouble:
             return self
         guess = f"sm{capability}" if capability and self.vendor == "nvidia" else ""

@@ -29,7 +29,7 @@ LOADER_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "ROCM_HOME", "ROCM_PATH")
 
 
 class _Snapshot(Record):
-    """Its times are by `host_time`."""
+    """The cached result of one discovery. Its times are by `host_time`."""
 
     taken: float = 0.0
     expires: float = 0.0
@@ -170,7 +170,7 @@ class Inventory:
 
 
 def _view(root: str, loader: dict[str, str]) -> str:
-    """A digest of what decides the devices that this process sees: containers differ."""
+    """Give the cache key: a digest of what decides which devices this process can see."""
     facts = [
         _FORMAT,
         __version__,

@@ -15,12 +15,12 @@ def mask_variables() -> list[str]:
 
 
 def masks_in(environ: dict[str, str]) -> dict[str, str]:
-    """All that the vendors' modules read of an environment."""
+    """Pick out the variables that the vendors' modules read."""
     return {name: value for name, value in environ.items() if name.startswith(_MASK_PREFIXES)}
 
 
 def implied_masks(sysroot: str) -> dict[str, str]:
-    """CUDA joins an MPS daemon on its default pipe just as if the variable named it."""
+    """Name the default MPS pipe if a daemon is there, since CUDA joins it unasked."""
     has_daemon = any(os.path.exists(f"{root}{_MPS_PIPES}/control") for root in {"", sysroot})
     return {"CUDA_MPS_PIPE_DIRECTORY": _MPS_PIPES} if has_daemon else {}
 
@@ -37,7 +37,7 @@ def _by_vendor(devices: list[Device]) -> dict[str, list[Device]]:
 
 
 def apply_masks(devices: list[Device], masks: dict[str, str]) -> list[Device]:
-    """All devices: those shown, in their mask's order, and then the hidden, left out."""
+    """List the visible devices in their mask's order, then the hidden ones, marked unusable."""
     shown: list[Device] = []
     hidden: list[Device] = []
     for name, group in _by_vendor(devices).items():
@@ -76,6 +76,6 @@ def write_masks(
 
 
 def assume_devices(count: int) -> list[Device]:
-    """What the scripts take for granted. Only NVIDIA's can be present and yet undetected."""
+    """Make up devices for TF_GPU_COUNT and the like. Only NVIDIA's can go undetected."""
     blank = Device(vendor="nvidia", name="undetected device", assumed=True)
     return [blank.replace(id=f"assumed-{index}", index=index) for index in range(count)]

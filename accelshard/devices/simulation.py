@@ -7,7 +7,7 @@ MAX_DEVICES = 256
 
 
 def simulate(spec: str) -> list[Device]:
-    """Raises ValueError, with the fix, for a bad spec."""
+    """Make the devices of a spec. Raises ValueError, with the fix, for a bad one."""
     makers = {model: name for name in vendor_names() for model in vendor(name).MODELS}
     devices: list[Device] = []
     for term in "".join(spec.lower().split()).split(","):

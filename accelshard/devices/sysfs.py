@@ -55,5 +55,5 @@ def refusal(node: str) -> int:
 
 
 def host_memory_bytes() -> int:
-    """For discovery, which runs on workers that psutil may have no build for."""
+    """Give the host's memory without psutil, which a remote worker may have no build of."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

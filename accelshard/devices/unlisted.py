@@ -15,7 +15,7 @@ def tegra_node(sysroot: str) -> str:
 
 
 def unlisted_gpus(sysroot: str, why: str) -> list[Device]:
-    """For a host where NVML gave none, for the reason `why`."""
+    """Find a Jetson's or WSL2's GPU by its device node. `why` says why NVML listed none."""
     gpu = Device(id="nvidia-unlisted", vendor="nvidia", index=0, name="NVIDIA GPU", unlisted=True)
     unseen = "set TF_GPU_COUNT=1 to lease it unseen"
     if node := tegra_node(sysroot):

@@ -83,7 +83,7 @@ def _state_problems(state: StateDir, sysroot: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_private_to_container(path: str, root: str) -> bool:
-    """Container engines name their own /dev/shm "shm", and the root is an overlay."""
+    """Say whether `path` is in a container's own /dev/shm or on its overlay root."""
     _, subtree, kind, source = processes.mount_of(path)
     in_container = any(os.path.exists(f"{root}/{f}") for f in (".dockerenv", "run/.containerenv"))
     is_own_shm = source == "shm" and subtree == "/"

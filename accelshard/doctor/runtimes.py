@@ -22,7 +22,7 @@ _ZE_DEVICE_PROPERTIES, _ZE_PCI_PROPERTIES = 0x3, 0x10008
 
 
 class Sight(Record):
-    """What a runtime said."""
+    """The devices that a vendor's runtime reported, or why it reported none."""
 
     devices: tuple[str, ...] = ()  # in its order; for each, its identities with | between
     version: str = ""
@@ -38,7 +38,7 @@ class Sight(Record):
 
 
 def identity(device: Device) -> str:
-    """What its runtime must call a device, or "" if discovery found nothing to tell it by."""
+    """Give the UUID or PCI address by which a runtime names a device, or "" if unknown."""
     if device.vendor == "nvidia" and device.alias:
         return device.alias.partition("-")[2].lower()  # CUDA does not say whether GPU- or MIG-
     return device.address
@@ -87,7 +87,7 @@ def _has_devices(library: ctypes.CDLL, initialize: str) -> bool:
 
 
 def _version(library: ctypes.CDLL, function: str) -> int:
-    """0 if unknown, which is no reason to stop."""
+    """Ask a runtime for its version, and give 0 if it does not say."""
     try:
         return _number(library, function)
     except (_CallError, AttributeError):

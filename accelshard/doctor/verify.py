@@ -167,7 +167,7 @@ class _Verifier:
 
 
 def _doubt(leased: list[Device], sight: Sight) -> str:
-    """Why devices that may be the lease's are not surely so, or ""."""
+    """Say why the runtime's devices cannot be told from others for certain, or give ""."""
     if not all(map(identity, leased)):
         return "the driver gives neither a UUID nor an address"
     are_partitions = any(device.card or not device.address.endswith(".0") for device in leased)

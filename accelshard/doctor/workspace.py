@@ -148,7 +148,7 @@ def _staleness(file: Path, recipe: Recipe, environ: dict[str, str]) -> Iterator[
 
 
 def _program(host: Host) -> list[str]:
-    """How to start the accelshard that writes a file for the same wrapper."""
+    """Give the command for the accelshard that would regenerate a file with its wrapper."""
     if host.wrapper == flags.LABEL or (host.under_bazel_run and not host.wrapper):
         return [host.settings.bazel, "run", flags.LABEL, "--"]
     path = flags.wrapper_of(host)

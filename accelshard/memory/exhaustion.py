@@ -31,7 +31,7 @@ def says_out_of_memory(text: str) -> bool:
 
 
 def log_says_out_of_memory(path: str, start: int) -> bool:
-    """In what a file has from `start` on."""
+    """Search the tail of a log, no earlier than byte `start`, for an out-of-memory message."""
     try:
         with open(path, "rb") as log:
             log.seek(max(start, log.seek(0, 2) - _TAIL_BYTES))

@@ -114,7 +114,7 @@ def _render_nodes(pid: int) -> dict[str, str]:
 
 
 def _fdinfo(pid: int, descriptor: str) -> bytes:
-    """Without a file object, which would take most of a look's time."""
+    """Read one fdinfo file by descriptor, since a file object would take most of the time."""
     with suppress(OSError):
         file = os.open(f"/proc/{pid}/fdinfo/{descriptor}", os.O_RDONLY)
         try:

@@ -40,7 +40,7 @@ class Owners:
         self._met_before: dict[int, _Process] = {}
 
     def refresh(self) -> dict[str, Entry]:
-        """Begin a look. Gives the host's leases, as the same object if they have not changed."""
+        """Begin a sample. Gives the host's leases, as the same object if they have not changed."""
         self._met_before, self._met = self._met, {}
         if len(self._owners) > 2 * len(self._met_before):
             self._owners = {}  # most are of processes that have ended
@@ -71,7 +71,7 @@ class Owners:
         self._owners = {}
 
     def of_each(self, amounts: dict[int, int]) -> Iterator[tuple[Owner, int]]:
-        """Some drivers name a thread, and each thread of a process has the whole of its figure."""
+        """Give each process's owner and amount, once, though a driver may list every thread."""
         by_process: dict[_Process, int] = {}
         for task, amount in amounts.items():
             process = self._process(task)

@@ -1,4 +1,4 @@
-"""The sampler's process. It looks as often as a fixed part of one core allows."""
+"""The memory sampler's process. It samples as often as its budget of CPU time allows."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class _Sampler:
                 self._interval = max(_SHORTEST_INTERVAL, self._cost / _CORE_FOR_LOOKS)
 
     def _wait(self) -> list[str]:
-        """Until the next look is due, or someone asks for one. Gives who did."""
+        """Wait until a sample is due or requested, and give the names of those who asked."""
         if select.select([self._asks], [], [], max(0, self._due - time.monotonic()))[0]:
             return os.read(self._asks, 1 << 16).decode().split()
         return []

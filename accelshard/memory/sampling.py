@@ -18,7 +18,7 @@ from accelshard.pool.pool import PoolSettings
 
 @contextmanager
 def sampling(devices: list[Device], pool: PoolSettings, folder: Path) -> Iterator[str]:
-    """Gives the name of `folder`, which must not exist yet, or "" if nothing is sampled."""
+    """Run a sampler in a new `folder`. Gives the folder's name, or "" if none is running."""
     child = None
     try:
         if devices:

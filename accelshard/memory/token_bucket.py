@@ -1,4 +1,4 @@
-"""Spending that may come in a burst, but keeps to a rate."""
+"""A token-bucket rate limiter."""
 
 from time import monotonic  # by name, since a test may mock that of the module
 
@@ -9,7 +9,7 @@ class TokenBucket:
         self._paid_off = 0.0  # when the whole burst is available again
 
     def spend(self, cost: float) -> bool:
-        """Gives whether it could."""
+        """Take `cost` from the bucket if it holds that much, and say whether it did."""
         now = monotonic()
         paid_off = max(self._paid_off, now) + cost / self._a_second
         if is_affordable := (paid_off - now) * self._a_second <= self._burst:

@@ -55,13 +55,13 @@ class Series:
         return self._amounts[bisect_right(self._moments, moment) - 1]
 
     def between(self, start: int, end: int) -> list[int]:
-        """From what it held at `start`."""
+        """List the amounts held from `start` to `end`, beginning with that at `start`."""
         first, last = (bisect_right(self._moments, moment) for moment in (start, end))
         return self._amounts[first - 1 : last]
 
 
 def now_in(folder: str) -> int:
-    """Here and below, a `folder` of "" stands for no sampler."""
+    """Give the trace's current moment. Here and below, a `folder` of "" means no sampler."""
     try:
         return os.stat(folder and f"{folder}/{TRACE}").st_size
     except OSError:
@@ -117,14 +117,14 @@ class Trace:
             [self.doubts[subject]] = rest
 
     def has_watched_since(self, moment: int) -> bool:
-        """If not, the sampler has hung or died, and may have missed a peak."""
+        """Say whether the sampler has kept its deadlines since then, and so missed no peak."""
         return self._last_late <= moment and host_time() < self._next_look_by
 
     def came(self, lease: str) -> int:
         return self._came.get(lease, 0)
 
     def look_after(self, moment: int) -> int:
-        """The end of the next look, or a moment that never comes."""
+        """Give the moment at which the next sample ends, or _NEVER if there is none yet."""
         later = bisect_right(self._looks, moment)
         return self._looks[later] if later < len(self._looks) else _NEVER
 
@@ -139,13 +139,16 @@ class Trace:
         return list(self._series.get(lease, {}).values())
 
     def peak(self, lease: str) -> int:
-        """On any one device. 0: none was seen."""
+        """Give the most that a lease held on any one device, or 0 if nothing was seen."""
         return max(
             (max(series.between(0, self.end)) for series in self.series_of(lease)), default=0
         )
 
     def neighbours(self, lease: str, devices: list[str], start: int, end: int) -> list[Neighbour]:
-        """The largest first. A test can fail between two looks, so the next one counts too."""
+        """List the other holders of these devices, the largest first.
+
+        A test can fail between two samples, so the first one after `end` counts too.
+        """
         end = self.look_after(end)
         around = self.holders.get(lease, Holder()).around
         found = []

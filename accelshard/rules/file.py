@@ -25,7 +25,7 @@ MAX_FILE_BYTES = 1 << 20
 
 
 def read_rules(path: str) -> Rules | None:
-    """None for a pyproject.toml that has no table of ours."""
+    """Read a configuration file. Gives None for a pyproject.toml with no table of ours."""
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(MAX_FILE_BYTES + 1)

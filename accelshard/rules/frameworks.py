@@ -1,4 +1,4 @@
-"""Case exclusions, in each test framework's own channel.
+"""Passes case exclusions to each test framework, in the variable that it reads.
 
 The wrapper cannot tell which framework a test uses, so it offers them all. It never writes
 TESTBRIDGE_TEST_ONLY: plain absltest reads a negative filter there as "run nothing", and passes.

@@ -30,7 +30,7 @@ def normalize(text: str) -> str:
 
 
 def is_bazel_pattern(pattern: str) -> bool:
-    """Bazel knows no * inside a name."""
+    """Say whether Bazel accepts a pattern: it allows no * inside a name."""
     name = pattern.partition(":")[2]
     return name == "*" or "*" not in name
 
@@ -45,7 +45,7 @@ def is_wildcard(pattern: str) -> bool:
 
 
 def parts(label: str) -> tuple[str, str, str]:
-    """Its module, package and name."""
+    """Split a label into its module, package and name."""
     repo, _, rest = label.partition("//")
     package, _, name = rest.partition(":")
     module = _module(repo) if repo else ""
@@ -64,5 +64,5 @@ def matches(pattern: str, label: str) -> bool:
 
 
 def _module(repo: str) -> str:
-    """Under bzlmod a test knows @xla as @@xla+ or @@xla~, and an extension's as @@a++b+xla."""
+    """Give a repository's plain name. Under bzlmod, @xla is @@xla+, @@xla~ or @@a++b+xla."""
     return re.split("[+~]", repo.lstrip("@").rstrip("+~"))[-1]

@@ -1,4 +1,4 @@
-"""The rules, and their journey by value into a Bazel test."""
+"""A project's rules, and their encoding as ACCELSHARD_RULES for a Bazel test."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ MAX_ENCODED_BYTES = 100_000  # the kernel refuses a variable of 128 KiB
 
 
 def is_node_id(case: str) -> bool:
-    """Such an exclusion is for pytest alone: as Class.method it would match in other files too."""
+    """Say whether a case's pattern is a node id, which only pytest can match exactly."""
     return "::" in case.partition("[")[0]
 
 
@@ -75,7 +75,7 @@ class Rules(Record):
     plan: str = ""  # the need is in `accelshard bazel test`'s plan; a digest of its sources
 
     def need_of(self, target: str) -> Need:
-        """Where several rules match, a later one's settings win."""
+        """Combine the needs that match a target. A later rule's settings win."""
         need = UNSTATED
         for rule in self.needs:
             if _covers(rule.targets, target):
@@ -111,7 +111,7 @@ class _SpelledNeed(Record):
 
 
 def encode_rules(rules: Rules) -> str:
-    """What can change a test's result, as one line of ASCII."""
+    """Encode the rules that can change a test's result, as one line of ASCII."""
     heading = {
         "format": _PLANNED_FORMAT if rules.plan else FORMAT,
         "defaults": spell(rules.default),

@@ -28,6 +28,6 @@ def project_rules() -> Rules:
 
 
 def _may_configure_us(pyproject: str) -> bool:
-    """A cheap look, which spares most projects the import of a TOML parser."""
+    """Search a pyproject.toml for our name, to spare most projects the TOML parser's import."""
     text = "".join(sysfs.read(pyproject).lower().split()).replace('"', "").replace("'", "")
     return "tool.accelshard" in text or "[tool]" in text

@@ -1,4 +1,4 @@
-"""Whether a generated file means what it would if it were generated now."""
+"""Decides whether a generated bazelrc is what would be generated now."""
 
 from __future__ import annotations
 

@@ -62,7 +62,7 @@ class Client:
         self._querier = [self._bazel, *self._startup]
 
     def ask(self) -> Events:
-        """The options, from whatever rc file, and the tests that pass the user's filters."""
+        """Ask Bazel for its options, with rc files expanded, and the tests that they select."""
         question = ["--noanalyze", "--nobuild", "--build_tests_only", "--keep_going"]
         question += [*self._unreported(), f"--explain={self._folder / 'explain'}"]
         question += [f"--{option}=" for option in _EXECUTION_LOGS]  # Bazel allows only one
@@ -80,7 +80,7 @@ class Client:
         return request
 
     def query(self, request: Events, expression: str, output: list[str]) -> Answer:
-        """Its answer may be partial, if a package is broken or a pattern matches nothing."""
+        """Run `bazel query`. A broken package or an unmatched pattern gives a partial answer."""
         file = self._folder / "query"
         file.write_bytes(os.fsencode(expression))
         words = ["query", *_loading_options(request), *self._unreported(), *output]
@@ -136,7 +136,7 @@ class Client:
         return [f"--bazelrc={file}", *self._startup], command
 
     def _unreported(self) -> list[str]:
-        """The user's id, event files and services are for the one invocation that tests."""
+        """Give flags that keep a helper invocation out of the user's event files and services."""
         reports = [f"--{option}={self._folder / option}" for option in _REPORTS]
         return [f"--invocation_id={uuid.uuid4()}", "--bes_backend=", *reports]
 
@@ -163,7 +163,7 @@ class Client:
 
 
 def _loading_options(request: Events) -> list[str]:
-    """With other options than the test's, a query would fetch and load again, and differently."""
+    """Give a query the test's options, so that Bazel need not fetch and load again."""
     options = [word for word in request.options if not word.startswith(_NOT_FOR_QUERIES)]
     variables = []
     # Before Bazel 9, repository rules see --action_env, which a query does not take.

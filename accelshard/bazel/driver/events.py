@@ -14,7 +14,7 @@ from accelshard.wrapper.planned import RETRY_WARNING
 
 
 def from_bazel(text: str) -> str:
-    """Bazel holds UTF-8 as Latin-1, and some of its outputs, in some releases, show it so."""
+    """Decode text that Bazel, which holds UTF-8 as Latin-1, may have printed as Latin-1."""
     try:
         return text.encode("latin-1").decode()
     except UnicodeError:
@@ -84,7 +84,7 @@ class Events:
 
 
 def _warns_of_retry(output: dict[str, str]) -> bool:
-    """A file that stays in a remote cache cannot be read."""
+    """Say whether a test's output warns of a retry. One in a remote cache cannot be read."""
     if output.get("name") == "test.warnings":
         with suppress(OSError):
             path = unquote(from_bazel(output.get("uri", ""))).removeprefix("file://")

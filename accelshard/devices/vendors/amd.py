@@ -118,7 +118,7 @@ def _address(node: dict[str, int]) -> str:
 
 
 def _gpus_address(node: dict[str, int]) -> str:
-    """A partition has its number in place of the PCI function."""
+    """Give the whole GPU's PCI address. A partition has its number as the function."""
     return _address(node)[:-1] + "0"
 
 
@@ -221,7 +221,7 @@ def read_mask(devices: list[Device], environ: dict[str, str]) -> list[Device]:
 
 
 def _hip_flag(environ: dict[str, str], name: str) -> str:
-    """HIP takes off double quotes, and keeps an empty value as a space. So "" is as if unset."""
+    """Read a variable as HIP does: without double quotes, and an empty value as a space."""
     if name not in environ:
         return ""
     text = environ[name].strip(" ")
@@ -247,7 +247,7 @@ def _shown_by_rocr(devices: list[Device], environ: dict[str, str]) -> list[Devic
 
 
 def _c_integer(text: str) -> int | None:
-    """As strtol with base 0 reads the whole of `text`: 010 is eight."""
+    """Parse all of `text` as strtol with base 0 does, so that 010 is eight."""
     digits = text.removeprefix("+")
     base = 16 if digits.startswith("0X") else 8 if digits.startswith("0") else 10
     try:

@@ -22,7 +22,7 @@ def simulate(device: Device, serial: str) -> Device:
 
 
 def _cards(sysroot: str) -> dict[str, str]:
-    """Their paths, by PCI address."""
+    """Give the sysfs path of each Intel GPU, by PCI address."""
     return {
         sysfs.link_name(f"{path}/device") or os.path.basename(path): path
         for path in sysfs.numbered(f"{sysroot}/sys/class/drm", "card")
@@ -37,7 +37,7 @@ def _render_node(card: str) -> str:
 
 
 def drm_places(sysroot: str) -> dict[str, DrmPlace]:
-    """xe calls a tile's memory vram, and i915 calls it local."""
+    """Give each tile's names in DRM statistics. xe calls its memory vram, and i915 local."""
     return {
         tile.id: DrmPlace(
             address=address, node=_render_node(card), regions=(f"vram{number}", f"local{number}")

@@ -73,7 +73,7 @@ def discover(sysroot: str) -> list[Device]:
 
 
 def handles(nvml: Any) -> dict[str, Any]:
-    """Of the GPUs and their MIG instances, by the ids that `discover` gives them."""
+    """Give the NVML handles of GPUs and MIG instances, by the ids that `discover` gives."""
     found = {}
     for gpu in (_Gpu(nvml, position) for position in range(nvml.nvmlDeviceGetCount())):
         found[gpu.id] = gpu.handle
@@ -231,7 +231,7 @@ def _by_index(devices: list[Device], entry: str) -> list[Device]:
 
 
 def _canonical(uuid: str) -> str:
-    """CUDA ignores a UUID's dashes and letter case, and whatever follows its last digit."""
+    """Normalize a UUID as CUDA does: ignore dashes, case and whatever follows its digits."""
     return uuid.replace("-", "").lower()[: len("gpu") + 32]
 
 
