@@ -8,13 +8,12 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from accelshard.base.errors import counted
-from accelshard.bazel import filters, flags, rcfiles
+from accelshard.base.errors import Error, counted
+from accelshard.bazel import filters, flags, rcfiles, version
 from accelshard.bazel.configs import staleness
 from accelshard.bazel.configs.bazelrc import HEADER, Recipe
 from accelshard.bazel.host import Choices, Host
 from accelshard.bazel.rcfiles import Flag
-from accelshard.bazel.repositories import with_module_names
 from accelshard.devices import sysfs
 from accelshard.doctor.finding import Finding
 from accelshard.pool.capacity import most_at_once
@@ -38,11 +37,12 @@ def check(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]
     theirs = [flag for flag in found if flag.file not in recipes]
     surroundings = read_surroundings(environ, Rules())
     findings = [
+        *_pinned_version(root),
         *_sandbox_and_path(theirs, root, surroundings.pool.state_dir),
         *_job_counts(theirs, options, environ),
     ]
     for file, recipe in recipes.items():
-        findings += _staleness(file, recipe, root, environ)
+        findings += _staleness(file, recipe, environ)
         findings += _place_in_rc_files(file, recipe, found)
     if not shutil.which(surroundings.bazel):
         fix = "install it, or set ACCELSHARD_BAZEL"
@@ -55,6 +55,13 @@ def check(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]
 def _recipe(file: Path) -> Recipe | None:
     text = sysfs.read(str(file))
     return Recipe.of(text) if text.startswith(HEADER) else None
+
+
+def _pinned_version(root: Path) -> Iterator[Finding]:
+    try:
+        version.require_supported(version.parse(sysfs.read(str(root / ".bazelversion"))))
+    except Error as error:  # only a warning, since only Bazelisk and the like read that file
+        yield Finding("warning", "bazel", f".bazelversion: {error.cause}", error.fix)
 
 
 def _sandbox_and_path(found: list[Flag], root: Path, state_dir: str) -> Iterator[Finding]:
@@ -126,9 +133,7 @@ def _place_in_rc_files(file: Path, recipe: Recipe, found: list[Flag]) -> Iterato
         )
 
 
-def _staleness(
-    file: Path, recipe: Recipe, root: Path, environ: dict[str, str]
-) -> Iterator[Finding]:
+def _staleness(file: Path, recipe: Recipe, environ: dict[str, str]) -> Iterator[Finding]:
     text = file.read_text(errors="replace")
     host = Host(recipe.choices, environ)
     wrapper = staleness.wrapper_in(text)
@@ -140,13 +145,10 @@ def _staleness(
     if not staleness.is_current(text, recipe, host):
         problem = f"{file} is stale: the hardware, rules, settings or installation have changed"
         yield Finding("error", "bazel", problem, f"run `{command}`")
-    elif staleness.has_old_layout(text) and with_module_names(host.rules, root) != host.rules:
-        problem = f"{file} is from a release that ignored the workspace's names for repositories"
-        yield Finding("warning", "bazel", problem, f"run `{command}`")
 
 
 def _program(host: Host) -> list[str]:
-    """How to start the accelshard that writes a file for the same wrapper."""
+    """Give the command for the accelshard that would regenerate a file with its wrapper."""
     if host.wrapper == flags.LABEL or (host.under_bazel_run and not host.wrapper):
         return [host.settings.bazel, "run", flags.LABEL, "--"]
     path = flags.wrapper_of(host)
