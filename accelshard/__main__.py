@@ -8,19 +8,17 @@ import accelshard
 
 
 def main() -> None:
-    gc.set_threshold(20_000)  # imports leave no garbage worth a test's time
+    gc.set_threshold(100_000)  # imports leave no garbage worth a test's time
     _drop_borrowed_import_paths()
-    import signal
-
     from accelshard.base.errors import FAILED, Error, say
+    from accelshard.base.processes import signal
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing to tidy, so no traceback
     arguments = sys.argv[1:]
     try:
         if command := _command_without_options(arguments):
-            from accelshard.wrapper import launch, settings
-            from accelshard.wrapper.run import run_test
+            from accelshard.wrapper import launch, run_test, settings
 
             environ = launch.original_environment()
             launch.exit_like(run_test(command, settings.read_settings({}, environ), environ))

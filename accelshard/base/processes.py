@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import os
-import signal
 
 from accelshard.base.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal as signal
     from collections.abc import Callable
+    from typing import Any
+else:
+    # The same functions, with numbers for enums, which take a tenth of a test's cost to build.
+    import _signal as signal
+
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class Process(Record):
@@ -121,3 +127,10 @@ def wait_for(pid: int) -> int:
         return os.waitpid(pid, 0)[1]
     except ChildProcessError:  # the caller ignores SIGCHLD
         return 0
+
+
+def prctl(option: int, value: int) -> None:
+    import _ctypes  # without ctypes, which would build forty classes for this one call
+
+    library: Any = _ctypes
+    library.call_function(library.dlsym(library.dlopen(None), "prctl"), (option, value, 0, 0, 0))

@@ -7,6 +7,8 @@ a later release can add some.
 
 from __future__ import annotations
 
+import codecs
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -75,12 +77,12 @@ def _encode(value: object) -> str:
         return ",".join(map(_encode, value))
     if not isinstance(value, str):
         return str(value)
-    escaped = value.encode("unicode_escape").decode()
+    escaped = codecs.unicode_escape_encode(value)[0].decode()
     return escaped.replace(",", r"\x2c").replace(";", r"\x3b")
 
 
 def _text(text: str) -> str:
-    return text.encode("ascii").decode("unicode_escape") if "\\" in text else text
+    return codecs.unicode_escape_decode(text.encode("ascii"))[0] if "\\" in text else text
 
 
 def _texts(text: str) -> tuple[str, ...]:

@@ -10,8 +10,7 @@ import click
 from accelshard.base.errors import Error
 from accelshard.base.values import parse
 from accelshard.cli import options
-from accelshard.wrapper import launch
-from accelshard.wrapper.run import run_test
+from accelshard.wrapper import launch, run_test
 from accelshard.wrapper.settings import read_settings
 
 

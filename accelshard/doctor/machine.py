@@ -19,7 +19,6 @@ from accelshard.devices.masks import describe_masks, mask_variables
 from accelshard.doctor import memory
 from accelshard.doctor.finding import Finding
 from accelshard.needs.need import Need
-from accelshard.pool.fit import runs_on_cpu
 from accelshard.pool.ledger import NESTED, Entry, Ledger
 from accelshard.pool.placement import ticket_for
 from accelshard.pool.pool import Pool, PoolSettings, check_min_devices
@@ -116,7 +115,7 @@ def check_devices(settings: Settings) -> Iterator[Finding]:
         fix = "if that is not meant, unset it, or list indices from `accelshard devices`"
         yield Finding("warning", "masks", f"{masks} hides every device", fix)
     check_min_devices(settings.pool, devices)
-    if not runs_on_cpu(need, devices):
+    if not need.runs_on_cpu(devices):
         ticket_for(need, devices)
     elif not usable:
         yield Finding("ok", "devices", "no accelerator in use; tests run on the CPU")

@@ -1,4 +1,4 @@
-"""What a test needs of a host's devices."""
+"""What a test needs of a host's devices, and which layer of settings has the say."""
 
 from __future__ import annotations
 
@@ -57,6 +57,10 @@ class Need(Record):
             stated |= {"memory_bytes": self.memory_bytes, "memory_share": self.memory_share}
         return lower.replace(**stated)
 
+    def runs_on_cpu(self, devices: list[Device]) -> bool:
+        has_accelerator = any(device.usable or device.faulty for device in devices)
+        return self.count == 0 or not (self.is_mandatory or has_accelerator)
+
     def slots(self, device: Device) -> int:
         if device.one_process:
             return 1
@@ -100,3 +104,27 @@ class Need(Record):
 
 
 UNSTATED = Need()
+
+
+def resolve(
+    *,
+    option: Need = UNSTATED,
+    variable: Need = UNSTATED,
+    marker: Need = UNSTATED,
+    file: Need = UNSTATED,
+    tag: Need = UNSTATED,
+    default: Need = UNSTATED,
+) -> Need:
+    """For each setting, the first layer that states it wins.
+
+    `marker` is pytest's marker or Bazel's macro. `file` is the test's [[need]], and `default` the
+    rest of the file. `tag` is what its tags imply, or the Bazel config that selected it by them.
+    That is a guess, so it gives way further.
+    """
+    stated = option.over(variable).over(marker).over(file)
+    if stated.gpus is not None or stated.states_memory:
+        tag = tag.replace(exclusive=None)  # whole devices are only for tests that state no need
+    if stated.is_mandatory and tag.gpus == 0:
+        tag = tag.replace(gpus=None)  # a test that names hardware cannot pass on the CPU
+    need = stated.over(tag).over(default)
+    return need.replace(exclusive=need.exclusive or None)  # so that equal needs are equal

@@ -26,11 +26,6 @@ class Misfit(Record):
     devices: tuple[Device, ...] = ()  # after a fault, those that it might have got
 
 
-def runs_on_cpu(need: Need, devices: list[Device]) -> bool:
-    has_accelerator = any(device.usable or device.faulty for device in devices)
-    return need.count == 0 or not (need.is_mandatory or has_accelerator)
-
-
 def lack_of_accelerator(devices: list[Device]) -> str:
     if not devices:
         return "no accelerator (none found)"
@@ -50,7 +45,7 @@ def fit(
     `capability` is the least that those limits ask for. With `require_all`, a test that would
     take a device does not fall back to the CPU.
     """
-    if runs_on_cpu(need, devices):
+    if need.runs_on_cpu(devices):
         if require_all and need.count:
             return Misfit(cause=HARDWARE, reason=f"there is {lack_of_accelerator(devices)}")
         return None

@@ -10,7 +10,6 @@ import time
 from accelshard.base.statedir import host_time, lock, pause
 from accelshard.devices.device import Device
 from accelshard.needs.need import WHOLE
-from accelshard.pool.lease_watcher import LeaseWatcher
 from accelshard.pool.ledger import SLOWEST_BEAT, Entry, Ledger, OwnEntry, is_overdue, stamp_of
 from accelshard.pool.placement import Ticket, best_of, place
 from accelshard.pool.schedule import NEVER, Lease, loads_of, must_follow, outranks
@@ -19,6 +18,8 @@ from accelshard.pool.view import UNLISTED, Scope, View
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+    from accelshard.pool.lease_watcher import LeaseWatcher
 
 RENEW_INTERVAL = 0.5  # how often a holder looks whether its lease is still published
 # Far back in a queue a waiter beats more slowly, since waking is all that waiting costs.
@@ -43,7 +44,7 @@ class Request:
         self._worker = 0 if for_worker else None
         self.is_guest = bool(scope.within) and not sized
         self._queued: OwnEntry | None = None
-        self._watcher = LeaseWatcher(ledger)
+        self._watcher: LeaseWatcher | None = None  # most requests never wait
         self._is_first_of_its_kind = False
         self._not_before = 0.0
         self._crowd_look_due = 0.0
@@ -79,7 +80,14 @@ class Request:
         return None
 
     def _look(self, devices: list[Device]) -> View:
-        return View(self._ledger, self.scope, devices, self._watcher.live_holders())
+        remembered = self._watcher.live_holders() if self._watcher else {}
+        return View(self._ledger, self.scope, devices, remembered)
+
+    def _watch(self) -> LeaseWatcher:
+        from accelshard.pool.lease_watcher import LeaseWatcher
+
+        self._watcher = self._watcher or LeaseWatcher(self._ledger)
+        return self._watcher
 
     def _in_line(self, view: View, ticket: Ticket) -> Ticket:
         if self._queued:
@@ -137,7 +145,7 @@ class Request:
         if UNLISTED in names:  # there is nothing of theirs to watch
             self._interval = RENEW_INTERVAL / 2
         self._blockers = [name for name in names if name not in ("", UNLISTED)]
-        self._watcher.remember(view.holders)
+        self._watch().remember(view.holders)
         return []
 
     def _publish_and_check(
@@ -188,7 +196,8 @@ class Request:
     def leave(self) -> None:
         if self._queued:
             self._queued.close()
-        self._watcher.close()
+        if self._watcher:
+            self._watcher.close()
 
     def leases(self, devices: list[Device]) -> list[Lease]:
         view = self._look(devices)
@@ -201,12 +210,12 @@ class Request:
         view = self._look(devices)
         view.read_holders()
         # One that follows a ticket may not look again for long.
-        self._watcher.remember(view.holders)
+        self._watch().remember(view.holders)
         return describe(view, self._in_line(view, ticket))
 
     def wait(self, deadline: float, should_look: Callable[[], bool]) -> None:
         """Sleep until another attempt may succeed. `should_look` is asked at each heartbeat."""
-        if self.beat() and (fifos := self._watcher.open(self._blockers)) is not None:
+        if self.beat() and (fifos := self._watch().open(self._blockers)) is not None:
             try:
                 self._sleep_on(fifos, deadline, should_look)
             finally:

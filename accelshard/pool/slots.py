@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import fcntl
 import os
-import struct
 from itertools import pairwise
 
 from accelshard.base.statedir import StateDir
@@ -18,7 +17,6 @@ MAX_SLOT = 1 << 30
 _BYTES_PER_SLOT = 1 << 32
 # The kind of lock that belongs to an open file, not to a process. Some Pythons lack their names.
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
-_FLOCK = "hhqqi4x"
 
 
 def digest(device_id: str) -> int:
@@ -28,12 +26,15 @@ def digest(device_id: str) -> int:
 
 def _fcntl(descriptor: int, command: int, kind: int, start: int, length: int) -> tuple[int, int]:
     """Gives the kind and the offset of the lock that the kernel answers with."""
+    # A struct flock: two shorts, then the start, the length and a pid. `struct` is slow to import.
+    lock = memoryview(bytearray(32))
+    shorts, longs = lock.cast("h"), lock.cast("q")
+    shorts[0], longs[1], longs[2] = kind, start, length
     try:
-        answer = fcntl.fcntl(descriptor, command, struct.pack(_FLOCK, kind, 0, start, length, 0))
+        lock[:] = fcntl.fcntl(descriptor, command, bytes(lock))
     except OSError:
         return fcntl.F_UNLCK, 0  # not every kernel has these locks, and the files are the rule
-    kind, _, start, _, _ = struct.unpack(_FLOCK, answer)
-    return kind, start
+    return shorts[0], longs[1]
 
 
 class SlotLock:

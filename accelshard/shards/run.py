@@ -15,16 +15,14 @@ from accelshard.merging import coverage
 from accelshard.merging.merge import merge, merge_durations
 from accelshard.merging.shard import TOGETHER, Shard
 from accelshard.pool.capacity import job_count, most_at_once
-from accelshard.pool.fit import runs_on_cpu
 from accelshard.pool.placement import ticket_for
 from accelshard.pool.pool import Pool
 from accelshard.results.journal import EXEC
 from accelshard.results.verdict import verdict
 from accelshard.shards.output_copy import copying_output
 from accelshard.shards.runner import ShardRunner, end_shard, environment_of, settings_of
-from accelshard.wrapper import launch
+from accelshard.wrapper import launch, run_test
 from accelshard.wrapper.measuring import measuring
-from accelshard.wrapper.run import run_test
 from accelshard.wrapper.settings import Settings
 
 MAX_SHARDS = 1024
@@ -162,5 +160,5 @@ def _count(total: int | None, settings: Settings) -> int:
     need = settings.need()
     looks = need.count or settings.pool.min_devices
     devices = Pool(settings.pool).devices_for_test() if looks else []
-    most = None if runs_on_cpu(need, devices) else most_at_once(ticket_for(need, devices), devices)
+    most = None if need.runs_on_cpu(devices) else most_at_once(ticket_for(need, devices), devices)
     return total or min(job_count(most, settings.rules.jobs, settings.pool.sysroot), MAX_SHARDS)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import signal
 import time
@@ -17,14 +16,12 @@ from accelshard.merging.requests import FailureLimit
 from accelshard.merging.shard import Shard
 from accelshard.results.job import end_job
 from accelshard.results.journal import SHARDS, End
-from accelshard.wrapper import launch
+from accelshard.wrapper import launch, run_test
 from accelshard.wrapper.environment import PYTEST_VARIABLE
 from accelshard.wrapper.job_folder import header_for
 from accelshard.wrapper.relay import Relay
-from accelshard.wrapper.run import run_test
 from accelshard.wrapper.settings import Settings
 
-_PR_SET_PDEATHSIG = 1
 _FAIL_FAST_FLAGS = {"--gtest_fail_fast", "--gtest_fail_fast=1", "--failfast"}
 _FAIL_FAST_VARIABLES = ("TESTBRIDGE_TEST_RUNNER_FAIL_FAST", "GTEST_FAIL_FAST")
 # As at Ctrl-C, pytest tears its fixtures down. The seconds are since the stop.
@@ -167,7 +164,7 @@ class ShardRunner:
         status = FAILED
         try:
             # Nobody would read the result of a shard that outlived the top process.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
+            processes.prctl(processes.PR_SET_PDEATHSIG, signal.SIGTERM)
             log = os.open(shard.file("log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.dup2(log, 1)

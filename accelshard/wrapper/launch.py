@@ -5,9 +5,9 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import signal
 
 from accelshard.base.errors import CANNOT_RUN, NOT_FOUND, Error, say
+from accelshard.base.processes import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

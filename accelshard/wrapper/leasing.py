@@ -9,7 +9,6 @@ from accelshard.base.errors import Error, say
 from accelshard.devices import sysfs
 from accelshard.devices.device import Device
 from accelshard.needs.need import WHOLE, Need, percentage
-from accelshard.pool.fit import lack_of_accelerator, runs_on_cpu
 from accelshard.pool.held import HeldLease
 from accelshard.pool.pool import NO_HINT, GaveUpError, Hint, Pool
 from accelshard.results import history
@@ -26,6 +25,8 @@ class NoAcceleratorError(Error):
 
 def announce_cpu(devices: list[Device], settings: Settings) -> None:
     """Raises Error under --require-all."""
+    from accelshard.pool.fit import lack_of_accelerator
+
     why = lack_of_accelerator(devices)
     if settings.require_all:
         raise NoAcceleratorError(
@@ -52,7 +53,7 @@ def take_lease(
             "cannot see each other's leases; keep ACCELSHARD_STATE_DIR under a shared /dev/shm"
         )
     devices = pool.devices_for_test()
-    if runs_on_cpu(need, devices):
+    if need.runs_on_cpu(devices):
         announce_cpu(devices, settings)
         return None
     # Any argument may be a secret, so other users see only the program's name.

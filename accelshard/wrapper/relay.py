@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import os
 import select
-import signal
 
 from accelshard.base import processes
+from accelshard.base.processes import signal
 from accelshard.base.statedir import pause
 
 TYPE_CHECKING = False

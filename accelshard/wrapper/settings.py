@@ -10,8 +10,7 @@ from accelshard.base.record import Record
 from accelshard.base.statedir import DEFAULT_PATH
 from accelshard.devices.inventory import LOADER_VARIABLES
 from accelshard.devices.masks import implied_masks, masks_in
-from accelshard.needs.need import ALL, UNSTATED, Need
-from accelshard.needs.resolver import resolve
+from accelshard.needs.need import ALL, UNSTATED, Need, resolve
 from accelshard.needs.spelling import NEED_READERS, parse_need
 from accelshard.pool.pool import PoolSettings
 from accelshard.results import history

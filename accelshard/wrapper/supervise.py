@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
-import signal
 import time
 
 from accelshard.base import processes
 from accelshard.base.errors import Error, counted, say
+from accelshard.base.processes import signal
 from accelshard.pool.queue import RENEW_INTERVAL
 from accelshard.wrapper.relay import Relay
 
@@ -15,7 +14,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from accelshard.pool.held import HeldLease
 
-_PR_SET_CHILD_SUBREAPER = 36
 _TIMED_OUT = 128 + signal.SIGALRM  # as from Bazel's own process wrapper
 # Helpers such as multiprocessing's leave by themselves, just after their parent.
 _LEAK_STEPS = ((None, 0.2), (signal.SIGTERM, 2.0), (signal.SIGKILL, 10.0))
@@ -48,7 +46,7 @@ class TimeLimit:
 class Supervisor:
     def __init__(self) -> None:
         # Orphans come to us rather than to init, even from a session of their own.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        processes.prctl(processes.PR_SET_CHILD_SUBREAPER, 1)
         # A shell that execs us leaves us its children, such as the tee of `> >(tee log)`.
         earlier = processes.descendants() if processes.has_children() else []
         self._spared = frozenset(process.pid for process in earlier)

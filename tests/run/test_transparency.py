@@ -178,7 +178,7 @@ def test_the_forms_without_options_import_nothing_heavy(machine, form):
     machine.ok("/bin/true")
     lines = machine.run(*form, "/bin/true", PYTHONPROFILEIMPORTTIME="1").stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
-    assert "accelshard.wrapper.run" in imported
+    assert "accelshard.wrapper.attempt" in imported
     assert not imported & {"click", "rich", "filelock", "psutil", "pynvml", "amdsmi", "json"}
 
 

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from accelshard.base.errors import Error
-from accelshard.needs.need import ALL, UNSTATED, Need
-from accelshard.needs.resolver import resolve
+from accelshard.needs.need import ALL, UNSTATED, Need, resolve
 from accelshard.needs.spelling import TEST_SETTINGS, parse_need
 from accelshard.pytest_plugin.cases.names import Names
 from accelshard.rules.rules import CaseNeed

@@ -11,7 +11,6 @@ from typing import Any
 import pytest
 
 from accelshard.base.errors import Error, say
-from accelshard.pool.fit import runs_on_cpu
 from accelshard.pool.pool import Pool
 from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, SuiteSettings
 from accelshard.pytest_plugin import leases, session
@@ -85,7 +84,7 @@ def _pool_for(settings: Settings) -> Pool:
     """Raises Error if it can never serve the run's own need."""
     pool, need = Pool(settings.pool), settings.need()
     devices = pool.devices_for_test() if need.count or settings.pool.min_devices else []
-    if not runs_on_cpu(need, devices):
+    if not need.runs_on_cpu(devices):
         pool.ticket(need, devices)
     elif need.count and not settings.require_all:  # which fails each case that wants a device
         announce_cpu(devices, settings)
