@@ -10,13 +10,12 @@ from accelshard.base.errors import Error
 from accelshard.devices.masks import apply_masks, mask_variables, masks_in, write_masks
 from accelshard.devices.simulation import simulate
 from accelshard.devices.vendors.amd import parse_properties
-from accelshard.needs.need import WHOLE, Need
+from accelshard.needs import WHOLE, Need
 from accelshard.needs.spelling import NEED_READERS
 from accelshard.needs.tags import meaning_of
 from accelshard.pool.ledger import Entry
-from accelshard.rules import labels
+from accelshard.rules import Exclusion, Rules, decode_rules, encode_rules, labels
 from accelshard.rules.globs import glob_matches, glob_regex
-from accelshard.rules.rules import Exclusion, Rules, decode_rules, encode_rules
 from accelshard.wrapper.settings import read_settings
 
 

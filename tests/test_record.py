@@ -2,7 +2,7 @@
 
 import pytest
 
-from accelshard.devices.device import Device
+from accelshard.devices import Device
 from accelshard.pool.ledger import Entry
 
 

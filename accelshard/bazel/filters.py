@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from accelshard.base.errors import Error
 from accelshard.bazel.host import Host
 from accelshard.bazel.presets import TagChoice
-from accelshard.devices.device import Device
+from accelshard.devices import Device
 from accelshard.needs.tags import MULTI_GPU_TAGS, TagMeaning, known_tags, meaning_of
 
 CONFIGS = ("single_gpu", "multi_gpu", "cpu")

@@ -9,18 +9,17 @@ from accelshard.base.errors import Error
 from accelshard.bazel.presets import PRESETS, Preset
 from accelshard.bazel.rcfiles import workspace_root
 from accelshard.bazel.repositories import with_module_names
-from accelshard.devices.device import Device, DriverError
+from accelshard.devices import Device, DriverError
 from accelshard.devices.masks import mask_variables
 from accelshard.devices.simulation import simulate
-from accelshard.needs.need import ALL, UNSTATED, Need
+from accelshard.needs import ALL, UNSTATED, Need
 from accelshard.needs.spelling import parse_need
 from accelshard.needs.tags import TagMeaning
+from accelshard.pool import Pool, check_min_devices
 from accelshard.pool.capacity import job_count, most_at_once
 from accelshard.pool.placement import Ticket, ticket_for, widest
-from accelshard.pool.pool import Pool, check_min_devices
+from accelshard.rules import Exclusion, Rules, encode_rules, project_rules
 from accelshard.rules.file import parse_tags
-from accelshard.rules.rules import Exclusion, Rules, encode_rules
-from accelshard.rules.search import project_rules
 from accelshard.wrapper.settings import SETTING_VARIABLES, read_settings, variable_for
 
 

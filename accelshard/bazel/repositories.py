@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from accelshard.rules.rules import Rules
+from accelshard.rules import Rules
 
 _MAIN = ""
 

@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from accelshard.cli import options
-from accelshard.devices.device import NO_INDEX, Device
-from accelshard.needs.need import Need
-from accelshard.pool.pool import Pool
+from accelshard.devices import NO_INDEX, Device
+from accelshard.needs import Need
+from accelshard.pool import Pool
 from accelshard.report import display
 
 

@@ -19,7 +19,7 @@ from accelshard.pool.ledger import user_name
 from accelshard.report import document, page, plain
 from accelshard.report.past import History
 from accelshard.report.usage import Summary
-from accelshard.rules.rules import Rules
+from accelshard.rules import Rules
 from accelshard.wrapper.settings import read_surroundings
 
 _FORMS: dict[str, Callable[[Summary], str]] = {

@@ -17,9 +17,9 @@ from rich.text import Text
 from accelshard.base.errors import Error, duration
 from accelshard.cli import options
 from accelshard.cli.devices import notes
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
+from accelshard.pool import Pool
 from accelshard.pool.ledger import LEASE, NESTED_TICKET, TICKET, Entry, pid_namespace
-from accelshard.pool.pool import Pool
 from accelshard.pool.schedule import Lease, loads_of
 from accelshard.report import display
 

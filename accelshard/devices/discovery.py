@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from accelshard.base import children
 from accelshard.base.errors import Error
-from accelshard.devices.device import Device, NoDriverError
+from accelshard.devices import Device, NoDriverError
 from accelshard.devices.discovery_lock import out_of_time
 from accelshard.devices.vendors import vendor, vendor_names
 

@@ -9,8 +9,7 @@ from accelshard import __version__
 from accelshard.base.errors import GAVE_UP, Error
 from accelshard.base.record import Record
 from accelshard.base.statedir import StateDir, host_time
-from accelshard.devices import sysfs
-from accelshard.devices.device import Device, DriverError, NoDriverError
+from accelshard.devices import Device, DriverError, NoDriverError, sysfs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import os
 
-from accelshard.devices.device import Device
+from accelshard.devices import Device
 from accelshard.devices.vendors import vendor, vendor_names
 
 # Listed here, so that a test need not import the vendors that its host lacks.

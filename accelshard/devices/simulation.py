@@ -1,6 +1,6 @@
 """Pretend devices, from a spec such as `2xh100,1xl4`."""
 
-from accelshard.devices.device import MIB, Device
+from accelshard.devices import MIB, Device
 from accelshard.devices.vendors import vendor, vendor_names
 
 MAX_DEVICES = 256

@@ -3,8 +3,7 @@
 import ctypes
 import os
 
-from accelshard.devices import sysfs
-from accelshard.devices.device import NO_INDEX, Device
+from accelshard.devices import NO_INDEX, Device, sysfs
 
 _TEGRA_NODES = ("/dev/nvgpu", "/dev/nvhost-gpu", "/dev/nvhost-ctrl-gpu")
 _WSL_LIBRARIES = "/usr/lib/wsl/lib"

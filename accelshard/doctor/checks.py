@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from accelshard.base.errors import Error
 from accelshard.doctor import machine, verify, workspace
 from accelshard.doctor.finding import Finding
-from accelshard.needs.need import UNSTATED
-from accelshard.rules.rules import Rules
-from accelshard.rules.search import project_rules
+from accelshard.needs import UNSTATED
+from accelshard.rules import Rules, project_rules
 from accelshard.wrapper.settings import Settings, read_settings, read_surroundings
 
 

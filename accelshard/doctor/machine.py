@@ -14,15 +14,15 @@ import psutil
 from accelshard.base import processes
 from accelshard.base.errors import counted
 from accelshard.base.statedir import StateDir, lock
-from accelshard.devices.device import Device, DriverError
+from accelshard.devices import Device, DriverError
 from accelshard.devices.masks import describe_masks, mask_variables
 from accelshard.doctor import memory
 from accelshard.doctor.finding import Finding
-from accelshard.needs.need import Need
+from accelshard.needs import Need
+from accelshard.pool import Pool, PoolSettings, check_min_devices
 from accelshard.pool.ledger import NESTED, Entry, Ledger
 from accelshard.pool.placement import ticket_for
-from accelshard.pool.pool import Pool, PoolSettings, check_min_devices
-from accelshard.rules.rules import encode_rules
+from accelshard.rules import encode_rules
 from accelshard.wrapper.settings import SETTING_VARIABLES, Settings
 
 _OTHER_VARIABLES = "BAZEL ESTIMATES LEASE MEASURE PYTEST REQUIRE_ALL RULES SLOT"

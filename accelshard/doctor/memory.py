@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from accelshard.base.children import TIME_LIMIT
-from accelshard.devices.device import Device
+from accelshard.devices import Device
 from accelshard.doctor.finding import Finding
 from accelshard.memory.snapshot import MEASURED_VENDORS
 from accelshard.memory.trace import Trace

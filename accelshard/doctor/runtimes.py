@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from accelshard.base.children import TIME_LIMIT
 from accelshard.base.record import Record
-from accelshard.devices.device import Device
+from accelshard.devices import Device
 
 _NO_DEVICE = 100  # CUDA's error, and HIP's
 _HIP_NAMES_PARTITIONS = 60200000  # the first version whose PCI addresses tell them apart

@@ -9,16 +9,15 @@ from collections.abc import Iterator
 from accelshard import __version__
 from accelshard.base import children
 from accelshard.base.errors import Error, counted
-from accelshard.devices import sysfs
-from accelshard.devices.device import Device
+from accelshard.devices import Device, sysfs
 from accelshard.devices.masks import describe_masks, mask_variables
 from accelshard.doctor import runtimes
 from accelshard.doctor.finding import Finding
 from accelshard.doctor.runtimes import RUNTIMES, Sight, identity
-from accelshard.needs.need import Need
+from accelshard.needs import Need
+from accelshard.pool import Pool
 from accelshard.pool.held import HeldLease
 from accelshard.pool.placement import widest
-from accelshard.pool.pool import Pool
 from accelshard.wrapper.environment import lease_variables
 from accelshard.wrapper.settings import Settings
 

@@ -18,7 +18,7 @@ from accelshard.devices import sysfs
 from accelshard.doctor.finding import Finding
 from accelshard.pool.capacity import most_at_once
 from accelshard.pool.placement import ticket_for
-from accelshard.rules.rules import Rules
+from accelshard.rules import Rules
 from accelshard.wrapper.settings import read_settings, read_surroundings
 
 _BAZEL_9_PATH = "/bin:/usr/bin:/usr/local/bin"

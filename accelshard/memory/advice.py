@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from accelshard.devices.device import GIB, MIB, Device
+from accelshard.devices import GIB, MIB, Device
 from accelshard.memory.trace import OUTSIDE, Neighbour
-from accelshard.needs.need import WHOLE, divide_up
+from accelshard.needs import WHOLE, divide_up
 from accelshard.pool.reserve import with_headroom
 
 RETRIED = "passed only on a retry, alone on its devices"

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from accelshard.devices import sysfs
-from accelshard.devices.device import Device, DrmPlace
+from accelshard.devices import Device, DrmPlace, sysfs
 from accelshard.devices.vendors import amd, intel
 
 _IDENTITY = re.compile(r"^drm-(pdev|client-id):\s*(\S+)", re.MULTILINE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from accelshard.base.record import Record
 from accelshard.memory.advice import share_bytes, size, to_write
-from accelshard.needs.need import Need
+from accelshard.needs import Need
 from accelshard.pool.held import HeldLease
 
 

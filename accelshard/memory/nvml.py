@@ -7,8 +7,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from accelshard.devices import sysfs
-from accelshard.devices.device import Device
+from accelshard.devices import Device, sysfs
 from accelshard.devices.vendors import nvidia
 from accelshard.pool.ledger import pid_namespace
 

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 
 from accelshard.base.statedir import StateDir, host_time
-from accelshard.devices.device import Device
+from accelshard.devices import Device
 from accelshard.memory import trace
 from accelshard.memory.snapshot import Snapshots
 from accelshard.memory.token_bucket import TokenBucket

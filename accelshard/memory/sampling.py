@@ -10,10 +10,10 @@ from pathlib import Path
 
 from accelshard.base import children
 from accelshard.base.errors import say
-from accelshard.devices.device import Device
+from accelshard.devices import Device
 from accelshard.memory import sampler
 from accelshard.memory.trace import ASKS, TRACE
-from accelshard.pool.pool import PoolSettings
+from accelshard.pool import PoolSettings
 
 
 @contextmanager

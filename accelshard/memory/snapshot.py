@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Protocol
 
 from accelshard.base import processes
-from accelshard.devices.device import Device
+from accelshard.devices import Device
 from accelshard.memory import trace
 from accelshard.memory.fdinfo import FdinfoGauge
 from accelshard.memory.nvml import NvmlGauge

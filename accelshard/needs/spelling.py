@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from accelshard.base import values
-from accelshard.devices.device import MIB
+from accelshard.devices import MIB
 from accelshard.devices.vendors import vendor_names
-from accelshard.needs.need import ALL, UNSTATED, WHOLE, Need, divide_up
+from accelshard.needs import ALL, UNSTATED, WHOLE, Need, divide_up
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from accelshard.devices.device import Device
-from accelshard.needs.need import UNSTATED, Need
+from accelshard.devices import Device
+from accelshard.needs import UNSTATED, Need
 from accelshard.needs.spelling import TEST_SETTINGS, parse_need
 
 MULTI_GPU_TAGS = ("multi_gpu", "multiaccelerator", "multiaccelerator-only")

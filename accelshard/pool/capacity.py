@@ -2,9 +2,8 @@
 
 import os
 
-from accelshard.devices import sysfs
-from accelshard.devices.device import GIB, Device
-from accelshard.needs.need import WHOLE, divide_up
+from accelshard.devices import GIB, Device, sysfs
+from accelshard.needs import WHOLE, divide_up
 from accelshard.pool.placement import Ticket, grouped, place
 
 HOST_MEMORY_PER_TEST = 6 * GIB  # JAX's CI allows this much

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from accelshard.base.errors import Error
 from accelshard.base.record import Record
-from accelshard.devices.device import Device
-from accelshard.needs.need import Need
+from accelshard.devices import Device
+from accelshard.needs import Need
 from accelshard.pool.placement import Ticket, ticket_for
 
 TYPE_CHECKING = False

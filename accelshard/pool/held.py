@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from accelshard.base.errors import Error
-from accelshard.devices.device import NO_INDEX, Device
-from accelshard.needs.need import WHOLE, Need
+from accelshard.devices import NO_INDEX, Device
+from accelshard.needs import WHOLE, Need
 from accelshard.pool.ledger import OwnEntry
 from accelshard.pool.view import Scope
 

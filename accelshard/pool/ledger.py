@@ -16,7 +16,7 @@ import time
 
 from accelshard.base.record import Record
 from accelshard.base.statedir import StateDir, host_time
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
 from accelshard.pool.slots import MAX_SLOT, SlotLock
 
 FORMAT = 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from accelshard.base.errors import counted
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
 from accelshard.pool.ledger import Entry, pid_namespace
 from accelshard.pool.placement import Ticket, place
 from accelshard.pool.schedule import Lease, loads_of

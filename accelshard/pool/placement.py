@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from accelshard.base.errors import Error, counted
 from accelshard.base.record import Record
-from accelshard.devices.device import BLOCK_SHAPES, NO_INDEX, Device
-from accelshard.needs.need import ALL, WHOLE, Need, divide_up
+from accelshard.devices import BLOCK_SHAPES, NO_INDEX, Device
+from accelshard.needs import ALL, WHOLE, Need, divide_up
 
 
 class Ticket(Record):

@@ -8,8 +8,8 @@ import select
 import time
 
 from accelshard.base.statedir import host_time, lock, pause
-from accelshard.devices.device import Device
-from accelshard.needs.need import WHOLE
+from accelshard.devices import Device
+from accelshard.needs import WHOLE
 from accelshard.pool.ledger import SLOWEST_BEAT, Entry, Ledger, OwnEntry, is_overdue, stamp_of
 from accelshard.pool.placement import Ticket, best_of, place
 from accelshard.pool.schedule import NEVER, Lease, loads_of, must_follow, outranks

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from accelshard.devices.device import Device
-from accelshard.needs.need import WHOLE, Need
+from accelshard.devices import Device
+from accelshard.needs import WHOLE, Need
 
 EVERYTHING = 1 << 50  # more bytes than any device has
 _HEADROOM_PERCENT = 15

@@ -11,8 +11,8 @@
 from __future__ import annotations
 
 from accelshard.base.record import Record
-from accelshard.devices.device import NO_INDEX, Device
-from accelshard.needs.need import WHOLE
+from accelshard.devices import NO_INDEX, Device
+from accelshard.needs import WHOLE
 from accelshard.pool.placement import Ticket, place
 
 TYPE_CHECKING = False

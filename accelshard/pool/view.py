@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from accelshard.base.record import Record
 from accelshard.base.statedir import host_time
-from accelshard.devices.device import Device
-from accelshard.needs.need import WHOLE
+from accelshard.devices import Device
+from accelshard.needs import WHOLE
 from accelshard.pool import slots
 from accelshard.pool.ledger import (
     LEASE,

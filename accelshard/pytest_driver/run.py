@@ -8,7 +8,7 @@ from pathlib import Path
 from accelshard.base.errors import NOT_FOUND, Error
 from accelshard.base.run_folder import fill_closed_streams, run_folder
 from accelshard.base.values import for_shard
-from accelshard.needs.need import Need
+from accelshard.needs import Need
 from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, Capacity, SuiteSettings
 from accelshard.results import history
 from accelshard.results.estimates import learn, path_for

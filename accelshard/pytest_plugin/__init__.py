@@ -12,7 +12,7 @@ import pytest
 from accelshard.pytest_plugin.reporting import reported
 
 if TYPE_CHECKING:
-    from accelshard.devices.device import Device
+    from accelshard.devices import Device
 
 _LEASE_VARIABLE = "ACCELSHARD_LEASE"
 QUESTIONS = "accelshard_questions"  # in a worker's input, under `accelshard pytest`

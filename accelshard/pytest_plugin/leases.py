@@ -15,19 +15,18 @@ import accelshard
 from accelshard.base import children
 from accelshard.base.errors import counted
 from accelshard.base.statedir import StateDir
-from accelshard.needs.need import ALL, Need
+from accelshard.needs import ALL, Need
+from accelshard.pool import Pool
 from accelshard.pool.capacity import job_count, most_at_once
 from accelshard.pool.held import HeldLease
 from accelshard.pool.placement import ticket_for
-from accelshard.pool.pool import Pool
 from accelshard.pool.queue import RENEW_INTERVAL
 from accelshard.pytest_plugin.case_history import record_session
 from accelshard.pytest_plugin.reporting import reported, say_in
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.results import history
 from accelshard.results.outcome import Outcome
-from accelshard.rules.rules import Rules
-from accelshard.rules.search import project_rules
+from accelshard.rules import Rules, project_rules
 from accelshard.wrapper.environment import lease_variables
 from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.leasing import label_for

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import pytest
 
 from accelshard.base.errors import FAILED, Error, say
-from accelshard.pool.pool import TooFewDevicesError
+from accelshard.pool import TooFewDevicesError
 from accelshard.pytest_plugin.leases import Renewer, set_environment
 from accelshard.wrapper import launch
 from accelshard.wrapper.attempt import Attempt

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from accelshard.base.errors import Error, say
-from accelshard.pool.pool import PoolSettings
+from accelshard.pool import PoolSettings
 from accelshard.pytest_plugin import leases, outputs, protocol
 from accelshard.pytest_plugin.cases.digest import digest
 from accelshard.pytest_plugin.journaling import Journaling

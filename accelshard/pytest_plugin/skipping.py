@@ -8,14 +8,14 @@ from typing import Any
 import pytest
 
 from accelshard.base.errors import Error, counted
-from accelshard.devices.device import Device
-from accelshard.needs.need import ALL, Need, percentage
+from accelshard.devices import Device
+from accelshard.needs import ALL, Need, percentage
 from accelshard.pool.fit import CHOICE, HARDWARE, Misfit, fit
 from accelshard.pool.placement import Ticket
 from accelshard.pytest_plugin.cases.names import Names
 from accelshard.pytest_plugin.cases.requirements import Requirements, requirements_of
 from accelshard.pytest_plugin.journaling import LEFT_OUT
-from accelshard.rules.rules import CaseNeed, Exclusion
+from accelshard.rules import CaseNeed, Exclusion
 from accelshard.wrapper.inherited import InheritedLease
 
 # Keywords, since those reach xdist's main process.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from html import escape
 
 from accelshard.base.errors import printable
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
 from accelshard.report.stacking import Band
 
 WIDTH = 1100  # pixels, before any zoom

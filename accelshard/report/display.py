@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from accelshard.base.errors import printable
-from accelshard.devices.device import GIB
+from accelshard.devices import GIB
 
 LOG_WIDTH = 1000  # in a log, a folded row cannot be searched for
 

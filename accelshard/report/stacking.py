@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from typing import NamedTuple
 
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
 
 
 class Band(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from accelshard.base.errors import counted, duration
 from accelshard.memory.advice import size
-from accelshard.needs.need import WHOLE, percentage
+from accelshard.needs import WHOLE, percentage
 from accelshard.pool.ledger import user_name
 from accelshard.report import axis, bars
 from accelshard.report.bars import LINE_HEIGHT, WIDTH, ZOOMS, Bar, Window, as_html, caption_for

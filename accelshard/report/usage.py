@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from accelshard.base.errors import counted, outcome
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
 from accelshard.report.past import History
 from accelshard.results.history import PastCase, PastCases, PastLease
 

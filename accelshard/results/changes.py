@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from accelshard.base.errors import duration
 from accelshard.memory.advice import bytes_to_state, size, to_write
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
 from accelshard.results.outcome import SKIPPED, Allocation, Outcome
 
 _WORTHWHILE = 0.05  # of the bound

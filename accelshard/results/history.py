@@ -12,9 +12,9 @@ import time
 
 from accelshard.base.record import Record
 from accelshard.base.statedir import StateDir, host_time
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
+from accelshard.pool import GaveUpError
 from accelshard.pool.held import HeldLease
-from accelshard.pool.pool import GaveUpError
 from accelshard.results.outcome import Outcome
 
 TYPE_CHECKING = False

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from accelshard.base.record import Record
-from accelshard.devices.device import Device
-from accelshard.needs.need import WHOLE
+from accelshard.devices import Device
+from accelshard.needs import WHOLE
 from accelshard.pool.held import HeldLease
 
 CPU = "cpu"  # the architecture of a test that takes no lease

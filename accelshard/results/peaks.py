@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from accelshard.devices.device import GIB
+from accelshard.devices import GIB
 from accelshard.pool.reserve import EVERYTHING
 from accelshard.results.outcome import PASSED, Outcome
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from accelshard.base.errors import FAILED, Error, say
 from accelshard.base.statedir import StateDir, host_time
-from accelshard.pool.pool import PoolSettings
+from accelshard.pool import PoolSettings
 from accelshard.results import history
 from accelshard.results.review import Review
 

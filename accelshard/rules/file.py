@@ -7,10 +7,9 @@ import sys
 
 from accelshard.base import values
 from accelshard.base.errors import Error
-from accelshard.needs.need import UNSTATED
+from accelshard.needs import UNSTATED
 from accelshard.needs.spelling import TEST_SETTINGS, parse_need
-from accelshard.rules import labels
-from accelshard.rules.rules import CaseNeed, Exclusion, NeedRule, Rules, is_node_id
+from accelshard.rules import CaseNeed, Exclusion, NeedRule, Rules, is_node_id, labels
 
 if sys.version_info >= (3, 11):
     import tomllib

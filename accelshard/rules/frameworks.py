@@ -5,8 +5,8 @@ TESTBRIDGE_TEST_ONLY: plain absltest reads a negative filter there as "run nothi
 """
 
 from accelshard.base.errors import counted
+from accelshard.rules import Exclusion, is_node_id
 from accelshard.rules.globs import glob_regex
-from accelshard.rules.rules import Exclusion, is_node_id
 
 _OVERRIDING_FLAGS = ("--gtest_filter", "--exclude_test_targets")
 _MOST_SHOWN = 3

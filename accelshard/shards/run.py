@@ -14,9 +14,9 @@ from accelshard.base.values import for_shard
 from accelshard.merging import coverage
 from accelshard.merging.merge import merge, merge_durations
 from accelshard.merging.shard import TOGETHER, Shard
+from accelshard.pool import Pool
 from accelshard.pool.capacity import job_count, most_at_once
 from accelshard.pool.placement import ticket_for
-from accelshard.pool.pool import Pool
 from accelshard.results.journal import EXEC
 from accelshard.results.verdict import verdict
 from accelshard.shards.output_copy import copying_output

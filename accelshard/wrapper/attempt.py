@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from accelshard.base.errors import say
+from accelshard.pool import NO_HINT, Hint
 from accelshard.pool.held import HeldLease
-from accelshard.pool.pool import NO_HINT, Hint
 from accelshard.results import history
 from accelshard.results.outcome import Outcome
-from accelshard.rules.rules import RULES_VARIABLE, encode_rules
+from accelshard.rules import RULES_VARIABLE, encode_rules
 from accelshard.wrapper import launch, plugin_offer
 from accelshard.wrapper.environment import lease_variables
 from accelshard.wrapper.job_folder import JobFolder

@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 
 import accelshard
-from accelshard.devices import sysfs
-from accelshard.devices.device import MIB, Device
+from accelshard.devices import MIB, Device, sysfs
 from accelshard.devices.masks import write_masks
-from accelshard.needs.need import WHOLE, Need
+from accelshard.needs import WHOLE, Need
 from accelshard.pool.held import HeldLease
 from accelshard.pool.placement import widest
 from accelshard.wrapper.inherited import LEASE_VARIABLE, InheritedLease

@@ -6,9 +6,9 @@ Its reader may be of another release than its writer, so fields keep their names
 from __future__ import annotations
 
 from accelshard.base.record import Record
-from accelshard.devices.device import Device
-from accelshard.needs.need import Need
-from accelshard.pool.pool import PoolSettings
+from accelshard.devices import Device
+from accelshard.needs import Need
+from accelshard.pool import PoolSettings
 
 LEASE_VARIABLE = "ACCELSHARD_LEASE"
 

@@ -6,11 +6,10 @@ import os
 
 from accelshard.base import processes
 from accelshard.base.errors import Error, say
-from accelshard.devices import sysfs
-from accelshard.devices.device import Device
-from accelshard.needs.need import WHOLE, Need, percentage
+from accelshard.devices import Device, sysfs
+from accelshard.needs import WHOLE, Need, percentage
+from accelshard.pool import NO_HINT, GaveUpError, Hint, Pool
 from accelshard.pool.held import HeldLease
-from accelshard.pool.pool import NO_HINT, GaveUpError, Hint, Pool
 from accelshard.results import history
 from accelshard.wrapper.settings import MAX_LABEL, Settings
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from accelshard.base.errors import Error, say
 from accelshard.base.run_folder import run_folder
 from accelshard.base.statedir import keep_trying
-from accelshard.devices.device import Device
+from accelshard.devices import Device
 from accelshard.memory.sampling import sampling
 from accelshard.memory.trace import now_in
 from accelshard.wrapper.settings import Settings

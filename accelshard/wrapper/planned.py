@@ -8,12 +8,12 @@ from accelshard.base.errors import say
 from accelshard.base.statedir import host_time, pause
 from accelshard.memory import advice
 from accelshard.memory.judgement import deserves_retry
-from accelshard.needs.need import Need
-from accelshard.pool.pool import Hint
+from accelshard.needs import Need
+from accelshard.pool import Hint
 from accelshard.pool.reserve import EVERYTHING
 from accelshard.results.journal import Start
 from accelshard.results.outcome import TIMEOUT, Outcome, allocation_of, arch_of
-from accelshard.rules.rules import RULES_VARIABLE, decode_rules, encode_rules
+from accelshard.rules import RULES_VARIABLE, decode_rules, encode_rules
 from accelshard.wrapper import plan_file
 from accelshard.wrapper.attempt import Attempt
 from accelshard.wrapper.bazel_shard import TEST_LOG, log_length

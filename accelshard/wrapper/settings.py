@@ -10,12 +10,11 @@ from accelshard.base.record import Record
 from accelshard.base.statedir import DEFAULT_PATH
 from accelshard.devices.inventory import LOADER_VARIABLES
 from accelshard.devices.masks import implied_masks, masks_in
-from accelshard.needs.need import ALL, UNSTATED, Need, resolve
+from accelshard.needs import ALL, UNSTATED, Need, resolve
 from accelshard.needs.spelling import NEED_READERS, parse_need
-from accelshard.pool.pool import PoolSettings
+from accelshard.pool import PoolSettings
 from accelshard.results import history
-from accelshard.rules.rules import RULES_VARIABLE, Rules, decode_rules
-from accelshard.rules.search import project_rules
+from accelshard.rules import RULES_VARIABLE, Rules, decode_rules, project_rules
 from accelshard.wrapper.inherited import InheritedLease
 
 TYPE_CHECKING = False

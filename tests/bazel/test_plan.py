@@ -5,7 +5,7 @@ import pytest
 from accelshard.bazel.driver.plan import make_plan
 from accelshard.bazel.driver.targets import Target, Targets
 from accelshard.bazel.host import Choices, Host
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
 from accelshard.pool.fit import CHOICE, FAULT, HARDWARE
 from accelshard.results.estimates import Estimates
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accelshard.needs.need import ALL, WHOLE, Need, resolve
+from accelshard.needs import ALL, WHOLE, Need, resolve
 from accelshard.needs.spelling import parse_need, spell
 from accelshard.needs.tags import implied_need
 

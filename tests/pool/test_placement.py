@@ -4,8 +4,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from accelshard.base.errors import Error
-from accelshard.devices.device import GIB, Device
-from accelshard.needs.need import ALL, WHOLE, Need
+from accelshard.devices import GIB, Device
+from accelshard.needs import ALL, WHOLE, Need
 from accelshard.pool.capacity import most_at_once
 from accelshard.pool.placement import place, raised, ticket_for
 from accelshard.pool.reserve import EVERYTHING

@@ -91,7 +91,7 @@ def test_a_waiter_with_room_names_the_request_ahead_and_what_blocks_that(machine
 # A front end with any hints that a test likes.
 WITH_HINT = """
 import os, sys
-from accelshard.pool.pool import Hint, Pool
+from accelshard.pool import Hint, Pool
 from accelshard.wrapper.settings import read_settings
 settings = read_settings({}, dict(os.environ))
 pool = Pool(settings.pool)

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accelshard.devices.device import Device
-from accelshard.needs.need import WHOLE
+from accelshard.devices import Device
+from accelshard.needs import WHOLE
 from accelshard.pool.schedule import Lease, in_order, must_follow, schedule
 
 from support.scheduling import Job, play, ticket

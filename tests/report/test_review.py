@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
 from accelshard.results import history
 from accelshard.results.outcome import Allocation, Outcome
 from accelshard.results.review import review

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
 from accelshard.results import history
 from accelshard.results.review import Review
 

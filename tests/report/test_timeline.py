@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
 from accelshard.report.stacking import stack
 
 from support import browser

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from accelshard.rules.rules import Rules
+from accelshard.rules import Rules
 from accelshard.wrapper.settings import read_settings
 
 from support.machine import assert_refused

@@ -4,7 +4,7 @@ import json
 import os
 
 from accelshard.base.statedir import StateDir
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
 from accelshard.results import history
 
 NOON = 1769860800  # 2026-01-31 12:00 UTC

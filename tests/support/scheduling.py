@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from accelshard.needs.need import WHOLE
+from accelshard.needs import WHOLE
 from accelshard.pool.placement import Ticket
 from accelshard.pool.schedule import lease_for, schedule
 

@@ -12,11 +12,11 @@ from accelshard.base.errors import Error
 from accelshard.bazel import filters, flags
 from accelshard.bazel.host import Choices, Host, architectures
 from accelshard.bazel.presets import PRESETS
-from accelshard.devices.device import MIB, Device
-from accelshard.needs.need import ALL, Need
+from accelshard.devices import MIB, Device
+from accelshard.needs import ALL, Need
 from accelshard.pool.capacity import cores
 from accelshard.pool.placement import ticket_for
-from accelshard.rules.rules import RULES_VARIABLE, Rules, encode_rules
+from accelshard.rules import RULES_VARIABLE, Rules, encode_rules
 
 JOBS_CONFIG = "accelshard_jobs"
 RULES_FLAG = f"--test_env={RULES_VARIABLE}="

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from accelshard.base.errors import counted, say, some
 from accelshard.bazel.driver.plan import Plan
-from accelshard.devices.device import Device
+from accelshard.devices import Device
 from accelshard.needs.tags import meaning_of
 
 

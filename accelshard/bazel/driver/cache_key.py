@@ -15,8 +15,8 @@ from accelshard.bazel.driver.events import Events
 from accelshard.bazel.driver.fit import Fit, Fitter
 from accelshard.bazel.driver.plan import Plan
 from accelshard.bazel.host import Host, architectures
-from accelshard.needs.need import UNSTATED
-from accelshard.rules.rules import RULES_VARIABLE, Rules, encode_rules
+from accelshard.needs import UNSTATED
+from accelshard.rules import RULES_VARIABLE, Rules, encode_rules
 
 _SCRUBBING = "experimental_remote_scrubbing_config"
 

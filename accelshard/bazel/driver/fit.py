@@ -8,12 +8,12 @@ from functools import partial
 from accelshard.base.errors import Error
 from accelshard.bazel import filters
 from accelshard.bazel.host import Host, architectures
-from accelshard.devices.device import Device
-from accelshard.needs.need import ALL, UNSTATED, Need, resolve
+from accelshard.devices import Device
+from accelshard.needs import ALL, UNSTATED, Need, resolve
 from accelshard.needs.tags import MULTI_GPU_TAGS, implied_need, macro_need, meaning_of
 from accelshard.pool.fit import CHOICE, FAULT, HARDWARE, Misfit, fit
 from accelshard.pool.placement import Ticket, left_out, ticket_for
-from accelshard.rules.rules import NeedRule, Rules, encode_rules
+from accelshard.rules import NeedRule, Rules, encode_rules
 
 SERIAL_TAGS = frozenset({"exclusive", "exclusive-if-local"})  # Bazel runs these alone, and last
 

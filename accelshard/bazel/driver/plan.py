@@ -9,8 +9,8 @@ from functools import cache, cached_property
 from accelshard.bazel.driver.fit import SERIAL_TAGS, Fit, Fitter, bears_on_need
 from accelshard.bazel.driver.targets import Target, Targets
 from accelshard.bazel.host import Host, architectures
-from accelshard.devices.device import Device
-from accelshard.needs.need import UNSTATED, Need
+from accelshard.devices import Device
+from accelshard.needs import UNSTATED, Need
 from accelshard.pool.capacity import tests_in_view
 from accelshard.pool.fit import CHOICE, FAULT, HARDWARE, Misfit
 from accelshard.pool.placement import Ticket, raised
@@ -18,8 +18,8 @@ from accelshard.pool.reserve import reserve_for
 from accelshard.pool.schedule import precedence
 from accelshard.results.estimates import Estimates
 from accelshard.results.outcome import CPU
+from accelshard.rules import Rules
 from accelshard.rules.index import LabelIndex
-from accelshard.rules.rules import Rules
 
 # A test that has never run is taken to last a tenth of the timeout that its size implies.
 _BY_SIZE = {"small": 6, "medium": 30, "large": 90, "enormous": 360}

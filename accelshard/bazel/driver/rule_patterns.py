@@ -8,9 +8,8 @@ from accelshard.bazel.driver.client import Client
 from accelshard.bazel.driver.events import Events, label_from_bazel
 from accelshard.bazel.driver.targets import Targets, set_of
 from accelshard.bazel.host import Host
-from accelshard.rules import labels
+from accelshard.rules import Exclusion, Rules, labels
 from accelshard.rules.index import LabelIndex
-from accelshard.rules.rules import Exclusion, Rules
 
 _LISTED = 20
 

@@ -33,7 +33,7 @@ from accelshard.results.review import Review, review, time_covered
 from accelshard.results.run_entry import RunEntry
 from accelshard.results.summary import describe_targets
 from accelshard.results.verdict import verdict
-from accelshard.rules.rules import RULES_VARIABLE
+from accelshard.rules import RULES_VARIABLE
 from accelshard.wrapper.job_folder import header_for
 
 _SKIP_INCOMPATIBLE = "skip_incompatible_explicit_targets"

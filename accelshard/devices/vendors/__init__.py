@@ -9,7 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Protocol
 
-    from accelshard.devices.device import Device
+    from accelshard.devices import Device
 
     class Vendor(Protocol):
         MASK_VARIABLES: tuple[str, ...]  # every variable that `read_mask` reads

@@ -6,8 +6,7 @@ import errno
 import os
 
 from accelshard.base.errors import Error
-from accelshard.devices import sysfs
-from accelshard.devices.device import NO_INDEX, Device, DrmPlace
+from accelshard.devices import NO_INDEX, Device, DrmPlace, sysfs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

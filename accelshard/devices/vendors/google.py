@@ -3,8 +3,7 @@
 import os
 
 from accelshard.base.errors import Error
-from accelshard.devices import sysfs
-from accelshard.devices.device import BLOCK_SHAPES, GIB, NO_INDEX, Device
+from accelshard.devices import BLOCK_SHAPES, GIB, NO_INDEX, Device, sysfs
 
 MASK_VARIABLES = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES", "TPU_VISIBLE_DEVICE_PATHS")
 EMPTY_MASK = {"TPU_VISIBLE_CHIPS": ""}

@@ -4,8 +4,7 @@ import errno
 import os
 
 from accelshard.base.errors import Error, counted
-from accelshard.devices import sysfs
-from accelshard.devices.device import NO_INDEX, Device, DrmPlace
+from accelshard.devices import NO_INDEX, Device, DrmPlace, sysfs
 
 MASK_VARIABLES = ("ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY", "ZE_ENABLE_PCI_ID_DEVICE_ORDER")
 EMPTY_MASK = {"ZE_AFFINITY_MASK": "9999"}  # an empty value would show every device

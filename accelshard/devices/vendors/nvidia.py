@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from accelshard.base.errors import Error
-from accelshard.devices import sysfs
-from accelshard.devices.device import NO_INDEX, Device, NoDriverError
+from accelshard.devices import NO_INDEX, Device, NoDriverError, sysfs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

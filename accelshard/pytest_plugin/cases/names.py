@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from accelshard.rules import is_node_id
 from accelshard.rules.index import NameIndex
-from accelshard.rules.rules import is_node_id
 
 
 def node_id_as_typed(item: pytest.Item) -> str:

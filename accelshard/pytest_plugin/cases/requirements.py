@@ -10,10 +10,10 @@ from typing import NamedTuple
 import pytest
 
 from accelshard.base.errors import Error
-from accelshard.needs.need import ALL, UNSTATED, Need, resolve
+from accelshard.needs import ALL, UNSTATED, Need, resolve
 from accelshard.needs.spelling import TEST_SETTINGS, parse_need
 from accelshard.pytest_plugin.cases.names import Names
-from accelshard.rules.rules import CaseNeed
+from accelshard.rules import CaseNeed
 
 OUR_MARKER, JAX_MARKER = "accelerator", "multiaccelerator"
 _KEYS = [setting.replace("-", "_") for setting in TEST_SETTINGS]

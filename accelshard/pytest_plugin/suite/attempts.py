@@ -13,7 +13,7 @@ import pytest
 from accelshard.memory import advice
 from accelshard.memory.exhaustion import says_out_of_memory
 from accelshard.memory.judgement import deserves_retry
-from accelshard.needs.need import Need
+from accelshard.needs import Need
 from accelshard.pytest_plugin.cases.keep_together import is_only_for_xdist
 from accelshard.pytest_plugin.cases.requirements import Requirements
 from accelshard.pytest_plugin.suite.brief import Brief

@@ -10,10 +10,10 @@ import pytest
 
 from accelshard.base import children, values
 from accelshard.base.errors import counted
-from accelshard.needs.need import Need
+from accelshard.needs import Need
+from accelshard.pool import Pool
 from accelshard.pool.capacity import host_limit
 from accelshard.pool.held import HeldLease
-from accelshard.pool.pool import Pool
 from accelshard.pytest_driver.suite_settings import SuiteSettings
 from accelshard.pytest_driver.worker_parent import WorkerSettings
 from accelshard.pytest_plugin import session

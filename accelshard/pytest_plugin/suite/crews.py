@@ -8,13 +8,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from accelshard.base.errors import counted
-from accelshard.devices.device import Device
-from accelshard.needs.need import WHOLE, Need, percentage
+from accelshard.devices import Device
+from accelshard.needs import WHOLE, Need, percentage
+from accelshard.pool import Pool
 from accelshard.pool.capacity import workers_at_once
 from accelshard.pool.fit import Misfit, fit
 from accelshard.pool.held import HeldLease
 from accelshard.pool.placement import Ticket, raised
-from accelshard.pool.pool import Pool
 from accelshard.pool.reserve import EVERYTHING, reserve_for
 from accelshard.pool.schedule import precedence
 from accelshard.pytest_plugin.case_history import past_cases

@@ -13,7 +13,7 @@ from accelshard.memory import advice
 from accelshard.memory.judgement import Judgement, judge
 from accelshard.memory.sampling import sampling
 from accelshard.memory.trace import Neighbour, Series, Trace
-from accelshard.needs.need import Need
+from accelshard.needs import Need
 from accelshard.pool.held import HeldLease
 from accelshard.pytest_plugin.suite.brief import Brief
 from accelshard.pytest_plugin.suite.spans import Span

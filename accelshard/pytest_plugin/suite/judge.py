@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from accelshard.needs.need import ALL
+from accelshard.needs import ALL
 from accelshard.pool.fit import CHOICE, Misfit, fit
 from accelshard.pytest_plugin.cases.requirements import Requirements
 from accelshard.pytest_plugin.suite.crews import Crew, Crews

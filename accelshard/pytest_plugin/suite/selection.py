@@ -8,7 +8,7 @@ import pytest
 
 from accelshard.base.errors import Error
 from accelshard.merging.cache import FAILED_KEY
-from accelshard.needs.need import ALL, Need
+from accelshard.needs import ALL, Need
 from accelshard.pytest_plugin.cases.digest import digest
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.suite.crews import Crew

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from accelshard.base.errors import Error
-from accelshard.devices.device import Device
-from accelshard.needs.need import WHOLE
+from accelshard.devices import Device
+from accelshard.needs import WHOLE
+from accelshard.pool import GaveUpError, Hint, Pool, Waiter
 from accelshard.pool.held import HeldLease
 from accelshard.pool.placement import Ticket, best_of, place
-from accelshard.pool.pool import GaveUpError, Hint, Pool, Waiter
 from accelshard.pytest_plugin.suite.crews import Crew, Crews, Worker
 from accelshard.results import history
 

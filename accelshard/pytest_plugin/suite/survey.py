@@ -16,7 +16,7 @@ from accelshard.base.errors import Error
 from accelshard.pytest_plugin.cases.description import xdist_mode
 from accelshard.pytest_plugin.cases.digest import digest
 from accelshard.pytest_plugin.cases.requirements import Requirements
-from accelshard.rules.rules import Exclusion
+from accelshard.rules import Exclusion
 from accelshard.shards.split import Case
 from accelshard.wrapper.settings import Settings
 

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from accelshard.base.errors import Error, say
-from accelshard.pool.pool import Pool
+from accelshard.pool import Pool
 from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, SuiteSettings
 from accelshard.pytest_plugin import leases, session
 from accelshard.pytest_plugin.own_lease import lease_for_session
