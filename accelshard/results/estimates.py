@@ -7,6 +7,7 @@ import json
 import os
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,11 @@ def path_for(named: str, project: Path) -> Path:
 
     digest = hashlib.sha256(os.fsencode(project)).hexdigest()[:12]
     name = f"{project.name[:40]}-{digest}.json"
-    return platformdirs.user_cache_path("accelshard") / "estimates" / name
+    folder = platformdirs.user_cache_path("accelshard") / "estimates"
+    with suppress(OSError):  # `learn` says so, if nothing can be written there
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)  # a case's parameters may be secrets
+    return folder / name
 
 
 class Estimates:
