@@ -149,3 +149,9 @@ def test_a_file_that_is_not_ours_to_change_is_left_alone(file, capfd, content, w
     store.learn(file, [ran(2)])
     assert file.read_text() == content
     assert words in capfd.readouterr().err
+
+
+def test_other_users_cannot_enter_the_default_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "accelshard/estimates").mkdir(0o755, parents=True)  # as release 0.2.0 left it
+    assert store.path_for("", tmp_path).parent.stat().st_mode & 0o077 == 0
