@@ -18,7 +18,8 @@ _LEASE_VARIABLE = "ACCELSHARD_LEASE"
 QUESTIONS = "accelshard_questions"  # in a worker's input, under `accelshard pytest`
 EXIT_FILE = "accelshard_exit_file"  # in a worker's input: where it says how it ended
 # Every pytest imports this file, so nothing here may need a recent one.
-_IS_TOO_OLD = not hasattr(pytest, "version_tuple")
+_VERSION = getattr(pytest, "version_tuple", ())[:3]
+_IS_TOO_OLD = not _VERSION  # before 7.0
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -58,11 +59,11 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     in_suite = "ACCELSHARD_SUITE" in os.environ
     has_lease = _LEASE_VARIABLE in os.environ and _is_outermost()
     options = early_config.known_args_namespace
-    if _IS_TOO_OLD:
+    if _IS_TOO_OLD or (in_suite and _VERSION < (7, 3, 2)):
         if in_suite or has_lease or options.accelshard or options.accelshard_store_durations:
             from accelshard.pytest_plugin.old_pytest import refuse_or_warn
 
-            refuse_or_warn(is_asked_for=in_suite or not has_lease)
+            refuse_or_warn(in_suite, is_asked_for=in_suite or not has_lease)
     elif in_suite:
         from accelshard.pytest_plugin.suite.takeover import take_over
 

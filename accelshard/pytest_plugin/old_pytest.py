@@ -11,14 +11,15 @@ from accelshard.results.journal import PYTEST, End, Header, JournalWriter
 from accelshard.wrapper.inherited import InheritedLease
 
 
-def refuse_or_warn(is_asked_for: bool) -> None:
+def refuse_or_warn(in_suite: bool, is_asked_for: bool) -> None:
     """Under a wrapper, pytest can still run on its one lease, unless it must check every case."""
     lease = InheritedLease.of(dict(os.environ)) or InheritedLease()
-    cause = f"accelshard's plugin needs pytest 7.0 or later, and this is {pytest.__version__}"
+    subject, oldest = ("`accelshard pytest`", "7.3.2") if in_suite else ("the plugin", "7.0")
+    cause = f"{subject} needs pytest {oldest} or later, and this is {pytest.__version__}"
     fix = "run `pip install --upgrade pytest`"
     if is_asked_for or lease.require_all:
         say(f"{cause}; {fix}")
-        raise SystemExit(FAILED)
+        os._exit(FAILED)  # an old pytest would answer SystemExit with a warning of its own
     if "PYTEST_XDIST_WORKER" not in os.environ:
         say(f"warning: {cause}, so it is off; {fix}")
     if lease.journals and not lease.is_merged:  # or the wrapper would guess at another cause

@@ -1,5 +1,7 @@
 """Our errors, shown as pytest shows its own: one line and no traceback."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -46,21 +46,12 @@ def take_over(config: pytest.Config) -> None:
         if any(map(options.get, _ONLY_COLLECTS + _ONLY_INFORMS)):
             return
         journaling.is_early = True  # until the controller has accounted for every case
-        _check_pytest()
         _load_xdist(config)
         config.pluginmanager.register(_Takeover(order, settings, _pool_for(settings)))
     except Error as error:
         say(str(error))
         raise SystemExit(error.status) from None
     options["numprocesses"] = 1  # pytest-cov looks now whether there will be workers
-
-
-def _check_pytest() -> None:
-    if pytest.version_tuple[:3] < (7, 3, 2):
-        raise Error(
-            f"`accelshard pytest` needs pytest 7.3.2 or later, and this is {pytest.__version__}",
-            "run `pip install --upgrade pytest`",
-        )
 
 
 def _load_xdist(config: pytest.Config) -> None:
