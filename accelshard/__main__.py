@@ -47,7 +47,7 @@ def _command_without_options(arguments: list[str]) -> list[str]:
 
 
 def _drop_borrowed_import_paths() -> None:
-    """PYTHONPATH and the working directory are the test's: they may shadow any module."""
+    """Take the test's PYTHONPATH and working directory off sys.path: they may shadow any module."""
     entries = os.environ.get("PYTHONPATH", "").split(":")
     try:
         borrowed = {"", *map(os.path.abspath, entries)}

@@ -94,7 +94,7 @@ def run(
     with child.stdout, child.stderr:
         while not keep_trying(has_ended, _TICK):
             heartbeat()
-            # Ticks are counted, not time, so that a parent that was stopped does not blame it.
+            # Count ticks, not time, so that a parent that was stopped does not blame the child.
             if (time_limit := time_limit - _TICK) <= 0:
                 child.kill()  # and no wait: it may be stuck in a driver for good
                 raise TimeoutError

@@ -24,7 +24,7 @@ class Error(Exception):
 
 
 def printable(text: str) -> str:
-    """One line with no terminal escapes: labels come from other users."""
+    """Make text one line with no terminal escapes, since labels come from other users."""
     return "".join(char if char.isprintable() else " " for char in text)
 
 
@@ -49,7 +49,7 @@ def outcome(status: int) -> str:
 
 
 def write_whole(descriptor: int, data: bytes) -> None:
-    """Some CI runners leave a pipe non-blocking."""
+    """Write all of `data`, even to a pipe that a CI runner has left non-blocking."""
     unwritten = memoryview(data)
     while unwritten:
         try:

@@ -19,7 +19,7 @@ class LockedError(Error):
 
 
 def rewrite(path: Path, produce: Callable[[], bytes]) -> None:
-    """`produce` gives the new content. It runs under the lock, so it may read the old."""
+    """Replace a file with what `produce` gives. It runs under the lock, so may read the old."""
     import filelock  # here, since pytest's own Python may lack it
 
     file = Path(os.path.realpath(path))
@@ -33,7 +33,7 @@ def rewrite(path: Path, produce: Callable[[], bytes]) -> None:
             try:
                 _replace(file, produce())
             finally:
-                # It would be litter in a repository. filelock notices, and locks a new one.
+                # Remove it, or it would litter a repository. filelock notices, and locks a new one.
                 with suppress(OSError):
                     lock_file.unlink()
     except filelock.Timeout:
@@ -52,7 +52,7 @@ def copy(source: str, destination: str) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe, a device, or an open descriptor, which may well lead to a file."""
+    """Say whether a path is a pipe, a device, or an open descriptor (which may lead to a file)."""
     is_descriptor = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
     return is_descriptor or (path.exists() and not path.is_file())
 

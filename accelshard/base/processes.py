@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 else:
-    # The same functions, with numbers for enums, which take a tenth of a test's cost to build.
+    # `signal` without its enums, which take a tenth of a test's cost to build.
     import _signal as signal
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
@@ -33,18 +33,18 @@ def _read(path: str) -> str:
 
 
 def process_status(process: int | str) -> dict[str, str]:
-    """Empty once it has ended."""
+    """Give the fields of a process's /proc status, or none once it has ended."""
     fields = (line.partition(":") for line in _read(f"/proc/{process}/status").splitlines())
     return {key: value.strip() for key, _, value in fields}
 
 
 def is_own_proc() -> bool:
-    """Whether /proc numbers processes as our pid namespace does."""
+    """Say whether /proc numbers processes as our pid namespace does."""
     return os.readlink("/proc/self") == str(os.getpid())
 
 
 def mount_of(path: str) -> tuple[str, str, str, str]:
-    """The mount that holds a path: its mount point, the subtree mounted, its type and source."""
+    """Give the mount point, mounted subtree, type and source of the mount that holds a path."""
     deepest = subtree = kind = source = ""
     for line in _read("/proc/self/mountinfo").splitlines():
         mount, _, filesystem = line.partition(" - ")
@@ -63,7 +63,7 @@ def _process(status: dict[str, str], depth: int) -> Process:
 
 
 def descendants(spared: frozenset[int] = frozenset()) -> list[Process]:
-    """Those still running, but for the `spared` and their own descendants."""
+    """List this process's running descendants, but for the `spared` and their own descendants."""
     me = process_status("self")
     depth = len(me.get("NSpid", "0").split()) - 1
     children: dict[str, list[dict[str, str]]] = {}

@@ -22,7 +22,7 @@ else:
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class Record:
-    """Each field has a default. A record that is stored has only the types in `_DECODERS`."""
+    """A record whose fields all have defaults. A stored one has only the types in `_DECODERS`."""
 
     KIND = ""  # for a record that is an entry of a journal, the first word of its line
 
@@ -58,7 +58,7 @@ class Record:
 
     @classmethod
     def decode(cls, line: str) -> Self:
-        """Raises ValueError for text that `encode` cannot have written."""
+        """Parse a record's line. Raise ValueError for text that `encode` cannot have written."""
         record = cls.__new__(cls)
         if not line:
             return record
@@ -93,7 +93,7 @@ def _pairs(text: str) -> list[list[str]]:
     return [item.split("=", 1) for item in map(_text, text.split(",")) if item]
 
 
-# By annotation, which is text in a module that imports `annotations` from `__future__`.
+# Keyed by annotation, which is text in a module that imports `annotations` from `__future__`.
 _DECODERS: dict[str, Callable[[str], object]] = {
     "str": _text,
     "int": int,

@@ -15,7 +15,7 @@ from accelshard.base.errors import Error
 
 
 def fill_closed_streams() -> None:
-    """Otherwise the next file to be opened would become a child's stdin or stdout."""
+    """Open /dev/null on closed standard streams, or our next file would become a child's stream."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

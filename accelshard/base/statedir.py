@@ -36,17 +36,20 @@ _MONOTONIC_OFFSET = _monotonic_offset()
 
 
 def host_time() -> float:
-    """Seconds on a clock that nobody sets, and that every container on the host shares."""
+    """Give seconds on a clock that nobody sets, and that every container on the host shares."""
     return time.monotonic() - _MONOTONIC_OFFSET
 
 
 def pause(seconds: float) -> None:
-    """Not `time.sleep`, which fails where libfaketime sets the wall clock."""
+    """Sleep without `time.sleep`, which fails where libfaketime sets the wall clock."""
     select.select((), (), (), seconds)
 
 
 def keep_trying(attempt: Callable[[], bool], patience: float) -> bool:
-    """Whoever is waited for may have been stopped, so no wait is endless."""
+    """Retry `attempt` for up to `patience` seconds, and say whether it succeeded.
+
+    No wait is endless, since the process that is waited for may have been stopped.
+    """
     deadline = time.monotonic() + patience
     interval = 0.0005
     while not attempt():
@@ -58,7 +61,7 @@ def keep_trying(attempt: Callable[[], bool], patience: float) -> bool:
 
 
 def lock(descriptor: int, patience: float) -> bool:
-    """On the per-test path, where filelock would take longer to import than all the rest."""
+    """Try to lock a file. filelock is not used, as it takes longer to import than all the rest."""
 
     def attempt() -> bool:
         try:
@@ -123,7 +126,7 @@ class StateDir:
             return None
 
     def read(self, name: str, *, private: bool = False, limit: int = _MAX_RECORD_BYTES) -> str:
-        """A regular file's text, or "". If `private`, only a file that no other user wrote."""
+        """Give a regular file's text, or "". If `private`, read none that another user wrote."""
         try:
             descriptor = self.open(name)
         except OSError:

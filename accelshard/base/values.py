@@ -1,4 +1,4 @@
-"""The one reading of each kind of value, wherever it was typed.
+"""Parsers for each kind of value, shared by options, variables and files.
 
 A reader takes tidy text, and raises ValueError with the fix.
 """
@@ -30,7 +30,7 @@ _SECONDS = {
 
 
 def parse(reader: Callable[[str], Value], typed: object, source: str) -> Value:
-    """An error names `source`."""
+    """Parse what the user typed with `reader`. An error names `source`."""
     try:
         return reader(str(typed).strip().lower())
     except ValueError as error:
@@ -56,14 +56,14 @@ def choice(text: str, choices: Collection[str]) -> str:
 
 
 def fraction(text: str) -> tuple[int, int] | None:
-    """A plain decimal number, exactly: its numerator and denominator."""
+    """Parse a plain decimal number exactly, into its numerator and denominator."""
     whole, _, decimals = text.strip().partition(".")
     digits = whole + decimals
     return (int(digits), 10 ** len(decimals)) if digits.isdecimal() and len(digits) < 20 else None
 
 
 def seconds(text: str) -> float:
-    """A plain number, or numbers with units, as in 5m or 1h 30m."""
+    """Parse a duration: a plain number, or numbers with units, as in 5m or 1h 30m."""
     if amount := fraction(text):
         numerator, denominator = amount
         return numerator / denominator
@@ -77,6 +77,6 @@ def seconds(text: str) -> float:
 
 
 def for_shard(argument: str, index: int | str) -> str:
-    """With the shard's number for each {shard}. ${shard} is a shell's."""
+    """Replace each {shard} with the shard's number. ${shard} is a shell's, and is left alone."""
     pieces = argument.split("${shard}")
     return "${shard}".join(piece.replace("{shard}", str(index)) for piece in pieces)

@@ -18,7 +18,7 @@ CONFIGS = ("single_gpu", "multi_gpu", "cpu")
 
 
 def obstacle(host: Host, config: str) -> str:
-    """Why a config cannot run on this host, or ""."""
+    """Say why a config cannot run on this host, or give ""."""
     if config == "multi_gpu" and host.is_described:
         return "needs the number of devices, which --simulate gives"
     least = {"single_gpu": 1, "multi_gpu": 2}.get(config, 0)
@@ -28,7 +28,7 @@ def obstacle(host: Host, config: str) -> str:
 
 
 def tag_filter(host: Host, config: str | None) -> list[str]:
-    """With no config: every test that the host can run."""
+    """Give the tag filter for a config or, with none, for every test that the host can run."""
     if config and (reason := obstacle(host, config)):
         raise Error(f"{config} {reason}", "see `accelshard devices`")
     own = host.tags
@@ -66,7 +66,7 @@ def warnings_for(host: Host, config: str | None) -> list[str]:
 
 
 def passes(tags: Sequence[str], entries: list[str]) -> bool:
-    """Bazel's own reading of a filter."""
+    """Say whether a test's tags pass a filter, as Bazel reads it."""
     positives = [entry for entry in entries if entry[:1] not in ("-", "") and entry != "manual"]
     wanted = not positives or any(tag in positives for tag in tags)
     return wanted and not any(f"-{tag}" in entries for tag in tags)
@@ -79,7 +79,7 @@ def _meaning(tag: str) -> TagMeaning:
 
 
 def _meets(host: Host, tag: str, devices: list[Device], width: int) -> bool:
-    """A test may land on any of the devices, so all must do."""
+    """Say whether the devices meet a tag. All must, since a test may land on any of them."""
     meaning = _meaning(tag)
     enough = meaning.gpus <= min(width, len(devices))
     return enough and all(host.admits(meaning, device) for device in devices)

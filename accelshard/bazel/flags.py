@@ -22,7 +22,7 @@ _OLD_SCRIPTS = ("parallel_accelerator_execute", "parallel_gpu_execute")
 
 
 def wrapper_of(host: Host) -> str:
-    """By absolute path, since Bazel 9 gives tests a PATH of system directories only."""
+    """Give the wrapper's label or absolute path: Bazel 9 gives tests only the system's PATH."""
     if host.wrapper:
         return host.wrapper
     if host.choices.remote or host.under_bazel_run:
@@ -52,7 +52,10 @@ def split_words(run_under: str) -> list[str]:
 
 
 def _without_old_script(run_under: str) -> str:
-    """What is chained with it may be a sanitizer, without which a failing test would pass."""
+    """Remove a script that accelshard replaces from --run_under, and keep what is chained to it.
+
+    That may be a sanitizer, without which a failing test would pass.
+    """
     kept: list[str] = []
     for word in split_words(run_under):
         is_a_command_line = re.search(r"[\s;&|]", word)
@@ -84,7 +87,7 @@ def run_under_flag(host: Host, other: str) -> str:
 
 
 def environment_flags(host: Host) -> list[str]:
-    """Bazel clears a test's environment."""
+    """Give the flags that pass settings and masks to tests, whose environment Bazel clears."""
     by_value = [f"--test_env={name}={text}" for name, text in host.variables_for_tests.items()]
     if host.choices.remote:
         return by_value
@@ -99,7 +102,7 @@ def environment_flags(host: Host) -> list[str]:
 
 
 def job_flags(tests_at_once: int) -> list[str]:
-    """A number in --local_test_jobs would make Bazel ignore the tests' `resources:` tags."""
+    """Limit tests at once by a resource: a --local_test_jobs number disables `resources:` tags."""
     each_takes = (f"{TESTS_RESOURCE}=1", "cpu=0", "memory=0")
     return [
         "--local_test_jobs=auto",
@@ -109,7 +112,10 @@ def job_flags(tests_at_once: int) -> list[str]:
 
 
 def _sandbox_flags(host: Host) -> list[str]:
-    """The sandbox hides /tmp, and makes everything but /dev/shm read-only."""
+    """Give flags that open our paths to the sandbox, which hides /tmp and is read-only elsewhere.
+
+    Only /dev/shm is writable there without a flag.
+    """
     state = host.settings.pool.state_dir
     needed = [state, host.settings.pool.sysroot]
     if (wrapper := wrapper_of(host)) != LABEL:

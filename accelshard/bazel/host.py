@@ -1,4 +1,4 @@
-"""The machine that Bazel's tests will run on, and the project's wishes for it."""
+"""The machine that Bazel's tests will run on, and the project's settings for it."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ class Host:
 
     @cached_property
     def rules_for_tests(self) -> Rules:
-        """They are in the cache key, which exclusions for other hardware must not change."""
+        """The rules, less other hardware's exclusions, which must not change the cache key."""
         rules = self.rules.replace(exclusions=tuple(filter(self._may_hold, self.rules.exclusions)))
         return with_module_names(rules, root) if (root := workspace_root()) else rules
 
@@ -107,7 +107,7 @@ class Host:
         return {name: masks[name] for name in mask_variables() if name in masks}
 
     def as_tests_see_it(self, test_env: dict[str, str]) -> Host:
-        """With the masks and settings among the user's own --test_env."""
+        """Give this host with the masks and settings of the user's own --test_env applied."""
         # Paths there are those of the tests' sandbox or worker.
         known = {*mask_variables(), *SETTING_VARIABLES}
         known -= {"ACCELSHARD_STATE_DIR", "ACCELSHARD_SYSROOT"}
@@ -118,7 +118,7 @@ class Host:
 
     @property
     def main_devices(self) -> list[Device]:
-        """One vendor's. A config has one filter, and the wrapper sees no tags to tell by."""
+        """The commonest vendor's devices: a config has one filter, and the wrapper sees no tags."""
         groups = [[d for d in self.devices if d.vendor == one.vendor] for one in self.devices]
         return max(groups, key=len, default=[])
 
@@ -141,7 +141,7 @@ class Host:
         return job_count(most, limit or self.rules.jobs, self.settings.pool.sysroot)
 
     def multi_gpu_need(self) -> Need:
-        """For a multi-GPU test that does not say how many devices it needs."""
+        """Give the need of a multi-GPU test that does not say how many devices it takes."""
         return Need(gpus=ALL, exclusive=not self.preset.multi_gpu_shares_devices)
 
     def excluded_patterns(self, devices: list[Device]) -> list[str]:

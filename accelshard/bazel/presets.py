@@ -9,7 +9,7 @@ from accelshard.needs.tags import capability_tags
 
 @dataclass(frozen=True)
 class TagChoice:
-    """One project's habits on one kind of hardware. Each field is tags, separated by spaces."""
+    """A project's tag filter on one kind of hardware. Each field is tags, separated by spaces."""
 
     judged: str = ""  # left out where the hardware does not meet them
     skipped: str = ""  # always left out

@@ -28,7 +28,7 @@ class Flag:
 
     @property
     def precedes_test_lines(self) -> bool:
-        """Bazel reads a config command by command, wherever the lines stand."""
+        """Whether Bazel reads it before `test` lines: it goes by command, not by line order."""
         return _REACHES_TESTS.index(self.command) < _REACHES_TESTS.index("test")
 
 

@@ -16,7 +16,7 @@ _MAIN = ""
 
 @dataclass(frozen=True)
 class _Call:
-    """With only the arguments that are plain strings."""
+    """A function call in a Starlark file, with only the arguments that are plain strings."""
 
     function: str
     positional: list[str]
@@ -36,7 +36,10 @@ def with_module_names(rules: Rules, root: Path) -> Rules:
 
 
 def spellings(pattern: str, aliases: dict[str, str]) -> tuple[str, ...]:
-    """The original stays, since a project that has a MODULE.bazel may build with WORKSPACE."""
+    """Give a pattern as typed, and with its repository's own name in place of an alias.
+
+    The original stays, since a project that has a MODULE.bazel may build with WORKSPACE.
+    """
     parts = re.fullmatch(r"@([^@/]+)(//.*)", pattern)
     if not parts or parts[1] not in aliases:
         return (pattern,)
@@ -45,7 +48,7 @@ def spellings(pattern: str, aliases: dict[str, str]) -> tuple[str, ...]:
 
 
 def read_aliases(root: Path) -> dict[str, str]:
-    """Each repository's own name, or "" for the main one, by the workspace's other name for it."""
+    """Map each alias in the workspace to its repository's own name, or "" for the main one."""
     workspace = root / "WORKSPACE.bazel"
     files = [workspace if workspace.is_file() else root / "WORKSPACE", root / "MODULE.bazel"]
     names: dict[str, str] = {}
@@ -77,7 +80,7 @@ def _calls(file: Path, root: Path, seen: set[Path]) -> Iterator[_Call]:
 
 
 def _statements(file: Path) -> list[ast.stmt]:
-    """Starlark is nearly a subset of Python. It is for Bazel to say what is wrong with a file."""
+    """Parse Starlark, nearly a subset of Python. A bad file gives nothing: Bazel reports it."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -21,7 +21,7 @@ class _PassesToBazel(click.Command):
 
 
 def _with_test_args_joined(args: list[str]) -> list[str]:
-    """Alone, a test's argument could pass for one of our options, a pattern or the `--`."""
+    """Join each --test_arg to its value, which could pass for our option, a pattern or the `--`."""
     words = iter(args)
     return [f"{word}={next(words, '')}" if word == "--test_arg" else word for word in words]
 

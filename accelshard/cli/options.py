@@ -36,7 +36,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def settings(*names: str) -> Callable[[Command], Command]:
-    """Options that are passed on as text, to be read just as their variables are."""
+    """Add options that are passed on as text, to be parsed just as their variables are."""
 
     def decorate(command: Command) -> Command:
         for name in reversed(names):
@@ -59,7 +59,7 @@ def settings_for(values: dict[str, Any]) -> Settings:
 
 
 def selection(command: Command) -> Command:
-    """The options that say which tests suit which hardware."""
+    """Add the options that say which tests suit which hardware."""
     for option in (
         click.option(
             "--tags", multiple=True, metavar="LIST", help="More tag filters: --tags=-no_oss,gpu."

@@ -79,7 +79,7 @@ class ShardOutput:
                     say(f"{shard} ended in {cases}; {counted(left, 'case')} did not start")
 
     def _show(self, shard: Shard, outcome: str) -> None:
-        """As much of its output as has not been shown."""
+        """Print as much of a shard's output as has not been shown."""
         if self._bar:
             self._bar.hide()
         if self._wait_for_room(2):
@@ -105,7 +105,7 @@ class ShardOutput:
             self._is_readable, self.failure = False, unwritable(error)
 
     def _wait_for_room(self, stream: int) -> bool:
-        """Signals and ends are attended to meanwhile, so that a slow reader delays nothing else."""
+        """Wait until a stream is writable. Signals and exits are handled, so none is delayed."""
         began = time.monotonic()
         while not select.select([], [stream], [], _TICK)[1]:
             if self._is_following:

@@ -1,4 +1,4 @@
-"""What the figures show, in words. Each line is about one test, which the caller names."""
+"""Messages about a test's memory. Each line is about one test, which the caller names."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def size(amount: int) -> str:
 
 
 def share_bytes(shares: dict[str, int], devices: list[Device]) -> int:
-    """On the device where it is least. 0: unknown."""
+    """Give a lease's share in bytes, on the device where it is least. 0: unknown."""
     return min(
         (d.memory_bytes * shares[d.id] // WHOLE for d in devices if d.id in shares), default=0
     )
@@ -41,7 +41,7 @@ def takes_too_much(neighbour: Neighbour, devices: list[Device]) -> bool:
 
 
 def beside(neighbours: list[Neighbour], devices: list[Device], user: str) -> str:
-    """`user` is the reader, who need not be named."""
+    """Describe a test's devices and neighbours. `user` is the reader, who need not be named."""
     where = ", ".join(device.title for device in devices)
     if not neighbours:
         return f"on {where}, where no neighbour was seen"

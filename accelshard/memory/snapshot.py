@@ -1,4 +1,4 @@
-"""One look: what each lease holds on each device, as changes since the last."""
+"""Samples the memory that each lease holds on each device, as changes since the last sample."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Gauge(Protocol):
     doubts: dict[str, str]  # by device, why its peaks may be unknown
 
     def read(self, devices: set[str]) -> dict[str, dict[int, int]]:
-        """By device and then by process or thread, the bytes held. 0: the driver does not say."""
+        """Give the bytes held, by device and then process or thread. 0: the driver does not say."""
 
 
 class Snapshots:
@@ -41,7 +41,7 @@ class Snapshots:
         self.doubts = {id: doubt for gauge in self._gauges for id, doubt in gauge.doubts.items()}
 
     def changes(self) -> list[tuple[str, ...]]:
-        """As lines of the trace."""
+        """Take a sample, and give what has changed as lines of the trace."""
         leases = self._owners.refresh()
         lines: list[tuple[str, ...]] = []
         if leases is not self._known:
@@ -64,7 +64,9 @@ class Snapshots:
             for device, amounts in gauge.read(leased).items():
                 for owner, amount in self._owners.of_each(amounts):
                     keys = [(lease, device) for lease in owner.leases or [trace.OUTSIDE]]
-                    keys += [(lease, _apart(device, owner.leases[-1])) for lease in owner.takers]
+                    keys += [
+                        (lease, _worker_key(device, owner.leases[-1])) for lease in owner.takers
+                    ]
                     for key in keys:
                         held[key] += amount
                     if not amount:
@@ -72,8 +74,8 @@ class Snapshots:
         return {key: self._held.get(key, 0) if key in incomplete else held[key] for key in held}
 
 
-def _apart(device: str, worker: str) -> str:
-    """A test's xdist worker has a share of its own, so it counts like one more device."""
+def _worker_key(device: str, worker: str) -> str:
+    """Give a device's key for one xdist worker, whose own share counts like one more device."""
     return f"{device} {worker}"
 
 

@@ -25,7 +25,10 @@ def _settled(session: Journal) -> set[str]:
 
 
 def failures_after(sessions: list[Journal], before: Iterable[str]) -> list[str]:
-    """A case that a crash kept from running counts as failed, or a retry would pass without it."""
+    """Give the failures after these sessions.
+
+    A case that a crash kept from running is one, or a retry would pass without it.
+    """
     failures = set(before)
     for session in sessions:
         failures -= _settled(session)
@@ -36,7 +39,7 @@ def failures_after(sessions: list[Journal], before: Iterable[str]) -> list[str]:
 
 
 def update(shards: list[list[Journal]], never_collected: list[str]) -> None:
-    """`shards` has each one's sessions."""
+    """Update pytest's records of failed and seen cases. `shards` has each shard's sessions."""
     first_folders = {_folder(shard[0]) for shard in shards if shard}
     for folder in {_folder(session) for shard in shards for session in shard} - {""}:
         users = [[s for s in shard if _folder(s) == folder] for shard in shards]

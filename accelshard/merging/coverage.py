@@ -28,13 +28,13 @@ def merge(
     has_passed: bool,
     show: Callable[[bytes], None],
 ) -> bool:
-    """Whether the coverage is enough. A script's runs of pytest are reported one after another."""
+    """Report the merged coverage, and say if it is enough. A script's pytests are taken in turn."""
     is_enough = True
     asked = [[found for s in sessions if (found := s.last(Coverage))] for sessions in shards]
     for turn in zip_longest(*asked):
         requests = list(filter(None, turn))
         if parts := [Path(request.part) for request in requests if Path(request.part).exists()]:
-            # Options that hold a shard's number differ.
+            # Options that hold a shard's number differ between shards, so each gets its own report.
             requests.sort(key=lambda request: request.is_shared)
             for request in {(r.destination, *r.options): r for r in requests}.values():
                 status, output = _report(request, parts, environ, has_passed)
@@ -74,6 +74,6 @@ def _report(
         )
         if request.is_shared and whole.exists():
             files.copy(str(whole), request.destination)
-    # Beside a report, all that it has to warn of is that it measured nothing itself.
+    # If it made a report, its stderr only warns that this pytest measured nothing itself.
     has_reported = child.returncode == _NO_CASES or (child.returncode == _TOO_LOW and child.stdout)
     return child.returncode, child.stdout + (b"" if has_reported else child.stderr)

@@ -17,7 +17,7 @@ from accelshard.base.errors import counted
 from accelshard.results.outcome import Outcome
 
 _DATA = re.compile(r'(?<=data-jsonblob=")[^"]*')
-_TALLY = re.compile(r'data-test-result="(\w+)" *(?:disabled)?/?>\s*<span class="\1">(\d+)')
+_RESULT_COUNT = re.compile(r'data-test-result="(\w+)" *(?:disabled)?/?>\s*<span class="\1">(\d+)')
 _RUN_COUNT = re.compile(r'(?<=<p class="run-count">)[^<]*')
 _ALWAYS_COUNTED = ("total", "collected")
 _SHARD_IN_TITLE = re.compile(r"\.shard-\d+(?=[^<>]*</(title|h1)>)")
@@ -63,31 +63,33 @@ def _html(parts: list[bytes], unwritten: dict[str, Outcome], has_passed: bool) -
     if not pages:
         return b"<!DOCTYPE html><title>No report</title><p>Every shard ended before its report."
     found = list(filter(None, map(_DATA.search, pages)))
-    if len(found) < len(pages) or not all(map(_TALLY.search, pages)):
+    if len(found) < len(pages) or not all(map(_RESULT_COUNT.search, pages)):
         raise ValueError("it is not from pytest-html 4")
     blobs = [json.loads(html.unescape(match[0])) for match in found]
-    tally: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
     for page in pages:
-        tally.update({outcome: int(number) for outcome, number in _TALLY.findall(page)})
+        counts.update({outcome: int(number) for outcome, number in _RESULT_COUNT.findall(page)})
     tests: dict[str, list[Any]] = {}
     for name, rows in (pair for blob in blobs for pair in blob["tests"].items()):
         outcomes = [row["result"].lower() for row in rows]
         if outcomes == [row["result"].lower() for row in tests.get(name, ())]:
-            tally.subtract(outcomes)  # a file that fails or skips as it is collected
+            counts.subtract(outcomes)  # a file that fails or skips as it is collected
         else:
             tests.setdefault(name, []).extend(rows)
     for name, outcome in unwritten.items():
         if not tests.get(name):
             tests[name] = [_row(name, outcome)]
-            tally[outcome.result] += 1
+            counts[outcome.result] += 1
 
-    def tallied(match: re.Match[str]) -> str:
-        outcome, number = match[1], tally[match[1]]
+    def recounted(match: re.Match[str]) -> str:
+        outcome, number = match[1], counts[match[1]]
         state = "" if number else "disabled"
         return f'data-test-result="{outcome}" {state}><span class="{outcome}">{number}'
 
-    ran = sum(tally[outcome] for outcome in ("passed", "failed", "xpassed", "xfailed"))
-    page = _RUN_COUNT.sub(f"{counted(ran, 'test')} ran in shards.", _TALLY.sub(tallied, pages[0]))
+    ran = sum(counts[outcome] for outcome in ("passed", "failed", "xpassed", "xfailed"))
+    page = _RUN_COUNT.sub(
+        f"{counted(ran, 'test')} ran in shards.", _RESULT_COUNT.sub(recounted, pages[0])
+    )
     page = _SHARD_IN_TITLE.sub("", _DATA.sub("", page))
     return _DATA.sub(lambda _: html.escape(json.dumps(blobs[0] | {"tests": tests})), page).encode()
 

@@ -22,7 +22,7 @@ _FORBIDDEN_REFERENCE = re.compile(r"&#(x0*1?[0-9a-f]|0*[12]?[0-9]|0*3[01]);", re
 
 
 def read(path: Path) -> tuple[list[Element], str]:
-    """The suites, and why any part of the file is lost."""
+    """Give a JUnit file's suites, and why any part of the file is lost."""
     content = path.read_bytes()
     with suppress(ElementTree.ParseError, ValueError, LookupError):
         return list(ElementTree.fromstring(content).iter("testsuite")), ""
@@ -37,7 +37,7 @@ def read(path: Path) -> tuple[list[Element], str]:
 
 
 def _whole_cases(text: str) -> list[Element]:
-    """Each is read by itself, so that one which is damaged or cut off costs no other."""
+    """Parse each test case by itself, so that one which is damaged or cut off costs no other."""
     cases = []
     for fragment in re.split(r"(?=<testcase[\s>])", text)[1:]:
         parser: Any = ElementTree.XMLPullParser(["end"])
@@ -54,7 +54,7 @@ def _legal(text: str) -> str:
 
 
 def suite_of(name: str, results: dict[str, Outcome]) -> Element:
-    """`results` are by node id, or by Class.method."""
+    """Build a suite from `results`, which are keyed by node id or by Class.method."""
     cases = []
     for case_name, outcome in results.items():
         owner, function = _address(_legal(case_name))
@@ -66,7 +66,7 @@ def suite_of(name: str, results: dict[str, Outcome]) -> Element:
 
 
 def _address(case: str) -> tuple[str, str]:
-    """The class and the name that the framework itself would have written."""
+    """Split a case's id into the class and name that its framework would have written."""
     if "::" in case.partition(" ")[0] or case.partition("::")[0].endswith(".py"):
         path, bracket, parameters = case.partition("[")
         file, *names = path.split("::")
@@ -90,7 +90,7 @@ def shows_failure(suites: Iterable[Element]) -> bool:
 
 
 def _drop_repeats(suites: list[Element]) -> None:
-    """Every pytest shard reports a file that fails or skips as it is collected."""
+    """Drop repeats of a file that fails or skips at collection, which every shard reports."""
     seen = set()
     for suite in suites:
         for case in suite.findall("testcase"):

@@ -22,7 +22,7 @@ Sources = dict[int, tuple[Shard, Journal, Path]]  # by shard: its last pytest to
 
 
 def merge(shards: list[Shard], junit_xml: Path | None, *, is_final: bool = True) -> bool:
-    """Whether every file was written. One that cannot be does not cost the others."""
+    """Write every report file, and say whether all were written. One failure stops no other."""
     steps: list[Callable[[], None]] = []
     wanted: dict[str, list[Shard]] = defaultdict(list)
     if junit_xml:
@@ -104,7 +104,7 @@ def _identity(suite: Element) -> object:
 
 def _session_suites(shard: Shard, session: Journal) -> list[Element]:
     if session.is_cut_short:  # pytest's own file, if any, shows the running case as a pass
-        return [junit.suite_of(str(shard), _rescued(shard, session))]
+        return [junit.suite_of(str(shard), _partial_results(shard, session))]
     return _read(shard, shard.xml_of(session)) if shard.xml_of(session).exists() else []
 
 
@@ -119,8 +119,8 @@ def _read(shard: Shard, xml: Path) -> list[Element]:
     return suites
 
 
-def _rescued(shard: Shard, session: Journal) -> dict[str, Outcome]:
-    """The results of a pytest that was cut short."""
+def _partial_results(shard: Shard, session: Journal) -> dict[str, Outcome]:
+    """Give the results of a pytest that was cut short, from its journal."""
     results = session.results | _as_ended(shard, session.running)
     results |= {name: result for name, result in session.results.items() if result.has_failed}
     if not shard.was_stopped and not session.running:
@@ -141,7 +141,7 @@ def _as_ended(shard: Shard, running: set[str]) -> dict[str, Outcome]:
 
 
 def _write_pytests_junit(path: Path, sources: Sources, total: int) -> None:
-    """For pytest's own --junitxml. A pytest that had the file to itself has written it."""
+    """Write pytest's own --junitxml file, unless one pytest had it to itself and wrote it."""
     sessions = [(shard, session) for shard, session, _ in sources.values()]
     if total > 1 or any(session.is_cut_short for _, session in sessions):
         junit.write(path, [suite for pair in sessions for suite in _session_suites(*pair)])
@@ -152,7 +152,7 @@ def _write(kind: str, path: Path, sources: Sources, has_passed: bool, is_final: 
     unwritten: dict[str, Outcome] = {}
     for shard, session, _ in sources.values():
         if session.is_cut_short:
-            unwritten |= _rescued(shard, session)
+            unwritten |= _partial_results(shard, session)
     if parts in ([], [path]) and not unwritten:
         return  # one shard had the file to itself
     if path in parts and len(sources) > 1 and not is_final:

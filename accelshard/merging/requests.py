@@ -14,7 +14,7 @@ class OutputFile(Record):
 
 
 class DurationsFile(Record):
-    """The shard's part lies beside it."""
+    """A durations file to update. The shard's part lies beside it."""
 
     KIND = "durations"
 
@@ -22,7 +22,7 @@ class DurationsFile(Record):
 
 
 class CacheFolder(Record):
-    """pytest's, in which the wrapper updates the record of failures."""
+    """pytest's cache folder, in which the wrapper updates the record of failures."""
 
     KIND = "cache"
 
@@ -30,7 +30,7 @@ class CacheFolder(Record):
 
 
 class CollectsAgain(Record):
-    """Files and classes that were in that record, since they could not be collected."""
+    """Files and classes that collect again, after being recorded as failing to collect."""
 
     KIND = "collects-again"
 
@@ -38,7 +38,7 @@ class CollectsAgain(Record):
 
 
 class FailureLimit(Record):
-    """--maxfail, which holds for the shards together."""
+    """The value of --maxfail, which holds for the shards together."""
 
     KIND = "maxfail"
 
@@ -61,5 +61,5 @@ class Coverage(Record):
 
     @property
     def is_shared(self) -> bool:
-        """Otherwise the user gave this shard a data file of its own."""
+        """Whether the shards share the data file, rather than each having one from the user."""
         return self.part != self.destination

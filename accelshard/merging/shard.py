@@ -38,7 +38,7 @@ class Shard:
 
     @property
     def never_collected(self) -> list[str]:
-        """Its cases by the other shards' split, if it failed before it could name them."""
+        """Its cases, by the other shards' split, if it failed before it could name them."""
         pytests, split = self.job.pytests, self.folder.with_name(_SPLIT)
         has_collected = pytests and pytests[0].selected is not None
         if has_collected or self.was_stopped or not self.job.problem:

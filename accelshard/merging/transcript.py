@@ -15,7 +15,7 @@ _LONGEST_LINE, _LINES_KEPT = 4096, 50
 
 
 def read(log: Path) -> tuple[dict[str, Outcome], set[str]]:
-    """The cases that finished, and the one that was running."""
+    """Give the cases that a log shows as finished, and the one that was running."""
     results, running = {}, ""
     recent: deque[str] = deque(maxlen=_LINES_KEPT)
     with log.open(errors="replace") as file:

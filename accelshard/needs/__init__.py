@@ -1,4 +1,4 @@
-"""What a test needs of a host's devices, and which layer of settings has the say."""
+"""What a test needs of a host's devices, and which layer of settings takes precedence."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SCRIPTS_SLOTS = 8
 
 
 def divide_up(amount: int, divisor: int) -> int:
-    """Exactly: a size times WHOLE is more than a float can hold."""
+    """Divide and round up, in integers: a size times WHOLE is more than a float can hold."""
     return (amount + divisor - 1) // divisor
 
 
@@ -22,7 +22,7 @@ def percentage(share: int) -> str:
 
 
 class Need(Record):
-    """A field at its default is not stated, so one layer of settings is a Need too."""
+    """A test's need, or one layer of its settings. A field at its default is not stated."""
 
     gpus: int | None = None
     memory_bytes: int = 0
@@ -39,7 +39,7 @@ class Need(Record):
 
     @property
     def is_mandatory(self) -> bool:
-        """If not, a host with no accelerator runs the test on its CPU."""
+        """Whether it needs a device. If not, a host with none runs the test on its CPU."""
         return self.gpus is not None or bool(self.vendor or self.min_capability)
 
     @property
@@ -51,7 +51,7 @@ class Need(Record):
         return bool(self.exclusive) or self.states_memory
 
     def over(self, lower: Need) -> Need:
-        """What this states, and for the rest, what `lower` does."""
+        """Give a need with what this one states, and for the rest, what `lower` does."""
         stated = {name: value for name, value in vars(self).items() if value != getattr(Need, name)}
         if self.states_memory:  # bytes and a share are one setting
             stated |= {"memory_bytes": self.memory_bytes, "memory_share": self.memory_share}
@@ -78,12 +78,12 @@ class Need(Record):
         return {device.id: self.share(device) for device in devices}
 
     def stated_bytes(self, devices: list[Device]) -> int:
-        """The memory that it states, on the smallest of these. 0: none, or unknown."""
+        """Give the memory that it states, on the smallest of the devices. 0: none, or unknown."""
         smallest = min(device.memory_bytes for device in devices)
         return self.memory_bytes or smallest * self.memory_share // WHOLE
 
     def objection(self, device: Device) -> str:
-        """Why a healthy device can never serve this need, or ""."""
+        """Say why a healthy device can never serve this need, or give ""."""
         if self.vendor and device.vendor != self.vendor:
             return f"not made by {self.vendor}"
         if device.capability < self.min_capability:
@@ -115,7 +115,7 @@ def resolve(
     tag: Need = UNSTATED,
     default: Need = UNSTATED,
 ) -> Need:
-    """For each setting, the first layer that states it wins.
+    """Combine the layers into one need. For each setting, the first layer that states it wins.
 
     `marker` is pytest's marker or Bazel's macro. `file` is the test's [[need]], and `default` the
     rest of the file. `tag` is what its tags imply, or the Bazel config that selected it by them.

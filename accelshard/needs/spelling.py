@@ -64,7 +64,7 @@ TEST_SETTINGS = ("gpus", "memory", "exclusive", "vendor", "min-capability")  # t
 
 
 def parse_need(settings: Mapping[str, object], source_of: Callable[[str], str]) -> Need:
-    """Other settings than a need's are passed over. An error names `source_of(setting)`."""
+    """Parse a need from settings, and ignore the others. An error names `source_of(setting)`."""
     need = UNSTATED
     for setting, reader in NEED_READERS.items():
         if setting in settings:
@@ -73,7 +73,7 @@ def parse_need(settings: Mapping[str, object], source_of: Callable[[str], str]) 
 
 
 def spell(need: Need) -> dict[str, str]:
-    """Equal needs have one spelling, and so share a Bazel cache key."""
+    """Write a need as settings. Equal needs have one spelling, and so share a Bazel cache key."""
     settings = {
         "gpus": {None: "", ALL: "all"}.get(need.gpus, str(need.gpus)),
         "slots-per-device": str(need.slots_per_device or ""),

@@ -55,7 +55,7 @@ _OTHER_TAGS = {
 
 
 def meaning_of(tag: str) -> TagMeaning | None:
-    """None for a tag that says nothing of hardware."""
+    """Give what a tag says of hardware, or None if it says nothing."""
     base, colon, count = tag.partition(":")
     if not colon:
         count = "1"
@@ -69,7 +69,7 @@ def meaning_of(tag: str) -> TagMeaning | None:
 
 
 def implied_need(tags: Sequence[str], several: Need) -> Need:
-    """What hardware tags imply. `several` is for a multi-GPU test with no count."""
+    """Give the need that hardware tags imply. `several` is for a multi-GPU test with no count."""
     meanings = [meaning_of(tag) for tag in tags if tag not in MULTI_GPU_TAGS]
     count = max((meaning.gpus for meaning in meanings if meaning), default=0)
     if count > 1:
@@ -82,7 +82,7 @@ def implied_need(tags: Sequence[str], several: Need) -> Need:
 
 
 def macro_need(tags: Sequence[str]) -> Need:
-    """accelerator_test repeats the variables that it sets as tags, such as accelshard:gpus=2."""
+    """Give the need that accelerator_test states in tags such as accelshard:gpus=2."""
     ours = [tag.removeprefix(_MACRO_PREFIX) for tag in tags if tag.startswith(_MACRO_PREFIX)]
     pairs = [tag.partition("=") for tag in ours]
     settings = {setting: text for setting, _, text in pairs if setting in TEST_SETTINGS}
@@ -94,7 +94,7 @@ def capability_tags(levels: tuple[int, ...]) -> list[str]:
 
 
 def known_tags() -> list[str]:
-    """Bazel matches whole tags, so a filter has to spell out every count that it judges."""
+    """List the hardware tags, with each count spelled out, since Bazel matches whole tags."""
     capabilities = capability_tags(_CAPABILITIES)
     capabilities += [f"requires-gpu-sm{level}-full" for level in _CAPABILITIES]
     counted = [f"{tag}:{count}" for tag in _DEVICE_TAGS for count in (*range(1, 9), 16)]

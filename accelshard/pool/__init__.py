@@ -72,7 +72,7 @@ class Pool:
         return {device for entry in self.ledger.live(LEASE).values() for device in entry.shares}
 
     def devices(self, *, fresh: bool = False) -> list[Device]:
-        """Every device of the host. Those outside this pool say why."""
+        """List every device of the host. One that is outside this pool has the reason."""
         if self._inventory:
             try:
                 self._found = self._inventory.devices(fresh=fresh)
@@ -82,7 +82,7 @@ class Pool:
         return self._in_this_pool()
 
     def devices_for_test(self) -> list[Device]:
-        """For a test, whose wait includes discovery. A wait of 0 only means not to queue."""
+        """List the devices for a test. Discovery counts against its wait; 0 only means no queue."""
         if self._inventory:
             deadline = self._deadline if self.settings.wait else float("inf")
             self._found = self._inventory.devices(deadline=deadline)
@@ -142,19 +142,19 @@ class Pool:
             waiter.leave()
 
     def lease_if_free(self, need: Need, label: str, devices: list[Device]) -> HeldLease | None:
-        """For a process that has yet to start."""
+        """Take a lease without waiting, for a process that has yet to start, or give None."""
         try:
             return Waiter(self, need, label, for_worker=True).attempt(devices, only_if_free=True)
         except OSError as error:
             raise self.ledger.state.unusable(error) from None
 
     def ticket(self, need: Need, devices: list[Device], reserve: int = 0) -> Ticket:
-        """Raises Error if the need can never fit, on the host or in the lease around us."""
+        """Give a need's ticket. Raise Error if it can never fit the host or the lease around us."""
         scope = self.scope(devices)
         return raised(_ticket_in(scope, need, devices), devices, reserve, scope.parent.shares)
 
     def scope(self, devices: list[Device]) -> Scope:
-        """The innermost lease around this process that has not ended, or else the host."""
+        """Give the innermost lease around this process that has not ended, or else the host."""
         scope = Scope()
         for name in reversed(self.settings.within):
             entry = self.ledger.read(name)
@@ -164,12 +164,12 @@ class Pool:
         return scope
 
     def _may_have_changed(self) -> bool:
-        """Whether the devices, or the leases around this process, deserve another look."""
+        """Say whether the devices, or the leases around this process, may have changed."""
         return bool(self.settings.within or (self._inventory and self._inventory.has_changed()))
 
 
 class Waiter:
-    """One request, in steps, so that a process can have several and do other work between."""
+    """A lease request taken in steps, so that a process can have several and work in between."""
 
     def __init__(
         self, pool: Pool, need: Need, label: str, hint: Hint = NO_HINT, for_worker: bool = False
@@ -235,7 +235,7 @@ class Waiter:
             self.join()
 
     def leases(self) -> list[Lease]:
-        """All that takes up the capacity which it draws on."""
+        """List the leases that take up the capacity which this request draws on."""
         return self._request.leases(self._devices)
 
     def describe(self) -> str:
@@ -265,7 +265,7 @@ class TooFewDevicesError(Error):
 
 
 def check_min_devices(settings: PoolSettings, devices: list[Device]) -> None:
-    # Devices that the scripts' variables only take for granted prove nothing.
+    # Devices that are only assumed, from JAX_ACCELERATOR_COUNT or TF_GPU_COUNT, do not count.
     usable = [device for device in devices if device.usable and not device.assumed]
     if settings.min_devices > max(len(usable), settings.min_devices_met):
         raise TooFewDevicesError(

@@ -11,7 +11,7 @@ _LOOKAHEAD = 16  # waiting tests from which gaps are filled; more would wait for
 
 
 def most_at_once(ticket: Ticket, devices: list[Device]) -> int:
-    """How many such tickets an idle host serves at once, whatever order they end in."""
+    """Count how many such tickets an idle host serves at once, whatever order they end in."""
     total = 0
     for group in grouped(ticket.candidates(devices), "vendor"):
         slots = sorted(WHOLE // ticket.acceptable[device.id] for device in group)
@@ -23,7 +23,7 @@ def most_at_once(ticket: Ticket, devices: list[Device]) -> int:
 
 
 def workers_at_once(ticket: Ticket, devices: list[Device], cap: int) -> int:
-    """Workers start together, so more of them fit than of tests that come and go."""
+    """Count the workers that fit. They start together, so more fit than tests that come and go."""
     loads: dict[str, int] = {}
     count = 0
     while count < cap and (chosen := place(ticket, devices, loads)):
@@ -34,19 +34,19 @@ def workers_at_once(ticket: Ticket, devices: list[Device], cap: int) -> int:
 
 
 def job_count(room: int | None, jobs: int, sysroot: str) -> int:
-    """The least of the devices' `room` and either the user's `jobs` or what the host bears."""
+    """Give the lesser of the devices' `room` and either the user's `jobs` or the host's limit."""
     most = jobs or host_limit(sysroot)[0]
     return min(most, room or most)
 
 
 def host_limit(sysroot: str) -> tuple[int, str]:
-    """How many tests the host bears, and what of it sets that."""
+    """Give how many tests the host can run at once, and whether cores or memory set that."""
     by_memory = max(1, _memory_bytes(sysroot) // HOST_MEMORY_PER_TEST)
     return min((cores(sysroot), "cores"), (by_memory, "memory"))
 
 
 def tests_in_view(tickets: list[Ticket | None], devices: list[Device], jobs: int) -> int:
-    """How many tests with these tickets to start at once, so that no more than `jobs` run.
+    """Give how many tests with these tickets to start at once, so that no more than `jobs` run.
 
     A test with no ticket runs on the CPU, where nothing but this number holds it back.
     """
@@ -87,7 +87,7 @@ def _memory_bytes(sysroot: str) -> int:
 
 
 def _control_groups(sysroot: str, controller: str) -> list[str]:
-    """This process's groups and their ancestors, under either version of cgroups."""
+    """List this process's cgroups and their ancestors, under either version of cgroups."""
     top = f"{sysroot}/sys/fs/cgroup"
     groups = [top, f"{top}/{controller}"]
     for line in sysfs.read("/proc/self/cgroup").splitlines():

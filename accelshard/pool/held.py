@@ -59,7 +59,7 @@ class HeldLease:
         return self.need.states_size and not self.devices[0].one_process
 
     def rotate(self, steps: int) -> None:
-        """Show another device first: processes that share them all would crowd on the default."""
+        """Put another device first in the mask, or all processes would use the same default."""
         steps %= len(self.devices)
         if self.devices[0].position == NO_INDEX:  # a mesh fixes the order
             self.shown = self.devices[steps:] + self.devices[:steps]
@@ -72,7 +72,7 @@ class HeldLease:
             pass  # the test goes on, and the next renewal tries again
 
     def assign(self, worker: int) -> None:
-        """Say that this lease is for another process and its descendants."""
+        """Record that this lease is for another process and its descendants."""
         self.own.name_worker(worker)
         self.renew()
 

@@ -28,7 +28,7 @@ class LeaseWatcher:
         return {name: entry for name, (_, entry) in self._holders.items()}
 
     def open(self, names: list[str]) -> list[int] | None:
-        """Descriptors that hang up when these entries end, or None if one has."""
+        """Open descriptors that hang up when these entries end, or give None if one has ended."""
         fifos: list[int] = []
         for name in names[:_MAX_OPEN]:
             fifo = self._ledger.watch(name)

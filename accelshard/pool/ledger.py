@@ -50,7 +50,7 @@ class Entry(Record):
     slot: int | None = None
     worker: int | None = None  # the pid that the lease is for, if not `pid`; 0 until it starts
     has_private_label: bool = False
-    # As in a Ticket.
+    # The fields below mean what they do in a Ticket.
     arrival: int = 0  # of a lease that waited
     run: str = ""
     rank: int = 0
@@ -59,7 +59,7 @@ class Entry(Record):
 
     @staticmethod
     def parse(text: str) -> Entry:
-        """An entry that cannot be read, perhaps a later release's, comes back with no shares."""
+        """Parse an entry. One that cannot be read, perhaps a later release's, has no shares."""
         try:
             entry = Entry.decode(text[:-1])
         except ValueError:
@@ -79,7 +79,7 @@ class Entry(Record):
         return user_name(self.uid)
 
     def shares_of(self, device_ids: list[str]) -> dict[str, int]:
-        """With no shares known, only assuming that it has all of `device_ids` is safe."""
+        """Give its shares or, if they are unknown, all of `device_ids`: the only safe guess."""
         if not self.shares:
             return dict.fromkeys(device_ids, WHOLE)
         return self.shares
@@ -99,13 +99,13 @@ def user_name(uid: int) -> str:
 
 
 def stamp_of(name: str) -> int:
-    """0 for a name that is none of ours."""
+    """Give the timestamp in an entry's name, or 0 for a name that is none of ours."""
     digits = name.partition(".")[2][:_STAMP_DIGITS]
     return int(digits) if digits.isdecimal() and digits.startswith("0") else 0
 
 
 def is_overdue(ticket: os.stat_result | None) -> bool:
-    """Whether a waiter has missed the heartbeat that it promised."""
+    """Say whether a waiter has missed the heartbeat that it promised."""
     if ticket is None:
         return True
     # A new ticket has only the wall clock's date. So has one of release 0.1.0, which would starve.
@@ -136,7 +136,7 @@ class Listing:
         self._by_kind: dict[str, list[str]] = {}
 
     def names(self, kind: str) -> list[str]:
-        """The entries of one kind, alive or not, oldest first."""
+        """List the entries of one kind, alive or not, oldest first."""
         if kind not in self._by_kind:
             prefix = f"{kind}."
             among = self._files if kind == TICKET else self._not_tickets
@@ -154,7 +154,7 @@ class Listing:
                 self._state.remove(file)
 
     def next_stamp(self) -> int:
-        """After every entry's, even if the clock stepped back."""
+        """Give a timestamp later than every entry's, even if the clock stepped back."""
         stamp = time.time_ns()
         for kind in (LEASE, TICKET, NESTED, NESTED_TICKET):
             newest = next(filter(None, map(stamp_of, reversed(self.names(kind)))), 0)
@@ -170,7 +170,7 @@ class Ledger:
         return Listing(self.state)
 
     def watch(self, name: str) -> int | None:
-        """A descriptor that hangs up when the entry ends, or None if it has."""
+        """Open a descriptor that hangs up when the entry ends, or give None if it has ended."""
         try:
             fifo = self.state.open(name)
         except OSError as error:
@@ -189,7 +189,7 @@ class Ledger:
         return None
 
     def read(self, name: str) -> Entry | None:
-        """A live entry, with its private label if this user can read that, or None."""
+        """Give a live entry, with its private label if this user can read that, or None."""
         # In this order, since a description goes only after its entry has ended.
         text = self.state.read(f"{name}.info")
         if (fifo := self.watch(name)) is None:
@@ -286,17 +286,17 @@ class OwnEntry:
         if not published:
             old, self.fd = self.fd, self._create_fifo()
             os.close(old)
-            # Locked anew, since the directory may be another.
+            # Take the slot lock again, since the directory may have been replaced.
             old_lock, self._slot_lock = self._slot_lock, self._lock_slot()
             if old_lock:
                 old_lock.release()
 
     def beat(self, interval: float) -> None:
-        """Date a ticket to its next heartbeat. Release 0.1.0 yields only to the wall clock's."""
+        """Date a ticket to its next heartbeat, on both clocks: release 0.1.0 reads the wall's."""
         os.utime(self.fd, (host_time() + interval, time.time() + interval))
 
     def close(self) -> None:
-        """Let go. The entry lasts while another process, such as the test, still has it open."""
+        """Close the entry. It lasts while another process, such as the test, still has it open."""
         if self._slot_lock:
             self._slot_lock.release()
         os.close(self.fd)

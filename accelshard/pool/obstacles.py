@@ -1,4 +1,4 @@
-"""Telling a waiter who is in its way."""
+"""Describes the leases and tickets that block a waiting request."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def describe(view: View, ticket: Ticket) -> str:
 
 
 def _blocking(ticket: Ticket, leases: list[Lease]) -> list[Lease]:
-    """The leases on the devices that are too full for a ticket: the largest, then the oldest."""
+    """List the leases on the devices that are too full for a ticket: largest, then oldest first."""
     loads = loads_of(leases)
     full = {d for d, share in ticket.acceptable.items() if loads.get(d, 0) + share > WHOLE}
 

@@ -9,7 +9,7 @@ from accelshard.needs import ALL, WHOLE, Need, divide_up
 
 
 class Ticket(Record):
-    """A need set against a host: it takes `count` of the acceptable devices."""
+    """A need resolved for one host: it takes `count` of the acceptable devices."""
 
     count: int = 1
     acceptable: dict[str, int] = {}  # by device, the share that it would take there
@@ -33,19 +33,21 @@ class Ticket(Record):
 
 
 def ticket_for(need: Need, devices: list[Device]) -> Ticket:
-    """Raises Error if the need can never fit."""
+    """Give a need's ticket on these devices. Raise Error if the need can never fit."""
     suited = [d for d in devices if d.usable and not need.objection(d)]
     count = max(widest(suited), 1) if need.gpus == ALL else need.count
     need = need.replace(gpus=count)
     groups = grouped([d for d in suited if not need.objection(d)], "vendor")
-    candidates = [device for group in groups for team in _teams(count, group) for device in team]
+    candidates = [
+        device for group in groups for members in _device_sets(count, group) for device in members
+    ]
     if not candidates:
         raise _never_fits(need, devices, max(map(len, groups), default=0))
     return Ticket(count=count, acceptable={device.id: need.share(device) for device in candidates})
 
 
 def raised(ticket: Ticket, devices: list[Device], reserve: int, ceilings: dict[str, int]) -> Ticket:
-    """With room for `reserve` bytes, as far as devices and an outer lease's `ceilings` allow."""
+    """Raise a ticket's shares to `reserve` bytes, capped by devices and an outer lease's share."""
     if not reserve:
         return ticket
     candidates = ticket.candidates(devices)
@@ -58,7 +60,7 @@ def raised(ticket: Ticket, devices: list[Device], reserve: int, ceilings: dict[s
 
 
 def _large_enough(count: int, candidates: list[Device], reserve: int) -> list[Device]:
-    """Or, if too few are, the largest and those that are nearly as large."""
+    """List the devices that hold `reserve` or, if too few do, the largest and nearly as large."""
     sizes = sorted({device.memory_bytes for device in candidates}, reverse=True)
     for least in (reserve, *(min(reserve, size * 9 // 10) for size in sizes)):
         large = [device for device in candidates if device.memory_bytes >= least]
@@ -68,7 +70,7 @@ def _large_enough(count: int, candidates: list[Device], reserve: int) -> list[De
 
 
 def place(ticket: Ticket, devices: list[Device], loads: dict[str, int]) -> list[Device]:
-    """The best of `devices` that have room for the ticket, or none."""
+    """Choose the best of `devices` that have room for the ticket, or none."""
     roomy = [
         device
         for device in ticket.candidates(devices)
@@ -78,15 +80,15 @@ def place(ticket: Ticket, devices: list[Device], loads: dict[str, int]) -> list[
 
 
 def best_of(count: int, devices: list[Device], loads: dict[str, int]) -> list[Device]:
-    """Uncrowded devices; then linked ones, then ones alike; then fewest cards; then least load."""
+    """Choose `count` devices: uncrowded, then linked, alike, on fewest cards, and least loaded."""
     ranked = sorted(devices, key=lambda device: (device.crowded, loads.get(device.id, 0)))
     choices = []
     likenesses = (("island", "arch"), ("arch",), ()) if count > 1 else ((),)
-    for looseness, traits in enumerate(likenesses):
-        for group in grouped(ranked, "vendor", *traits):
-            for team in _teams(count, group):
-                chosen = _on_fewest_cards(count, team, loads)
-                if chosen[0].island or "island" not in traits:
+    for looseness, fields in enumerate(likenesses):
+        for group in grouped(ranked, "vendor", *fields):
+            for members in _device_sets(count, group):
+                chosen = _on_fewest_cards(count, members, loads)
+                if chosen[0].island or "island" not in fields:
                     crowded = sum(device.crowded for device in chosen)
                     cards = len({device.card for device in chosen})
                     load = sum(loads.get(device.id, 0) for device in chosen)
@@ -98,8 +100,8 @@ def best_of(count: int, devices: list[Device], loads: dict[str, int]) -> list[De
     return [device for device in devices if device.id in best_ids]
 
 
-def _teams(count: int, devices: list[Device]) -> list[list[Device]]:
-    """Of one vendor's devices, the sets from which a test may have any `count`."""
+def _device_sets(count: int, devices: list[Device]) -> list[list[Device]]:
+    """List the sets of one vendor's devices from which a test may have any `count`."""
     if devices[0].position == NO_INDEX:
         return [devices] if len(devices) >= count else []
     if count not in BLOCK_SHAPES:
@@ -121,7 +123,7 @@ def _on_fewest_cards(count: int, ranked: list[Device], loads: dict[str, int]) ->
     chosen: list[Device] = []
 
     def cost(card: list[Device]) -> tuple[bool, int, int, int]:
-        """Of equals, the card with least to spare, which leaves whole ones whole."""
+        """Rank a card. Of equals, the one with least to spare wins, which leaves others whole."""
         taken = card[: count - len(chosen)]
         load = sum(loads.get(device.id, 0) for device in taken)
         return card[0].crowded, -len(taken), load, len(card)
@@ -134,16 +136,16 @@ def _on_fewest_cards(count: int, ranked: list[Device], loads: dict[str, int]) ->
 
 
 def widest(devices: list[Device]) -> int:
-    """The most of these devices that one test can have."""
+    """Give the most of these devices that one test can have."""
     groups = grouped([device for device in devices if not device.slice_of], "vendor")
-    counts = [n for group in groups for n in (len(group), *BLOCK_SHAPES) if _teams(n, group)]
+    counts = [n for group in groups for n in (len(group), *BLOCK_SHAPES) if _device_sets(n, group)]
     return max(counts, default=min(len(devices), 1))
 
 
-def grouped(devices: list[Device], *traits: str) -> list[list[Device]]:
+def grouped(devices: list[Device], *fields: str) -> list[list[Device]]:
     groups: dict[tuple[object, ...], list[Device]] = {}
     for device in devices:
-        groups.setdefault(tuple(getattr(device, trait) for trait in traits), []).append(device)
+        groups.setdefault(tuple(getattr(device, field) for field in fields), []).append(device)
     return list(groups.values())
 
 
@@ -178,7 +180,7 @@ def _fix_for_too_few(devices: list[Device]) -> str:
 
 
 def left_out(need: Need, devices: list[Device]) -> str:
-    """Why devices cannot serve a need, in brackets, or ""."""
+    """Say why devices cannot serve a need, in brackets, or give ""."""
     titles: dict[str, list[str]] = {}  # by reason
     for device in devices:
         if reason := device.reason or need.objection(device):

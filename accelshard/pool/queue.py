@@ -1,4 +1,4 @@
-"""One request's way to a lease: look, ask the scheduler, publish, and look again, or else wait."""
+"""Acquires one lease: read the ledger, ask the scheduler, publish and check, or else wait."""
 
 from __future__ import annotations
 
@@ -35,12 +35,12 @@ class Request:
     def __init__(
         self, ledger: Ledger, scope: Scope, label: str, sized: bool, for_worker: bool
     ) -> None:
-        """Inside a lease, a request that is not `sized` is a guest: it takes no capacity."""
+        """Make a request. Inside a lease, one that is not `sized` is a guest: it has no share."""
         self.scope = scope
         self._ledger = ledger
         self.label, self.private_label = label, ""
         self._sized = sized
-        # Until its worker starts, a sampler must not charge the lease with this process's others.
+        # Until its worker starts, a sampler must not charge the lease with our other children.
         self._worker = 0 if for_worker else None
         self.is_guest = bool(scope.within) and not sized
         self._queued: OwnEntry | None = None
@@ -118,7 +118,7 @@ class Request:
     def _find_leader(
         self, view: View, ticket: Ticket, earlier: list[str]
     ) -> tuple[Ticket | None, bool]:
-        """The one ticket to watch, if any, and whether this one cannot start before it."""
+        """Give the one ticket to watch, if any, and whether this one cannot start before it."""
         if self._is_first_of_its_kind:
             return None, False
         crowd = 0
@@ -209,7 +209,7 @@ class Request:
 
         view = self._look(devices)
         view.read_holders()
-        # One that follows a ticket may not look again for long.
+        # Watch the holders now: a waiter that follows a ticket may not look again for long.
         self._watch().remember(view.holders)
         return describe(view, self._in_line(view, ticket))
 

@@ -1,4 +1,4 @@
-"""From the peak that a test is expected to reach to the memory that is reserved for it."""
+"""Turns a test's expected peak into the memory that is reserved for it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def with_headroom(peak: int) -> int:
 
 
 def reserve_for(peak: int, need: Need, candidates: list[Device]) -> int:
-    """The bytes to reserve on each device. 0 if the test says what it needs, or a slot will do."""
+    """Give the bytes to reserve on each device: 0 if the test states a size, or a slot will do."""
     sized = [device for device in candidates if device.memory_bytes or peak >= EVERYTHING]
     exceeds_a_slot = any(peak * WHOLE > need.share(d) * d.memory_bytes for d in sized)
     return with_headroom(peak) if exceeds_a_slot and not need.states_size else 0

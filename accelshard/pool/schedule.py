@@ -26,7 +26,7 @@ class Lease(Record):
     name: str = ""
     shares: dict[str, int] = {}  # by device
     ends: float = NEVER  # by its estimate
-    # Those of its ticket.
+    # The fields below are copied from its ticket.
     arrival: int = 0
     run: str = ""
     rank: int = 0
@@ -41,7 +41,7 @@ class Decision(Record):
 def schedule(
     devices: list[Device], leases: list[Lease], tickets: list[Ticket], now: float
 ) -> Iterator[Decision]:
-    """A decision on each ticket, in the order of the queue. No decision depends on a later one."""
+    """Decide on each ticket, in the order of the queue. No decision depends on a later one."""
     leases = list(leases)
     loads = loads_of(leases)
     reservations: list[_Reservation] = []
@@ -69,18 +69,18 @@ def schedule(
 
 
 def in_order(tickets: list[Ticket]) -> list[Ticket]:
-    """No rank carries a ticket past an earlier one of another run, so runs are fair."""
-    stretches: list[list[Ticket]] = []
+    """Sort tickets by arrival, then rank. For fairness, none overtakes one of another run."""
+    batches: list[list[Ticket]] = []
     for ticket in sorted(tickets, key=lambda ticket: (ticket.arrival, ticket.name)):
-        if stretches and ticket.run and ticket.run == stretches[-1][0].run:
-            stretches[-1].append(ticket)
+        if batches and ticket.run and ticket.run == batches[-1][0].run:
+            batches[-1].append(ticket)
         else:
-            stretches.append([ticket])
-    return [ticket for stretch in stretches for ticket in sorted(stretch, key=lambda t: t.rank)]
+            batches.append([ticket])
+    return [ticket for batch in batches for ticket in sorted(batch, key=lambda t: t.rank)]
 
 
 def precedence(ticket: Ticket | None, seconds: float) -> tuple[int, float, int]:
-    """The key by which a run ranks its tests, lowest first. No ticket: a test on the CPU.
+    """Give the key by which a run ranks its tests, lowest first. No ticket: a test on the CPU.
 
     Whole devices go first and widest first, since shares would have to drain for them later.
     Then the longest go, so that the run does not end on one test; among equals, the largest.
@@ -97,7 +97,7 @@ def outranks(one: Ticket | Lease, other: Ticket) -> bool:
 
 
 def must_follow(ticket: Ticket, earlier: Ticket) -> bool:
-    """Whether a ticket cannot start while one that arrived earlier waits, whatever is leased."""
+    """Say whether a ticket cannot start while an earlier one waits, whatever is leased."""
     # Only an estimate can make a reservation bar one ticket and admit another.
     may_fit_a_gap = bool(earlier.seconds) and ticket.seconds < earlier.seconds
     needs_as_much = ticket.count >= earlier.count and all(
@@ -132,7 +132,7 @@ def _charge(loads: dict[str, int], lease: Lease, sign: int = 1) -> None:
 
 
 def _candidates(ticket: Ticket, devices: list[Device]) -> list[Device]:
-    """A ticket from another container may accept devices that this one cannot see."""
+    """List a ticket's devices, with stand-ins for any that only another container can see."""
     seen = ticket.candidates(devices)
     unseen = sorted(ticket.acceptable.keys() - {device.id for device in seen})
     if unseen:  # its blocks are unknown
@@ -141,7 +141,7 @@ def _candidates(ticket: Ticket, devices: list[Device]) -> list[Device]:
 
 
 class _Reservation:
-    """What is kept for a blocked ticket."""
+    """The capacity that is kept for a blocked ticket."""
 
     def __init__(self, ticket: Ticket, moment: float | None, spare: dict[str, int]) -> None:
         self.ticket = ticket
@@ -189,7 +189,7 @@ def _reserve(
         if somewhere := place(ticket, candidates, senior_loads):
             staying = [lease for lease in leases if not now < lease.ends <= last.ends]
             loads = loads_of(staying)
-            # If there are any, devices that no junior lease will still hold.
+            # Prefer devices that no junior lease will still hold.
             kept = ticket.shares_on(place(ticket, candidates, loads) or somewhere)
             spare = {device: WHOLE - loads.get(device, 0) - kept[device] for device in kept}
             return _Reservation(ticket, last.ends, spare)

@@ -25,7 +25,7 @@ def digest(device_id: str) -> int:
 
 
 def _fcntl(descriptor: int, command: int, kind: int, start: int, length: int) -> tuple[int, int]:
-    """Gives the kind and the offset of the lock that the kernel answers with."""
+    """Run a lock command, and give the kind and offset of the lock that the kernel answers with."""
     # A struct flock: two shorts, then the start, the length and a pid. `struct` is slow to import.
     lock = memoryview(bytearray(32))
     shorts, longs = lock.cast("h"), lock.cast("q")
@@ -50,7 +50,7 @@ class SlotLock:
 
 
 def locked_apart_from(state: StateDir, slots: set[int]) -> set[tuple[int, int]]:
-    """The slot and the device's digest of each lock on any other slot."""
+    """Give the slot and the device digest of each lock that is not on one of `slots`."""
     edges = [-1, *sorted(slots), MAX_SLOT]
     gaps = [
         ((below + 1) * _BYTES_PER_SLOT, above * _BYTES_PER_SLOT) for below, above in pairwise(edges)

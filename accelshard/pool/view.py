@@ -1,4 +1,4 @@
-"""One look at the ledger, in the scheduler's terms."""
+"""A snapshot of the ledger, as the scheduler's leases and tickets."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class View:
     def __init__(
         self, ledger: Ledger, scope: Scope, devices: list[Device], remembered: dict[str, Entry]
     ) -> None:
-        """`remembered` are holders that are known to be alive, even if their files are gone."""
+        """Read the ledger. `remembered` are holders known to be alive, even with no files."""
         self.scope = scope
         self.devices = devices
         self.listing = ledger.listing()
@@ -99,7 +99,7 @@ class View:
         return [name for name, entry in self.holders.items() if entry.slot == slot]
 
     def leases(self) -> list[Lease]:
-        """All that takes up the scope's capacity."""
+        """List the leases that take up the scope's capacity."""
         inside, kind = self.scope.name, self.scope.lease_kind
         leases = []
         for name, entry in self.holders.items():
@@ -116,7 +116,7 @@ class View:
         return leases
 
     def guests(self) -> list[Lease]:
-        """The runs inside the scope that state no size, and so take none of its capacity."""
+        """List the leases inside the scope that state no size, and so take none of its capacity."""
         if not (inside := self.scope.name):
             return []
         return [
@@ -142,7 +142,7 @@ class View:
         return [name for name in names if name < ticket.name] if ticket.name else names
 
     def tickets(self, names: list[str]) -> Iterator[Ticket]:
-        """Those of the scope whose waiters are running, each read only when it is asked for."""
+        """Give the scope's tickets whose waiters are running, reading each only when asked."""
         for name in names:
             entry = self.entries.get(name) or self._ledger.read(name)
             if entry and entry.inside == self.scope.name:
@@ -162,7 +162,7 @@ class View:
         names = self.names_before(ticket)
         if ticket.run:  # a later ticket may outrank it
             names = [n for n in self.listing.names(self.scope.ticket_kind) if n != ticket.name]
-        # To one that states a size, a guest is like a process outside the pool: best avoided.
+        # For a request that states a size, a guest is like a process outside the pool: avoid it.
         visited = {device for guest in self.guests() for device in guest.shares}
         devices = [d.replace(crowded=True) if d.id in visited else d for d in self.devices]
         decisions = schedule(devices, leases, [*self.tickets(names), ticket], host_time())

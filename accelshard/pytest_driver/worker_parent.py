@@ -52,7 +52,7 @@ def supervise_worker(settings_file: str) -> None:
 
 
 def _hold(settings: WorkerSettings) -> int | None:
-    """So that the lease lasts as long as the worker, even if pytest's main process is killed."""
+    """Open the lease, so that it lasts as long as the worker even if the main process is killed."""
     try:
         return (
             StateDir(settings.state_dir).open(settings.lease, os.O_RDWR) if settings.lease else None

@@ -21,7 +21,7 @@ _WORKER_KEY = "accelshard_failures"
 
 class LastFailed:
     def __init__(self, config: pytest.Config, runner: Runner, journal: Journaling | None) -> None:
-        """With no journal, this is an xdist worker."""
+        """Take over pytest's record of failures. With no journal, this is an xdist worker."""
         self._config, self._runner, self._journal = config, runner, journal
         self._failures: list[str] | None = getattr(config, "workerinput", {}).get(_WORKER_KEY)
         self._suspects: set[str] = set()
@@ -34,7 +34,7 @@ class LastFailed:
         self._intercept()
 
     def _clear_once(self) -> None:
-        """A shard that had to wait must not remove what its siblings are using."""
+        """Clear the cache once for all shards, so that a late one removes nothing in use."""
         with Path(self._runner.shard_folder).with_name("cache-cleared").open("a+b") as mark:
             fcntl.flock(mark, fcntl.LOCK_EX)
             if not mark.seek(0, os.SEEK_END):

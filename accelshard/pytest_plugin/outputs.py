@@ -34,7 +34,7 @@ _CANNOT_BE_KEPT_APART = {
 
 
 def is_own(path: str, runner: Runner) -> bool:
-    """Whether the user, or Bazel, seems to have given this shard a path of its own."""
+    """Say whether the user, or Bazel, seems to have given this shard a path of its own."""
     folders = filter(None, [runner.outputs_folder, runner.tmpdir])
     if any(path.startswith(f"{folder}/") for folder in folders):
         return True
@@ -46,7 +46,7 @@ def is_own(path: str, runner: Runner) -> bool:
 def keep_apart(
     config: pytest.Config, runner: Runner, journal: Journaling | None, users_xml: str
 ) -> None:
-    """With no journal, this is an xdist worker, or no wrapper is there to merge."""
+    """Give this shard its own output files. No journal: an xdist worker, or no wrapper to merge."""
     is_worker = hasattr(config, "workerinput")
     if not is_worker:
         _keep_temporary_folders_apart(config, runner)
@@ -119,7 +119,7 @@ def _is_under_coverage_run(config: pytest.Config, runner: Runner) -> bool:
 
 
 def divert_coverage(config: pytest.Config, runner: Runner, journal: Journaling | None) -> None:
-    """Before pytest-cov starts. The shard only measures, and the top process reports."""
+    """Before pytest-cov starts, make this shard only measure, so that the top process reports."""
     options = config.known_args_namespace
     is_measuring = getattr(options, "cov_source", None) and not options.no_cov
     if not is_measuring or options.collectonly or config.pluginmanager.has_plugin("_cov"):
@@ -157,7 +157,7 @@ def divert_coverage(config: pytest.Config, runner: Runner, journal: Journaling |
 
 
 class _ConftestsThreshold:
-    """A conftest may set --cov-fail-under after the diversion."""
+    """Passes on a --cov-fail-under that a conftest sets after `divert_coverage` has run."""
 
     def __init__(self, options: Any, request: Coverage, journal: Journaling) -> None:
         self._options, self._request, self._journal = options, request, journal

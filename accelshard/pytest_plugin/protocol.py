@@ -43,13 +43,13 @@ def follow(config: pytest.Config, runner: Runner, journal: Journaling | None) ->
 
 
 def users_xml(config: pytest.Config, runner: Runner) -> str:
-    """The path of --junitxml, unless that only repeats the runner's."""
+    """Give the path of --junitxml, unless that only repeats the runner's."""
     path = os.path.expanduser(os.path.expandvars(getattr(config.option, "xmlpath", None) or ""))
     return "" if os.path.abspath(path) == os.path.abspath(runner.xml_file) else path
 
 
 def _direct_xml(config: pytest.Config, runner: Runner, journal: Journaling | None) -> None:
-    """In a shard each pytest writes a file of its own, and the wrapper joins them."""
+    """Set where pytest writes its XML. In a shard each has its own, and the wrapper joins them."""
     users = users_xml(config, runner)
     is_wanted = runner.xml_file or (users and runner.has_siblings)
     if not (is_wanted and hasattr(config.option, "xmlpath")):
@@ -64,7 +64,7 @@ def _direct_xml(config: pytest.Config, runner: Runner, journal: Journaling | Non
 
 
 def _offer_to_script(journal: Journaling, own_xml: str, xml_file: str) -> None:
-    """The script around pytest may go on to read or edit the runner's file."""
+    """Copy our XML to the runner's file, which the script around pytest may then read or edit."""
     if os.path.exists(own_xml) and not journal.running and not os.path.exists(xml_file):
         Path(xml_file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(own_xml, xml_file)

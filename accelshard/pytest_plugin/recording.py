@@ -26,7 +26,7 @@ def recorded_durations(config: pytest.Config) -> dict[str, float]:
 
 
 def _durations_files(config: pytest.Config) -> tuple[Path, Path | None]:
-    """The file to record in, and the one to balance by."""
+    """Give the durations file to record in, and the one to balance by."""
     here = config.invocation_params.dir
     if named := config.option.accelshard_durations:
         is_new = config.option.accelshard_store_durations and not (here / named).exists()

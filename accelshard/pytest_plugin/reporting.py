@@ -19,7 +19,7 @@ def reported() -> Iterator[None]:
 
 
 def say_in(config: pytest.Config, text: str) -> None:
-    """In its place among pytest's own output."""
+    """Print a message in its place among pytest's own output."""
     if not (terminal := config.pluginmanager.get_plugin("terminalreporter")):
         say(text)
         return

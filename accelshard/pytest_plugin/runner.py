@@ -65,7 +65,7 @@ class Runner:
         )
 
     def hide_from_children(self, config: pytest.Config) -> None:
-        """A suite that a case starts would obey these variables too, and drop cases in silence."""
+        """Hide the runner's variables from any suite that a case starts: it would drop cases."""
         patch = pytest.MonkeyPatch()
         config.add_cleanup(patch.undo)
         patch.delenv("TEST_PREMATURE_EXIT_FILE", raising=False)  # googletest would remove the file
@@ -81,7 +81,7 @@ class Runner:
             self.show_index_to_cases(config)
 
     def show_index_to_cases(self, config: pytest.Config) -> None:
-        """In os.environ, but not in the environment that a child inherits."""
+        """Put the shard's index in os.environ, but not in the environment that a child inherits."""
         patch = pytest.MonkeyPatch()
         config.add_cleanup(patch.undo)
         patch.setenv("TEST_SHARD_INDEX", str(self.shard_index))

@@ -1,4 +1,4 @@
-"""Keeping one shard's cases."""
+"""Splits the collected cases, and deselects those of the other shards."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Sharding:
         self._digests: dict[str, Any] = {}
         self._noted: dict[str, Any] = {}
         self._has_cases = False
-        # Otherwise each has a record of its own, from a run that may have been split differently.
+        # Otherwise each shard has its own failures, from a run that may have had another split.
         shares_failures = runner.has_siblings and bool(journal and journal.is_first)
         self._xdist_mode, self._shares_failures = getattr(config, "workerinput", {}).get(
             _WORKER_KEY, (description.xdist_mode(config), shares_failures)
@@ -61,7 +61,7 @@ class Sharding:
             self._share_random_seed()
 
     def _turn_stepwise_off(self, subject: str) -> None:
-        """It drops the cases before a failure, which here may never have run."""
+        """Turn --stepwise into -x: it drops the cases before a failure, which may not have run."""
         if any(self._config.getoption(name, False) for name in _STEPWISE_OPTIONS):
             vars(self._config.option).update(dict.fromkeys(_STEPWISE_OPTIONS, False), maxfail=1)
             self._warn(f"{subject} cannot resume from --stepwise, so it acts as -x; use --lf -x")
@@ -74,7 +74,7 @@ class Sharding:
             )
 
     def _share_random_seed(self) -> None:
-        """pytest-randomly's, which a module may draw its parameters from."""
+        """Give all shards one pytest-randomly seed, since a module may draw parameters from it."""
         if self._config.getoption("randomly_seed", None) == "default":
             # The run's folder has a random name, and only siblings know it.
             run_folder = os.path.dirname(self._runner.shard_folder)
@@ -139,7 +139,7 @@ class Sharding:
 
 
 def is_retry(config: pytest.Config, items: list[pytest.Item]) -> bool:
-    """Whether --lf has chosen the cases. Where it finds no failure, it leaves them all."""
+    """Say whether --lf has chosen the cases. Where it finds no failure, it leaves them all."""
     plugin: Any = config.pluginmanager.get_plugin("lfplugin")
     failures = set(map(str, plugin.lastfailed)) if plugin and config.option.lf else set()
     return any(item.nodeid in failures for item in items)

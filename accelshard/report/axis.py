@@ -1,4 +1,4 @@
-"""Clock times along the timeline, at round moments."""
+"""The timeline's axis, with ticks at round clock times."""
 
 from __future__ import annotations
 

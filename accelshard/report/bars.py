@@ -45,7 +45,7 @@ class Window:
     span: float
 
     def part(self, moment: float) -> float:
-        """From 0 at its start to 1 at its end."""
+        """Give a moment's position in the window, from 0 at its start to 1 at its end."""
         return min(max(0, (moment - self.start) / self.span), 1)
 
 
@@ -61,7 +61,7 @@ class Bar:
 
     @property
     def is_long(self) -> bool:
-        """Enough for its caption in one line, before any zoom."""
+        """Whether its caption fits on it in one line, before any zoom."""
         return 0 < _length(self.caption) <= _letters_in(WIDTH * (self.right - self.left))
 
     def render(self, track_height: int) -> str:
@@ -93,7 +93,7 @@ class Bar:
 
 
 def caption_for(test: str) -> str:
-    """The end of a name, which is what differs from its neighbours'."""
+    """Shorten a test's name to its end, which is what differs from its neighbours'."""
     name, bracket, parameters = test.partition("[")
     if "::" in name:
         name = name.rpartition("::")[2].removeprefix("test_")

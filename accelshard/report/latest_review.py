@@ -24,7 +24,7 @@ def _stored_review(run: PastRun) -> Review | None:
 
 
 def latest_review(summary: Summary) -> tuple[PastRun | None, Review] | None:
-    """A front end's own, if its run was the last to end. Or else one of all the other leases."""
+    """Give a front end's review if its run ended last, or else review all the other leases."""
     reviews = {run: found for run in summary.past.runs if (found := _stored_review(run))}
     of_front_ends = {run.run for run in summary.past.runs}
     others = [each for each in summary.leases if each.lease.run not in of_front_ends]
@@ -51,7 +51,7 @@ def _most_at_once(spans: list[tuple[float, float]]) -> int:
 
 
 def _named_only_when_latest(outcomes: list[Outcome]) -> list[Outcome]:
-    """A test may have been resized or sharded since it first ran."""
+    """Keep names only on each test's latest outcomes, since it may have been resized or sharded."""
     shard_counts = {each.test: each.shard_count for each in outcomes}
     latest = {(each.test, each.shard): each for each in outcomes}
 

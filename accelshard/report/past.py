@@ -21,7 +21,7 @@ def _start(event: Event) -> float:
 
 @dataclass(frozen=True)
 class History:
-    """Each list is in order of starting."""
+    """The leases, waits and runs of a host, each in order of starting."""
 
     leases: list[PastLease]
     waits: list[PastWait]
@@ -34,11 +34,11 @@ class History:
         for case_record in history.read(state, PastCases):
             case_records[case_record.lease].append(case_record)
         ends_last = sorted(history.read(state, PastRun), key=lambda run: run.status is not None)
-        last_words = {(run.uid, run.run): run for run in ends_last}
+        latest = {(run.uid, run.run): run for run in ends_last}
         return History(
             leases=sorted(history.read(state, PastLease), key=_start),
             waits=sorted(history.read(state, PastWait), key=_start),
-            runs=sorted(last_words.values(), key=_start),
+            runs=sorted(latest.values(), key=_start),
             case_records=dict(case_records),
         )
 
@@ -65,7 +65,7 @@ class History:
         return narrowed
 
     def of_last_run_here(self) -> History:
-        """By its folder too, since the jobs of a CI host are often all one user's."""
+        """Keep this user's last run in this folder, since a CI host's jobs often share a user."""
         here = os.geteuid(), history.current_place()
         starts: dict[str, float] = {}
         for event in self.events:

@@ -16,7 +16,7 @@ class Band(NamedTuple):
 
 
 def stack(leases: list[tuple[float, float, int]]) -> list[list[Band]]:
-    """Takes each one's start, end and share, by start. A bar is cut up only if no gap holds it."""
+    """Place leases (start, end, share) in order of start. A bar is cut only if no gap holds it."""
     free = [Band(0, WHOLE)]
     live: list[tuple[float, list[Band]]] = []
     placed = []
@@ -31,7 +31,7 @@ def stack(leases: list[tuple[float, float, int]]) -> list[list[Band]]:
 
 
 def _take(share: int, free: list[Band]) -> tuple[list[Band], list[Band]]:
-    """With what is then free."""
+    """Take a share from the free bands. Give the bands taken, and those that are left."""
     large_enough = [band for band in free if band.height >= share]
     taken, left = [], []
     for band in free:

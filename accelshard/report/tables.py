@@ -94,7 +94,7 @@ def _last_of(title: str, count: int) -> str:
 
 
 def _measured(summary: Summary) -> list[Interval]:
-    """Under `exec`, only a whole pytest has a peak."""
+    """List the cases that have a peak, or else their lease: under `exec`, only that has one."""
     measured = []
     for lease in summary.leases:
         measured += [case for case in lease.cases if case.peak] or [lease]
@@ -107,7 +107,7 @@ def _device_row(use: Use, span: float) -> Row:
 
 
 def _tests(title: str, tests: list[Interval], extra: tuple[str, list[str]] | None = None) -> Table:
-    """`extra` is the heading and the cells of a column that only this table has."""
+    """Build a table of tests. `extra` is the heading and the cells of one more column."""
     headings = ["Test", "User", "Ran", "On", "Used", "Leased", "Result"]
     rows = [_test_row(test) for test in tests]
     if extra:

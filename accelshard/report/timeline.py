@@ -94,7 +94,7 @@ def _with_axes(tracks: list[tuple[str, list[Bar], int]], window: Window) -> str:
 
 
 def _track_height(all_bars: list[Bar]) -> int:
-    """The same for every device, and enough for a name on the thinnest bar that is long enough."""
+    """Give all devices' track height: enough for a name on the thinnest bar that is long enough."""
     shares = (sum(band.height for band in bar.bands) for bar in all_bars if bar.is_long)
     wanted = math.ceil((LINE_HEIGHT + 1) * WHOLE / min(shares, default=WHOLE))
     return min(max(wanted, _LEAST_HEIGHT), _MOST_HEIGHT)
@@ -137,7 +137,7 @@ def _details(test: Interval, device: str) -> str:
 
 
 def _track_of_waits(waits: list[PastWait], window: Window) -> tuple[str, list[Bar], int]:
-    """A line for each, as far as there are lines."""
+    """Build the track of requests that gave up, with a line for each, up to a limit."""
     lines = min(len(waits), _MOST_WAITS_AT_ONCE)
     places = stack([(wait.started, wait.ended, WHOLE // lines) for wait in waits])
     on_track = [

@@ -19,7 +19,7 @@ _Row = TypeVar("_Row")
 
 @dataclass
 class Use:
-    """One device over the window."""
+    """One device's use over the report's window."""
 
     id: str
     name: str
@@ -55,7 +55,7 @@ class Interval:
 
     @property
     def is_a_test(self) -> bool:
-        """Not a pytest, whose cases stand for it, unless it failed and none of them did."""
+        """Whether it counts as a test. A pytest does only if it failed and no case of it did."""
         fails_alone = self.has_failed and not any(case.has_failed for case in self.cases)
         return fails_alone or not (self.cases or self.is_idle)
 

@@ -34,7 +34,7 @@ def _is_case(test: str) -> bool:
 
 
 def to_shard(outcomes: list[Outcome], floor: float) -> Iterator[Change]:
-    """Those that outlast `floor`, which is the bound if every test could be cut at will."""
+    """Suggest sharding the tests that outlast `floor`, the bound if all could be cut at will."""
     too_long = [each for each in outcomes if each.seconds >= floor + _LEAST_SECONDS_SAVED]
     slowest_shards = {each.test: each for each in sorted(too_long, key=lambda each: each.seconds)}
     for test, outcome in slowest_shards.items():
@@ -56,7 +56,7 @@ def to_shard(outcomes: list[Outcome], floor: float) -> Iterator[Change]:
 
 
 def to_size(outcomes: list[Outcome], devices: int, by_room: float) -> Iterator[Change]:
-    """One line of a BUILD file, or one marker, serves all of a test's shards or parameters."""
+    """Suggest memory sizes: one for all of a test's shards or parameters, which share a setting."""
     groups = defaultdict(list)
     for each in outcomes:
         if decode_allocation(each.allocation).device_bytes and each.result != SKIPPED:
@@ -67,11 +67,11 @@ def to_size(outcomes: list[Outcome], devices: int, by_room: float) -> Iterator[C
         least = min(allocations, key=lambda allocation: allocation.asked_bytes)
         if any(map(_overran, group)):
             peak = max(each.peak for each in group)
-            yield Change(_misfit(group, peak) / devices, _too_small(test, least, peak))
+            yield Change(_size_error(group, peak) / devices, _too_small(test, least, peak))
         elif all(allocation.is_sized for allocation in allocations) and (
             peak := _surest_peak(group)
         ):
-            freed = _misfit(group, bytes_to_state(peak)) / devices
+            freed = _size_error(group, bytes_to_state(peak)) / devices
             is_oversized = max(2 * peak, bytes_to_state(peak)) < least.asked_bytes
             if is_oversized and freed > _WORTHWHILE * by_room:
                 yield Change(freed, _too_large(test, least, peak, part_freed=freed / by_room))
@@ -82,8 +82,8 @@ def _overran(outcome: Outcome) -> bool:
     return allocation.asked < WHOLE and outcome.peak > allocation.asked_bytes
 
 
-def _misfit(group: list[Outcome], amount: int) -> float:
-    """How far what they asked for is from so many bytes, in seconds of one whole device."""
+def _size_error(group: list[Outcome], amount: int) -> float:
+    """Give how far what they asked for is from `amount` bytes, in seconds of one whole device."""
     seconds = 0.0
     for each in group:
         allocation = decode_allocation(each.allocation)
@@ -93,7 +93,7 @@ def _misfit(group: list[Outcome], amount: int) -> float:
 
 
 def _surest_peak(group: list[Outcome]) -> int:
-    """0 if one failed or was not watched throughout, since it may need any amount more."""
+    """Give the group's peak, or 0 if one failed or was not fully measured, and so may need more."""
     if any(each.has_failed or not each.is_measured for each in group):
         return 0
     return max(each.peak + each.cached for each in group)

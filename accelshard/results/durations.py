@@ -53,12 +53,12 @@ def _combined(older: dict[str, float], newer: dict[str, float]) -> dict[str, flo
 
 
 def update(path: Path, recorded: dict[str, float]) -> None:
-    """Cases that did not run keep their figures."""
+    """Write new durations into the file. Cases that did not run keep their figures."""
     files.rewrite(path, lambda: _encode(_combined(read(path) if path.exists() else {}, recorded)))
 
 
 def record(file: str, recorded: dict[str, float]) -> None:
-    """Store a run's figures, which exist nowhere else."""
+    """Store a run's durations. They exist nowhere else, so if the file is locked, write a part."""
     path = Path(file)
     try:
         update(path, recorded)
@@ -74,12 +74,12 @@ def _encode(durations: dict[str, float]) -> bytes:
 
 
 def part_of(path: Path, index: int, total: int) -> Path:
-    """Where a shard records, so as not to change the file that its siblings are reading."""
+    """Give the file in which a shard records, so as not to change what the others are reading."""
     return path.with_name(f"{path.name}.{index}-of-{total}{_PART_SUFFIX}")
 
 
 def merge(sources: list[Path], path: Path) -> tuple[int, int]:
-    """Gives the numbers of cases and of parts. With no sources, it uses up the parts beside."""
+    """Merge parts into `path`, and count cases and parts. With no sources, use up those beside."""
     beside = [] if sources else _parts_beside(path)
     parts = [part for source in sources or beside for part in _read_parts(source)]
     if not parts:
@@ -98,7 +98,7 @@ def _parts_beside(path: Path) -> list[Path]:
 
 
 def _read_parts(source: Path) -> Iterator[dict[str, float]]:
-    """The parts in a file, or under a directory such as bazel-testlogs, oldest first."""
+    """Read the parts in a file, or under a directory such as bazel-testlogs, oldest first."""
     if source.is_dir():
         found = [*source.rglob(f"*{_PART_SUFFIX}"), *source.rglob("outputs.zip")]
         for path in sorted(found, key=os.path.getmtime):

@@ -57,15 +57,15 @@ class Estimates:
             return Estimates()
 
     def seconds(self, test: str, archs: Iterable[str]) -> dict[str, float]:
-        """By shard, on the slowest of the architectures on which it has run."""
+        """Give a test's seconds by shard, on the slowest architecture that it has run on."""
         return self._largest("seconds", test, archs)
 
     def peaks(self, test: str, archs: Iterable[str]) -> dict[str, int]:
-        """In bytes, by shard, likewise."""
+        """Give a test's peak bytes by shard, the largest over the architectures."""
         return self._largest("peak_bytes", test, archs)
 
     def is_guess(self, test: str, archs: Iterable[str]) -> bool:
-        """Whether a case's peak has yet to be seen with no cache in the way."""
+        """Say whether a case's peak has yet to be measured with no cached memory in the way."""
         entries = (self._entries.get((test, arch), {}).get("", {}) for arch in archs)
         return any(entry.get("basis") == GUESSED for entry in entries)
 
@@ -86,7 +86,7 @@ def learn(path: Path, outcomes: list[Outcome], run_overflowed: bool = False) -> 
             path.replace(aside := path.with_name(f"{path.name}.damaged"))
             say(f"moved what was in {path} to {aside}")
             entries = {}
-        # Of a test's several runs, the one that took most has the last word.
+        # Of a test's several runs, the one with the highest peak is noted last, and wins.
         for outcome in sorted(outcomes, key=lambda outcome: outcome.peak):
             _note(entries, outcome, run_overflowed)
         return _encode(entries)

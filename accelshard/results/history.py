@@ -40,7 +40,7 @@ def new_run_name() -> str:
 
 
 def current_place() -> str:
-    """The working directory, but not by its path: containers may well have the same paths."""
+    """Identify the working directory by its inode, since containers may have the same paths."""
     try:
         here = os.stat(".")
     except OSError:
@@ -49,7 +49,7 @@ def current_place() -> str:
 
 
 class PastLease(Record):
-    """Release 701dc07 knows the keys up to `simulated`."""
+    """A lease that has ended. Release 701dc07 knows the keys up to `simulated`."""
 
     format: int = 0
     label: str = ""
@@ -208,14 +208,14 @@ def _store(state: StateDir, public: Past, whole: Past) -> None:
         public = public.replace(id=os.urandom(8).hex())
         _append_line(state, f"private.{name}", whole.replace(id=public.id), 0o600)
     is_first = _append_line(state, f"{name}.public", public, 0o644)
-    # Most records are of Bazel's tests, which should pay for one look rather than eight.
+    # Most records are of Bazel's tests, which should pay for one stat rather than eight opens.
     earlier = state.stat(name)
     if is_first or has_secrets or (earlier and earlier.st_mode & 0o077):
         _hide_earlier_releases_files(state)
 
 
 def _append_line(state: StateDir, name: str, record: Past, mode: int) -> bool:
-    """Say whether the line is the file's first."""
+    """Append a record to a file, and say whether it is the file's first."""
     line = f"\n{record.replace(format=FORMAT).encode()}"  # first, to end a line that was cut short
     try:
         with open(state.open_own(name, mode), "ab", buffering=0) as file:
@@ -230,7 +230,7 @@ def _append_line(state: StateDir, name: str, record: Past, mode: int) -> bool:
 
 
 def _hide_earlier_releases_files(state: StateDir) -> None:
-    """Up to release 0.2.0, whole records went into `KIND.UID`, which every user could read.
+    """Make `KIND.UID` private. Up to release 0.2.0 it held whole records, readable by all.
 
     Those releases make that file readable again whenever they write, so we add nothing to it.
     """

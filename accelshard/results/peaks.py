@@ -1,4 +1,4 @@
-"""What an outcome teaches of a test's memory."""
+"""Updates the estimate of a test's peak memory from an outcome."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MORE_THAN_A_CONTEXT = GIB
 
 
 class Peak(NamedTuple):
-    """Its fields are keys of an entry in the estimates file."""
+    """An estimate of peak memory. Its fields are keys of an entry in the estimates file."""
 
     peak_bytes: int = 0
     basis: str = ""  # none: the test has only failed, or run behind what others left cached

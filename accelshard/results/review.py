@@ -33,7 +33,7 @@ class Review(Record):
 
 
 def review(outcomes: list[Outcome], seconds: float, devices: int, jobs: int) -> Review:
-    """An outcome with no name counts only for its time."""
+    """Review a run's outcomes. One with no name counts only for its time."""
     allocations = [changes.decode_allocation(each.allocation) for each in outcomes]
     # A test may have leased devices that its plan did not know of.
     devices = max(devices, 1, *(allocation.devices for allocation in allocations))
@@ -62,7 +62,7 @@ def review(outcomes: list[Outcome], seconds: float, devices: int, jobs: int) -> 
 
 
 def time_covered(spans: list[tuple[float, float]]) -> float:
-    """By any of these starts and ends, so that a build or a lunch between tests does not count."""
+    """Give the time that any of the spans covers, so that a build between tests does not count."""
     covered = reached = 0.0
     for start, end in sorted(spans):
         covered += max(0, end - max(start, reached))

@@ -28,7 +28,7 @@ class RunEntry:
         return host_time() - self._began
 
     def around(self, run: Callable[[], int]) -> int:
-        """Record it at once too, or `--run last` would take one that is killed for an earlier."""
+        """Call `run`, recording its start too, or `--run last` would miss a run that is killed."""
         self._record(self._run)
         status = FAILED
         try:

@@ -20,7 +20,7 @@ _TORCH_SETTINGS, _TORCH_FRACTION = "PYTORCH_ALLOC_CONF", "per_process_memory_fra
 def lease_variables(
     need: Need, lease: HeldLease | None, settings: Settings, environ: dict[str, str]
 ) -> dict[str, str]:
-    """What to add to `environ`, which the test inherits."""
+    """Give the variables to add to `environ`, which the test inherits."""
     pool = settings.pool
     if lease:
         is_strict = settings.is_strict_with(need)
@@ -40,7 +40,7 @@ def lease_variables(
         variables["ACCELSHARD_SIMULATE"] = pool.simulate
     replaced = {name: environ[name] for name in [*variables, LEASE_VARIABLE] if name in environ}
     if outer := InheritedLease.of(environ):
-        # Held whole, the variable would double in length at each depth.
+        # Drop its undo fields, or the variable would double in length at each depth.
         replaced[LEASE_VARIABLE] = outer.replace(added=(), replaced={}).encode()
     inherited = InheritedLease(
         root=lease.within[-1] if lease else "",
@@ -92,7 +92,10 @@ def _torch_cap(need: Need, devices: list[Device], users: str) -> dict[str, str]:
 
 
 def rival_of_torch_cap(environ: dict[str, str]) -> str:
-    """A warning, or "". PyTorch reads only one variable, and before 2.10 refuses a cap in these."""
+    """Give a warning if another variable would override PyTorch's cap, or "".
+
+    PyTorch reads only one variable, and before 2.10 refuses a cap in these.
+    """
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"):
         if name in environ:
             return f"PyTorch gets no cap, since {name} is set; rename it to {_TORCH_SETTINGS}"

@@ -65,5 +65,5 @@ class InheritedLease(Record):
         return [Device.decode(line) for line in self.devices]
 
     def undo(self, environ: dict[str, str]) -> dict[str, str]:
-        """The environment as it was before this lease."""
+        """Give the environment as it was before this lease."""
         return {k: v for k, v in environ.items() if k not in self.added} | self.replaced

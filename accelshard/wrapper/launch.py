@@ -17,14 +17,14 @@ _LEASE_DESCRIPTOR = 100  # above those that scripts redirect by number
 
 
 def original_environment() -> dict[str, str]:
-    """The environment that this process was given: Python adds LC_CTYPE to os.environ."""
+    """Give the environment that this process was started with: Python adds LC_CTYPE to its own."""
     with open("/proc/self/environ", "rb") as file:
         pairs = [entry.partition("=") for entry in os.fsdecode(file.read()).split("\0")]
     return {name: value for name, equals, value in pairs if name and equals}
 
 
 def find_program(name: str, environ: dict[str, str]) -> str:
-    """Done before the wait for a lease, so that a typing mistake fails at once."""
+    """Find a program as a shell would. Call it before the wait, so that a typo fails at once."""
     folders = environ.get("PATH", os.defpath).split(":")
     paths = [name] if "/" in name else [os.path.join(folder or ".", name) for folder in folders]
     refused = ""

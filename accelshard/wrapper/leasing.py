@@ -23,7 +23,7 @@ class NoAcceleratorError(Error):
 
 
 def announce_cpu(devices: list[Device], settings: Settings) -> None:
-    """Raises Error under --require-all."""
+    """Say that the test runs on the CPU, or raise Error under --require-all."""
     from accelshard.pool.fit import lack_of_accelerator
 
     why = lack_of_accelerator(devices)

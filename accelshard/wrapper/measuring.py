@@ -20,7 +20,7 @@ _PATIENCE = 2.0
 def measuring(
     devices: list[Device], settings: Settings, patience: float = _PATIENCE
 ) -> Iterator[str]:
-    """Gives the sampler's folder once it has looked, so that a short test is not missed."""
+    """Start a sampler, and give its folder after its first sample, so no short test is missed."""
     with ExitStack() as stack:
         samples = ""
         try:

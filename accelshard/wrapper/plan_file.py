@@ -38,7 +38,7 @@ class Assignment(Record):
 
 
 def canonical(label: str) -> str:
-    """Bazel writes a repository with one @ or two, and the main one with up to two."""
+    """Normalise a label: Bazel gives a repository one @ or two, and the main one up to two."""
     bare = label.lstrip("@")
     return bare if bare.startswith("//") else f"@@{bare}"
 
@@ -69,7 +69,7 @@ def _ancestors(path: str) -> Iterator[str]:
 
 
 def _read_own(path: str) -> bytes:
-    """An ancestor may be a folder that anyone can write, such as /tmp."""
+    """Read a file only if it is this user's: anyone may be able to write its folder, like /tmp."""
     try:
         if os.lstat(path).st_uid != os.geteuid():
             return b""

@@ -53,7 +53,7 @@ def with_plugin(command: list[str], environ: dict[str, str]) -> list[str]:
 
 
 def expects_pytest(command: list[str], environ: dict[str, str], excluding: bool) -> bool:
-    """Whether the plugin should load. Of a script, nobody can tell."""
+    """Say whether the plugin should load for a command. Of a script, nobody can tell."""
     words = _words(command)
     runs_pytest = words & _PYTESTS and words.isdisjoint(_NO_TESTS_RUN)
     is_expected = runs_pytest or (excluding and environ.get(_AUTOLOAD_OFF))
@@ -63,5 +63,5 @@ def expects_pytest(command: list[str], environ: dict[str, str], excluding: bool)
 
 
 def is_sharded_by_another(status_file: str) -> bool:
-    """Whether another framework follows the sharding protocol. Our plugin writes in the file."""
+    """Say whether another framework shards: it leaves the status file empty, unlike our plugin."""
     return os.path.isfile(status_file) and not os.path.getsize(status_file)

@@ -28,7 +28,7 @@ _SETTLE = 0.01  # `timeout` signals its child and then the group; take the two a
 
 
 class Relay:
-    """Create it, `fork` the children, then `wait` until none is `running`."""
+    """A signal relay. Create it, `fork` the children, then `wait` until none is `running`."""
 
     def __init__(self) -> None:
         self.running: set[int] = set()

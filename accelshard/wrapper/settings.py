@@ -77,7 +77,7 @@ class Settings(Record):
     shard_index: str = ""
     total_shards: str = ""
     shard_status_file: str = ""
-    owns_shard: bool = False  # the shard is Bazel's, and no accelshard around this one minds it
+    owns_shard: bool = False  # the shard is Bazel's, and no accelshard around this one manages it
     xml_file: str = ""
     test_tmpdir: str = ""
     test_srcdir: str = ""
@@ -101,7 +101,7 @@ class Settings(Record):
         return self.total_shards and f"{self.shard_index}/{self.total_shards}"
 
     def with_case_needs(self) -> Settings:
-        """The rules that an outer accelshard passes by value have none."""
+        """Add the project's needs for cases, which rules from an outer accelshard lack."""
         return self if self.under_bazel or self.rules.path else self.replace(rules=project_rules())
 
     def is_strict_with(self, need: Need) -> bool:
@@ -114,7 +114,7 @@ class Settings(Record):
 def read_settings(
     options: dict[str, str], environ: dict[str, str], rules: Rules | None = None
 ) -> Settings:
-    """With no `rules`, those that a test would get."""
+    """Read the settings from options and variables. With no `rules`, use those a test would get."""
     settings = read_surroundings(environ, rules)
     overridden = environ | {variable_for(setting): text for setting, text in options.items()}
     typed = {name: text for name in SETTING_VARIABLES if (text := overridden.get(name, "").strip())}
@@ -153,7 +153,7 @@ def read_settings(
 
 
 def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Settings:
-    """Only where this process runs, and nothing of what it asks for."""
+    """Read only the settings that say where this process runs, and none of what it asks for."""
     under_bazel = "BAZEL_TEST" in environ or "TEST_SRCDIR" in environ
     if rules is None and (encoded := environ.get(RULES_VARIABLE)):
         rules = decode_rules(encoded)
@@ -207,7 +207,7 @@ def _is_shard(environ: dict[str, str]) -> bool:
 
 
 def _scripts_counts(typed: dict[str, str]) -> tuple[int, int]:
-    """The devices and the slots that the scripts' variables give, or 0."""
+    """Give the counts of devices and slots from the JAX and TensorFlow scripts' variables, or 0."""
     pool_size = slots = 0
     for devices_name, slots_name in _SCRIPTS.values():
         if devices_name in typed:
@@ -232,7 +232,7 @@ def _is_on(switch: str, options: dict[str, str], environ: dict[str, str]) -> boo
 
 
 def _label(typed: str) -> str:
-    """Unlike other values, it keeps its letter case."""
+    """Validate --label. Unlike other values, it keeps its letter case."""
     if not 0 < len(label := typed.strip()) <= MAX_LABEL:
         raise Error(f"--label: {typed[:80]!r} is not valid", f"give 1 to {MAX_LABEL} characters")
     return label

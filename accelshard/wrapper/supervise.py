@@ -1,4 +1,4 @@
-"""Being a test's parent, from its start until the last process that it leaked is gone."""
+"""Supervises a test, from its start until the last process that it leaked is gone."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Supervisor:
         self._test = 0
 
     def fork(self) -> int:
-        """As os.fork. The child is the test."""
+        """Fork as os.fork does. The child is the test."""
         try:
             self._test = self._relay.fork()
         except OSError as error:
@@ -65,7 +65,7 @@ class Supervisor:
         return self._test
 
     def wait(self, lease: HeldLease | None, limit: TimeLimit | None = None) -> tuple[int, int]:
-        """Gives the test's exit status and how many processes it leaked."""
+        """Wait for the test, and give its exit status and how many processes it leaked."""
         limit = limit or TimeLimit(float("inf"), 0)
         while not (ended := self._relay.wait(min(RENEW_INTERVAL, limit.left))):
             limit.enforce(self._spared)
@@ -77,7 +77,7 @@ class Supervisor:
         return status, _end_leaks(self._relay, lease, self._spared)
 
     def close(self) -> bool:
-        """For a process that will start another test. Gives whether it was asked to end."""
+        """Restore signals before another test starts, and say whether we were asked to end."""
         self._relay.close()
         return bool(self._relay.stopped_by)
 

@@ -20,7 +20,7 @@ def is_current(text: str, recipe: Recipe, host: Host) -> bool:
 
 
 def wrapper_in(text: str) -> str:
-    """The label or path by which the file calls accelshard, or "" if it is damaged."""
+    """Give the label or path by which the file calls accelshard, or "" if it is damaged."""
     try:
         words = shlex.split(text.partition("\n")[2])
         command = next((word for word in words if word.startswith("--run_under=")), "")

@@ -24,7 +24,7 @@ def announce(plan: Plan, devices: list[Device], bazels_jobs: str) -> None:
 
 
 def warn_of_filter(tag_filters: str) -> None:
-    """Such a filter is often left over from a job's two phases, and Bazel obeys it in silence."""
+    """Warn of hardware tags in the filter, often a two-phase job's: Bazel obeys them in silence."""
     entries = [entry.strip() for entry in tag_filters.split(",")]
     if of_hardware := [entry for entry in entries if meaning_of(entry.removeprefix("-"))]:
         say(

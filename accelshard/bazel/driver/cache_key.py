@@ -37,7 +37,10 @@ def rules_flag(host: Host) -> str:
 
 
 def salt_flags(host: Host, plan: Plan, request: Events, folder: Path) -> list[str]:
-    """Bazel never sends a salted action to a remote worker, which suits a plan for this host."""
+    """Give flags that salt a disk or remote cache's keys with each test's need.
+
+    Bazel never sends a salted action to a remote worker, which suits a plan for this host.
+    """
     if not any(map(request.value, ("disk_cache", "remote_cache", "remote_executor"))):
         return []
     untagged = Fitter(host).fit((), UNSTATED)
@@ -63,7 +66,7 @@ def _rule(label_regex: str, salt: str) -> str:
 
 
 def _any_of(labels: list[str]) -> str:
-    """A regular expression for Java, where some releases of Bazel hold UTF-8 as Latin-1."""
+    """Give a Java regex for any of the labels, in Latin-1 too, as some Bazels hold UTF-8 so."""
     bare = [label.lstrip("@") for label in labels]
     spellings = dict.fromkeys([*bare, *(label.encode().decode("latin-1") for label in bare)])
     escaped = (re.sub(r"[^A-Za-z0-9/:_]", _code_point, spelling) for spelling in spellings)

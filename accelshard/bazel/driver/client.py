@@ -28,7 +28,7 @@ Answer = subprocess.CompletedProcess[bytes]
 
 
 class RefusedError(Error):
-    """Bazel gave no answer. What it said has been shown."""
+    """Bazel refused a question. Its own error output has been shown."""
 
     def __init__(self, answer: Answer, question: str) -> None:
         show_errors(answer)
@@ -71,7 +71,7 @@ class Client:
         if answer.returncode == BAD_COMMAND_LINE:  # an old release does not know our flags
             version.require_supported(self._version())
         version.require_supported(request.version)
-        # It ends with an error even when it worked.
+        # With --noanalyze, Bazel ends with an error even when it worked.
         if not request.is_complete or answer.returncode not in (0, BUILD_FAILED, NO_TESTS):
             raise RefusedError(answer, "which tests its arguments select")
         for word in question:
@@ -110,7 +110,7 @@ class Client:
         return status, Events(file)
 
     def _selecting(self, request: Events, labels: list[str]) -> tuple[list[str], list[str]]:
-        """The startup options and the command, with `labels` in place of the user's patterns."""
+        """Give the startup options and the command, with `labels` for the user's patterns."""
         command, lasting = list(self._command), []
         if not request.value("target_pattern_file"):
             for pattern in (Counter(request.patterns) - Counter(self._tail)).elements():

@@ -47,7 +47,7 @@ class Fitter:
         ]
 
     def fit(self, tags: tuple[str, ...], stated: Need) -> Fit | Misfit:
-        """`stated` is the test's [[need]]."""
+        """Decide what a test runs on, or why it cannot run. `stated` is its [[need]]."""
         host = self._host
         verdict = self._fit(tags, stated)
         if isinstance(verdict, Fit) or verdict.cause == FAULT:
@@ -77,7 +77,7 @@ class Fitter:
         )
 
     def is_worth_building(self, tags: tuple[str, ...]) -> bool:
-        """For a target that is no test. Only a negative tag speaks against it."""
+        """Say whether to build a target that is no test. Of a filter, only negative tags count."""
         host = self._host
         entries = set(host.tags)
         if self._by_preset:
@@ -142,7 +142,7 @@ class Fitter:
         return [d for d in devices if all(self._host.admits(meaning, d) for meaning in meanings)]
 
     def _unmet_tag(self, devices: list[Device], tags: tuple[str, ...]) -> str:
-        """The first that leaves no device. Where there is none, a vendor's tag alone is no bar."""
+        """Give the first tag that leaves no device. With none at all, a vendor's tag is no bar."""
         left = devices
         for tag in tags:
             if meaning := meaning_of(tag):

@@ -35,14 +35,14 @@ class Step:
 
     @cached_property
     def reserves(self) -> dict[str, int]:
-        """By shard, for those that are expected to need more than a slot."""
+        """The bytes to reserve, by shard, for shards expected to need more than a slot."""
         need, devices = self.fit.need, list(self.fit.devices)
         wanted = {shard: reserve_for(peak, need, devices) for shard, peak in self.peaks.items()}
         return {shard: reserve for shard, reserve in wanted.items() if reserve}
 
     @cached_property
     def ticket(self) -> Ticket | None:
-        """That of its largest shard."""
+        """The test's ticket, raised to the memory that its largest shard needs."""
         reserve = max(self.reserves.values(), default=0)
         return self.fit.ticket and raised(self.fit.ticket, list(self.fit.devices), reserve, {})
 
@@ -68,7 +68,7 @@ class Plan:
     in_view: int  # how many tests Bazel starts at once; some may wait
 
     def leaders(self) -> list[int]:
-        """For each step, how many steps before it take more whole devices, among those in view."""
+        """Count, for each step in view, the earlier steps that take more whole devices."""
         counts = [0] * len(self.steps)
         first_ranks: dict[int, int] = {}
         for rank, step in enumerate(self.steps[: self.in_view]):
@@ -80,7 +80,7 @@ class Plan:
 def make_plan(
     host: Host, rules: Rules, selection: Targets, estimates: Estimates, jobs: int = 0
 ) -> Plan:
-    """`jobs` takes the place of the project's."""
+    """Plan which targets run or are built, and their order. `jobs` overrides the project's."""
     fitter = Fitter(host)
     index = LabelIndex(target.label for target in selection.tests + selection.others)
     needs = _covering([rule.targets for rule in rules.needs], index)
@@ -142,13 +142,13 @@ def make_plan(
         jobs = host.preset.multi_gpu_jobs
     jobs = host.jobs(None, jobs)
     tickets = [kind.ticket for kind in kinds] + [step.ticket for step in steps if step.reserves]
-    # Inside a lease a test may be a guest, which no device holds back.
+    # Inside a lease a test may be a guest, which takes no capacity, so only `jobs` limits it.
     in_view = jobs if host.settings.pool.within else tests_in_view(tickets, host.devices, jobs)
     return Plan(steps, left_out, built, not_built, jobs, in_view)
 
 
 def _covering(rules: list[tuple[str, ...]], index: LabelIndex) -> dict[str, list[int]]:
-    """Given each rule's patterns: for each label, the numbers of the rules that cover it."""
+    """Map each label to the numbers of the rules that cover it. A rule is a tuple of patterns."""
     numbers: dict[str, list[int]] = {}
     for number, patterns in enumerate(rules):
         for pattern in patterns:

@@ -25,7 +25,7 @@ _TIME_TO_WAIT = 1_000_000
 
 
 def timeouts(request: Events) -> dict[str, int]:
-    """By category, as Bazel reads --test_timeout: one for all, or four, where -1 is the default."""
+    """Give each category's timeout. --test_timeout has one for all, or four; -1 is the default."""
     given = [int(word) for word in request.value("test_timeout").split(",") if word.strip()]
     stated = given if len(given) == len(_TIMEOUTS) else (given or [0]) * len(_TIMEOUTS)
     return {
@@ -35,14 +35,14 @@ def timeouts(request: Events) -> dict[str, int]:
 
 
 def timeout_flag(request: Events) -> str:
-    """Bazel's clock runs while a test waits. Adding keeps the true timeout in the cache key."""
+    """Pad --test_timeout, which runs during waits. Adding keeps the true value in the cache key."""
     padded = (min(seconds + _TIME_TO_WAIT, 2**31 - 1) for seconds in timeouts(request).values())
     return f"--test_timeout={','.join(map(str, padded))}"
 
 
 @contextmanager
 def published(plan: Plan, request: Events, settings: Settings) -> Iterator[SharedJournal]:
-    """There is one plan for an output base, as there is one Bazel command."""
+    """Publish the plan for a run. An output base has one plan, as it has one Bazel command."""
     file = request.output_base / plan_file.NAME
     with ExitStack() as stack:
         try:
@@ -79,7 +79,7 @@ def _lock(file: Path) -> AbstractContextManager[object]:
 
 @contextmanager
 def _sampling(plan: Plan, request: Events, settings: Settings) -> Iterator[str]:
-    """Beside the plan, where every sandbox can read."""
+    """Sample device memory into a folder beside the plan, where every sandbox can read."""
     folder = request.output_base / _SAMPLES
     kinds = {step.fit for step in plan.steps}
     devices = {device.id: device for kind in kinds for device in kind.devices}
@@ -92,7 +92,7 @@ def _sampling(plan: Plan, request: Events, settings: Settings) -> Iterator[str]:
 
 
 def _run_name(output_base: Path) -> str:
-    """Containers that share a pool may well have the same paths."""
+    """Name the run by its output base's inode: containers in one pool may have the same paths."""
     found = output_base.stat()
     return hashlib.sha256(f"{found.st_dev}:{found.st_ino}".encode()).hexdigest()[:12]
 

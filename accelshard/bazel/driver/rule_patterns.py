@@ -66,7 +66,7 @@ class RulePatterns:
         return self._ask(set_of(patterns)) if patterns else {}
 
     def _ask(self, expression: str) -> dict[str, str]:
-        """Each target's kind, by its label."""
+        """Run a query, and give each target's kind by its label."""
         answer = self._client.query(self._request, expression, ["--output=label_kind"])
         lines = answer.stdout.decode(errors="replace").splitlines()
         rows = [line.partition(" @") for line in lines]

@@ -94,7 +94,7 @@ def _reported(events: Events) -> dict[str, str]:
 
 
 def _results(events: Events, attempts: list[Outcome]) -> Iterator[Outcome]:
-    """Bazel alone says whether a test passed. Wrappers add what it cannot know."""
+    """Give each test's outcome. Only Bazel says if it passed; wrappers add timeouts and retries."""
     timed_out = {each.test for each in attempts if each.result == TIMEOUT}
     retried = events.retried | {each.test for each in attempts if each.is_retry}
     for label, result in _reported(events).items():
@@ -103,7 +103,7 @@ def _results(events: Events, attempts: list[Outcome]) -> Iterator[Outcome]:
 
 
 def _review(outcomes: list[Outcome], plan: Plan, request: Events) -> Review:
-    """Of the time in which any test ran or waited, since the bound knows nothing of builds."""
+    """Review the time in which any test ran or waited, since the bound knows nothing of builds."""
     spans = [(each.ended - each.seconds - each.waited, each.ended) for each in outcomes]
     devices = {device.id for step in plan.steps for device in step.fit.devices}
     bazels_jobs = _bazels_jobs(request)
@@ -122,7 +122,7 @@ def _users_jobs(request: Events) -> int:
 
 
 def _bazels_jobs(request: Events) -> str:
-    """The user's own --jobs. A generated bazelrc's default is meant for its configs."""
+    """Give the user's own --jobs, not a generated bazelrc's default, which is for its configs."""
     stated = ""
     for before, word in pairwise(["", *request.options]):
         if word.startswith("--jobs=") and not before.endswith(JOBS_CONFIG):
@@ -131,7 +131,7 @@ def _bazels_jobs(request: Events) -> str:
 
 
 def _wrapping_flags(host: Host, request: Events) -> list[str]:
-    """These are in the cache key, so none may depend on the plan."""
+    """Give the flags that wrap tests. They are in the cache key, so none may depend on the plan."""
     users_variables = {entry.partition("=")[0] for entry in request.values("test_env")}
     users_wrapper = request.value("run_under")
     is_ours = flags.is_wrapper(users_wrapper)
@@ -144,7 +144,7 @@ def _wrapping_flags(host: Host, request: Events) -> list[str]:
 
 
 def _pacing_flags(host: Host, plan: Plan, request: Events) -> list[str]:
-    """Bazel starts tests in the order of their labels, if it has about a thread for each."""
+    """Give flags for order and concurrency. Bazel keeps label order, given a thread a test."""
     added = ["--noexperimental_merged_skyframe_analysis_execution", f"--{_SKIP_INCOMPATIBLE}"]
     if _users_jobs(request):  # then Bazel ignores `resources:` tags, which may be relied on
         added.append(f"--local_test_jobs={plan.in_view}")
@@ -156,7 +156,7 @@ def _pacing_flags(host: Host, plan: Plan, request: Events) -> list[str]:
 
 
 def _overridden(wrapping: list[str], events: Events) -> Iterator[Problem]:
-    """A launcher's flags come after ours, and without the wrapper a test has no lease."""
+    """Report flags of ours that a launcher's later ones replaced: unwrapped tests have no lease."""
     for prefix in ("--run_under=", f"--test_env={RULES_VARIABLE}="):
         ours, last = (
             [word for word in words if word.startswith(prefix)][-1:]
@@ -168,7 +168,7 @@ def _overridden(wrapping: list[str], events: Events) -> Iterator[Problem]:
 
 
 def _incompatible_but_named(targets: Targets, request: Events, events: Events) -> Iterator[Problem]:
-    """Bazel refuses those, but cannot tell them from the labels that the plan lists."""
+    """Report incompatible targets that the user named: Bazel cannot tell them from the plan's."""
     results = _reported(events)
     named = [label for label in targets.named if results.get(label) == SKIPPED]
     if named and not request.is_on(_SKIP_INCOMPATIBLE):

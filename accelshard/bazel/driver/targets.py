@@ -53,7 +53,7 @@ def select_targets(client: Client, request: Events) -> Targets:
     others = [_target(rule) for rule in rules if not rule["ruleClass"].endswith("_test")]
     for file in (row["generatedFile"] for row in rows if "generatedFile" in row):
         label, maker = (label_from_bazel(file[field]) for field in ("name", "generatingRule"))
-        # Under a wildcard, a file shares its rule's fate. A test's files are not in `found`.
+        # Under a wildcard, a file is built if its rule is. A test's files are not in `found`.
         if maker in found or _named(request, [label]):
             others.append(Target(label, found[maker].tags if maker in found else ()))
     named = _named(request, [target.label for target in tests + others])
@@ -63,7 +63,7 @@ def select_targets(client: Client, request: Events) -> Targets:
 
 
 def set_of(patterns: list[str]) -> str:
-    """The query language has no escapes, so a name with both quotes comes with its package."""
+    """Write patterns as a query's set. It has no escapes, so both quotes in a name mean `:all`."""
     words = []
     for pattern in patterns:
         quoted = _quoted(pattern) or _quoted(pattern.partition(":")[0] + ":all")
@@ -76,7 +76,7 @@ def _quoted(word: str) -> str:
 
 
 def _expression_for(patterns: list[str]) -> str:
-    """Runs of one sign share a set, since a long chain would overflow the parser's stack."""
+    """Write patterns as a query. Runs of one sign share a set: long chains overflow the parser."""
     terms = ["set()"]
     for is_negative, run in groupby(patterns, lambda pattern: pattern.startswith("-")):
         terms += ["-" if is_negative else "+", set_of([p.removeprefix("-") for p in run])]
@@ -94,7 +94,7 @@ def _target(rule: dict[str, Any]) -> Target:
 
 
 def _named(request: Events, candidates: list[str]) -> frozenset[str]:
-    """A relative pattern may leave its colon out, so they are compared as paths."""
+    """Give the labels that a pattern names outright. They compare as paths: a colon is optional."""
     here = os.path.relpath(request.working_directory, request.workspace)
     aliases = repositories.read_aliases(request.workspace)
     paths = set()

@@ -17,7 +17,7 @@ _SHARED_SCOPES = ("module", "class")
 
 
 def cases_of(items: list[pytest.Item], xdist_mode: str) -> list[Case]:
-    # One case of a function speaks for all of them, and there may be thousands.
+    # Inspect one case of each function for all of them, since there may be thousands.
     functions = [(id(item.parent), getattr(item, "originalname", item.name)) for item in items]
     samples = dict(zip(functions, items, strict=True))
     line_of = {function: _line(item) for function, item in samples.items()}
@@ -45,7 +45,7 @@ def cases_of(items: list[pytest.Item], xdist_mode: str) -> list[Case]:
 
 
 def _owner(item: pytest.Item) -> str:
-    """The outermost class, whose fixtures those inside it use too."""
+    """Give the id of a case's outermost class, whose fixtures inner ones use too, or its file."""
     classes = (node.nodeid for node in item.listchain() if isinstance(node, pytest.Class))
     return next(classes, item.nodeid.partition("::")[0])
 
@@ -56,7 +56,7 @@ def _line(item: pytest.Item) -> int:
 
 
 def _variant(item: pytest.Item) -> str:
-    """The ids of the parameters that outlast a case. pytest puts them first."""
+    """Give the ids of a case's parameters that outlast it. pytest puts them first."""
     callspec = getattr(item, "callspec", None)
     scopes = getattr(callspec, "_arg2scope", {}).values()
     lasting = sum(getattr(scope, "value", "function") != "function" for scope in scopes)
@@ -64,13 +64,13 @@ def _variant(item: pytest.Item) -> str:
 
 
 def _shared_fixtures(item: pytest.Item) -> list[tuple[str, str]]:
-    """Scopes and names, widest first."""
+    """List the scope and name of a case's module and class fixtures, widest first."""
     definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
     used = [(each[-1].scope, name) for name, each in definitions.items() if each]
     return sorted(((scope, name) for scope, name in used if scope in _SHARED_SCOPES), reverse=True)
 
 
 def xdist_mode(config: pytest.Config) -> str:
-    """As it was declared, even if this run has no workers."""
+    """Give xdist's --dist mode as it was declared, even if this run has no workers."""
     mode: str = config.getoption("dist", "no")
     return getattr(config.known_args_namespace, "dist", "no") if mode == "no" else mode

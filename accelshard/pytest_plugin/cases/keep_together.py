@@ -21,7 +21,7 @@ _SCOPES: dict[str, Any] = {
 
 
 def keep_together_keys(items: list[pytest.Item], xdist_mode: str) -> list[tuple[str, ...]]:
-    """A case that refers to another has that one's name as a key, and so has the other."""
+    """Give each case's keep-together keys. If one refers to another, both get that one's name."""
     declared = [{*_groups(item, xdist_mode), *_references(item)} for item in items]
     if unordered := unordered_functions(items):
         for function, keys in zip(map(function_of, items), declared, strict=True):
@@ -35,7 +35,7 @@ def keep_together_keys(items: list[pytest.Item], xdist_mode: str) -> list[tuple[
 
 
 def is_only_for_xdist(key: str) -> bool:
-    """Whether it says where cases run, and not that one's result decides what another does."""
+    """Say whether a key only places cases, and no case's result decides what another does."""
     return key.startswith(("within xdist's ", "group "))
 
 
@@ -57,7 +57,7 @@ def _groups(item: pytest.Item, xdist_mode: str) -> Iterator[str]:
 
 
 def _may_call_depends(item: pytest.Item) -> bool:
-    """Whether its file imports the function that declares a dependency only as a case runs."""
+    """Say whether a case's file imports `depends`, which declares a dependency only at run time."""
     if not (plugin := sys.modules.get("pytest_dependency")):
         return False
     names = getattr(getattr(item, "module", None), "__dict__", {})
@@ -65,7 +65,7 @@ def _may_call_depends(item: pytest.Item) -> bool:
 
 
 def _numbering_scope(item: pytest.Item) -> str:
-    """pytest-order sorts the numbered cases of one scope against each other."""
+    """Give the scope within which pytest-order sorts a numbered case against the others."""
     scope = getattr(item.config.option, "order_scope", None)
     if scope in ("module", "class"):
         return _scope_id(item, scope) or _scope_id(item, "module")
@@ -95,7 +95,7 @@ def _names(item: pytest.Item) -> Iterator[str]:
 
 
 def _dependency_names(item: pytest.Item) -> dict[str, str]:
-    """By scope."""
+    """Give the name by which pytest-dependency knows a case in each scope."""
     mark = item.get_closest_marker("dependency")
     if mark and mark.kwargs.get("name"):
         return dict.fromkeys(_SCOPES, mark.kwargs["name"])
@@ -119,12 +119,12 @@ def _listed(labels: Any) -> list[Any]:
 
 
 def _dependency_missed(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> str:
-    """The name for want of which a case was skipped. pytest-dependency tells it in no other way."""
+    """Give the dependency that a case was skipped for, which only the skip's message tells."""
     message = str(call.excinfo.value) if report.skipped and call.excinfo else ""
     return message.partition(f"{item.name} depends on ")[2]
 
 
-def _answers(other: pytest.Item, name: str, item: pytest.Item) -> bool:
+def _is_dependency(other: pytest.Item, name: str, item: pytest.Item) -> bool:
     return any(
         known == name and _scope_id(other, scope) == _scope_id(item, scope)
         for scope, known in _dependency_names(other).items()
@@ -133,7 +133,7 @@ def _answers(other: pytest.Item, name: str, item: pytest.Item) -> bool:
 
 
 class PartedDependencies:
-    """Fails a case that was skipped for want of one in another shard, which no marker foretold."""
+    """Fails a case that was skipped for an undeclared dependency that is in another shard."""
 
     def __init__(self, elsewhere: list[pytest.Item]) -> None:
         self._elsewhere = elsewhere
@@ -151,12 +151,12 @@ class PartedDependencies:
             )
 
     def _is_elsewhere(self, item: pytest.Item, name: str) -> bool:
-        is_here = any(_answers(other, name, item) for other in item.session.items)
-        return not is_here and any(_answers(other, name, item) for other in self._elsewhere)
+        is_here = any(_is_dependency(other, name, item) for other in item.session.items)
+        return not is_here and any(_is_dependency(other, name, item) for other in self._elsewhere)
 
 
 class AwaitedCases:
-    """Adds to a skip's report the earlier case, not run in this worker, that it was for want of."""
+    """Adds to a skip's report the earlier case that it needed, if this worker did not run it."""
 
     def __init__(self) -> None:
         self._ran: set[pytest.Item] = set()
@@ -169,6 +169,6 @@ class AwaitedCases:
         self._ran.add(item)
         if name := _dependency_missed(item, call, report):
             earlier = item.session.items[: item.session.items.index(item)]
-            bearers = [other for other in earlier if _answers(other, name, item)]
-            if bearers and self._ran.isdisjoint(bearers):
-                setattr(report, AWAITED, bearers[0].nodeid)
+            matches = [other for other in earlier if _is_dependency(other, name, item)]
+            if matches and self._ran.isdisjoint(matches):
+                setattr(report, AWAITED, matches[0].nodeid)

@@ -13,7 +13,7 @@ from accelshard.rules.index import NameIndex
 
 
 def node_id_as_typed(item: pytest.Item) -> str:
-    """Under --dist loadgroup, xdist appends @GROUP to the id, but not to the case's name."""
+    """Give a case's node id without the @GROUP that xdist appends under --dist loadgroup."""
     before, at, _ = item.nodeid.rpartition(f"{item.name}@")
     return before + item.name if at and not item.nodeid.endswith(item.name) else item.nodeid
 
@@ -31,13 +31,13 @@ class Names:
         ]
 
     def covered_by(self, globs: tuple[str, ...], markers: tuple[str, ...]) -> set[pytest.Item]:
-        """By a [[need]], in which either list may be left out."""
+        """Give the cases that a [[need]]'s globs and markers cover. Either list may be empty."""
         named = {item for glob in globs for item in self.matching(glob)} if globs else self._items
         return {item for item in named if not markers or any(map(item.get_closest_marker, markers))}
 
     @cached_property
     def _by_name(self) -> NameIndex[pytest.Item]:
-        """Class.method, with or without its module and its parameters."""
+        """An index by Class.method, with or without the module and the parameters."""
         index: NameIndex[pytest.Item] = NameIndex()
         for item in self._items:
             owners = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
@@ -49,7 +49,7 @@ class Names:
 
     @cached_property
     def _by_node_id(self) -> NameIndex[pytest.Item]:
-        """The case's own, and those of its function, classes and file."""
+        """An index by the node id of each case, and of its function, classes and file."""
         index: NameIndex[pytest.Item] = NameIndex()
         for item in self._items:
             file, _, rest = node_id_as_typed(item).partition("::")

@@ -1,4 +1,4 @@
-"""Parameters that an id only numbers, as in test_it[config3].
+"""Detects parameters that an id only numbers, as in test_it[config3], differing between shards.
 
 Shards that read them in different orders agree on every id, yet run one value twice and another
 never.
@@ -24,7 +24,7 @@ def function_of(item: pytest.Item) -> str:
 
 
 def unordered_functions(items: list[pytest.Item]) -> set[str]:
-    """Those that are parametrized by a set whose order no hash seed fixes."""
+    """Give the functions that are parametrized by a set whose order no hash seed fixes."""
     found = set()
     for function, item in {function_of(item): item for item in items}.items():
         for mark in item.iter_markers("parametrize"):
@@ -35,14 +35,14 @@ def unordered_functions(items: list[pytest.Item]) -> set[str]:
 
 
 def _hashes_alike(value: Any) -> bool:
-    """In every process. Classes, functions and most objects hash by their addresses."""
+    """Say whether a value hashes alike in every process. Most objects hash by their addresses."""
     if type(value) in (tuple, set, frozenset):
         return all(map(_hashes_alike, value))
     return type(value) in (str, bytes, int, float, bool)
 
 
 def parted(items: list[pytest.Item], shards: dict[str, int]) -> list[pytest.Item]:
-    """The cases of the functions that are in several shards."""
+    """List the cases of the functions that are split over several shards."""
     return [
         item
         for its_items in _by_function(items).values()
@@ -52,7 +52,7 @@ def parted(items: list[pytest.Item], shards: dict[str, int]) -> list[pytest.Item
 
 
 def digests(items: list[pytest.Item]) -> dict[str, list[str]]:
-    """By function: one of its parameters, and one of which case has which."""
+    """Give two digests for each function: of its parameters, and of which case has which."""
     found = {}
     for function, its_items in _by_function(items).items():
         described = {it.nodeid: _described(it.callspec.params, _DEPTH + 1) for it in its_items}
@@ -70,7 +70,7 @@ def _by_function(items: list[pytest.Item]) -> dict[str, list[Any]]:
 
 
 def _described(value: Any, depth: int) -> str:
-    """Without an address, and without running the suite's code."""
+    """Describe a value without its address, and without running the suite's code."""
     kind = type(value)
     if kind in (str, bytes):
         return repr(value[:_LONGEST_TEXT])

@@ -61,7 +61,10 @@ class Requirements(NamedTuple):
 def requirements_of(
     items: list[pytest.Item], needs: Sequence[tuple[Globs, Globs]], exclusions: Sequence[Globs]
 ) -> dict[pytest.Item, Requirements]:
-    """`needs` has each [[need]]'s cases and markers, and `exclusions` each exclusion's cases."""
+    """Read each case's requirements.
+
+    `needs` has each [[need]]'s cases and markers, and `exclusions` each exclusion's cases.
+    """
     names = Names(items)
     covered = [names.covered_by(cases, markers) for cases, markers in needs]
     excluded_by: dict[pytest.Item, list[int]] = defaultdict(list)

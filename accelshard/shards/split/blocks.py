@@ -1,4 +1,4 @@
-"""Cases, weighed and joined into the blocks that are dealt.
+"""Cases, weighed and joined into the blocks that are assigned to shards.
 
 Times are whole ticks, since every shard must reach the same sums in any order.
 """
@@ -35,8 +35,8 @@ class Block:
         return self.ticks + sum(self.setups.values())
 
 
-def atoms_of(cases: Iterable[Case], durations: dict[str, float]) -> list[Block]:
-    """The smallest blocks, with neighbours next to each other."""
+def smallest_blocks(cases: Iterable[Case], durations: dict[str, float]) -> list[Block]:
+    """Give the indivisible blocks, sorted so that neighbouring cases are next to each other."""
     # Shorter names first puts [9] before [10].
     ordered = sorted(cases, key=lambda case: (case.file, case.function, len(case.name), case.name))
     return linked(_weighed(ordered, durations), lambda case: case.keep_together)
@@ -63,7 +63,7 @@ def _weighed(cases: list[Case], durations: dict[str, float]) -> list[Block]:
 
 
 def _take_out_setup(users: list[Block]) -> int:
-    """A fixture's time is recorded in its first user's, which shows where that dwarfs the rest."""
+    """Take a fixture's time out of its first user's, if that dwarfs the others', and give it."""
     *others, longest = sorted(users, key=lambda block: block.ticks)
     is_first = longest.cases[0].function == users[0].cases[0].function
     if not (others and is_first and longest.ticks >= 2 * others[-1].ticks):
@@ -85,29 +85,29 @@ def joined(blocks: list[Block]) -> Block:
 
 def linked(blocks: list[Block], links_of: Callable[[Case], Iterable[str]]) -> list[Block]:
     """Join the blocks whose cases share a link, however indirectly."""
-    leaders = list(range(len(blocks)))
+    parents = list(range(len(blocks)))
 
-    def leader_of(index: int) -> int:
-        while leaders[index] != index:
-            leaders[index] = leaders[leaders[index]]
-            index = leaders[index]
+    def root_of(index: int) -> int:
+        while parents[index] != index:
+            parents[index] = parents[parents[index]]
+            index = parents[index]
         return index
 
     first_with: dict[str, int] = {}
     for index, block in enumerate(blocks):
         for case in block.cases:
             for link in links_of(case):
-                leaders[leader_of(index)] = leader_of(first_with.setdefault(link, index))
+                parents[root_of(index)] = root_of(first_with.setdefault(link, index))
     if not first_with:
         return blocks
     members: dict[int, list[Block]] = defaultdict(list)
     for index, block in enumerate(blocks):
-        members[leader_of(index)].append(block)
+        members[root_of(index)].append(block)
     return list(map(joined, members.values()))
 
 
 def grouped(blocks: list[Block], home_of: Callable[[Case], str]) -> list[list[Block]]:
-    """By file or by class. A block that spans several stands alone."""
+    """Group blocks by file or by class. A block that spans several stands alone."""
     groups: dict[str | int, list[Block]] = defaultdict(list)
     for index, block in enumerate(blocks):
         homes = set(map(home_of, block.cases))

@@ -1,4 +1,4 @@
-"""Two ways to put blocks into shards: dealing them whole, and cutting files to fit."""
+"""Two ways to put blocks into shards: assigning them whole, and cutting files to fit."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ class Load:
 
 
 class File:
-    def __init__(self, atoms: list[Block]) -> None:
-        self.atoms = atoms
-        self.whole = joined(atoms)
-        classes = [(joined(group), group) for group in grouped(atoms, lambda case: case.owner)]
+    def __init__(self, blocks: list[Block]) -> None:
+        self.blocks = blocks
+        self.whole = joined(blocks)
+        classes = [(joined(group), group) for group in grouped(blocks, lambda case: case.owner)]
         self.classes = sorted(classes, key=lambda pair: -pair[0].weight)
 
 
@@ -45,8 +45,8 @@ def slowest(loads: list[Load]) -> int:
     return max(load.ticks for load in loads)
 
 
-def deal(blocks: list[Block], total: int) -> list[Load]:
-    """Longest first, onto the least loaded."""
+def assign(blocks: list[Block], total: int) -> list[Load]:
+    """Assign blocks to shards, longest first, each to the least loaded."""
     loads = [Load() for _ in range(total)]
     lightest = [(0, index) for index in range(total)]
     for block in sorted(blocks, key=lambda block: -block.weight):
@@ -71,7 +71,7 @@ def cut_to_fit(
     if not best:
         return None
     # Packing fills some shards to the brim, which leaves no margin for a wrong duration.
-    spread = deal([piece for load in best for piece in load.pieces], total)
+    spread = assign([piece for load in best for piece in load.pieces], total)
     return min(spread, best, key=slowest)
 
 
@@ -83,17 +83,17 @@ class _Packing:
         self._unplaced = 0
 
     def pack(self, files: list[File], in_runs: bool) -> list[Load] | None:
-        """Whole files go first, so that those which must be cut anyway fill the gaps."""
+        """Pack the files, whole ones first, so that those which must be cut fill the gaps."""
         by_weight = sorted(files, key=lambda file: -file.whole.weight)
         to_cut = [file for file in by_weight if not self._place_whole(file.whole)]
         self._unplaced = sum(file.whole.ticks for file in to_cut)
-        too_large = [atoms for file in to_cut for atoms in self._place_classes(file)]
+        too_large = [blocks for file in to_cut for blocks in self._place_classes(file)]
         if too_large and not (in_runs and all(map(self._place_runs, too_large))):
             return None
         return self._loads
 
     def _place_whole(self, block: Block) -> bool:
-        """In the fullest shard that has room."""
+        """Put a block in the fullest shard that has room, and say whether there was one."""
         with_room = bisect.bisect_left(self._order, (self._size - block.weight + 1, 0))
         if with_room:
             _, index = self._order.pop(with_room - 1)
@@ -102,25 +102,25 @@ class _Packing:
         return bool(with_room)
 
     def _place_classes(self, file: File) -> list[list[Block]]:
-        """Gives the atoms of each class that fits nowhere."""
+        """Place a file class by class, and give the blocks of each class that fits nowhere."""
         left = file.classes
         while left:
             passed_over = []
             taken = []
             load, enough = self._open(file.whole)
-            for whole, atoms in left:
+            for whole, blocks in left:
                 if load.ticks < enough and load.ticks_with(whole) <= self._size:
                     load.charge(whole)
                     taken.append(whole)
                 else:
-                    passed_over.append((whole, atoms))
+                    passed_over.append((whole, blocks))
             if not self._close(taken):
                 break
             left = passed_over
-        return [atoms for _, atoms in left]
+        return [blocks for _, blocks in left]
 
-    def _place_runs(self, atoms: list[Block]) -> bool:
-        left = deque(atoms)
+    def _place_runs(self, blocks: list[Block]) -> bool:
+        left = deque(blocks)
         while left:
             taken = []
             load, enough = self._open(left[0])
@@ -132,7 +132,7 @@ class _Packing:
         return True
 
     def _open(self, first: Block) -> tuple[Load, float]:
-        """The lightest shard, and the load at which its piece is large enough."""
+        """Give the lightest shard, and the load at which its piece is large enough."""
         _, lightest = self._order[0]
         idle = bisect.bisect_left(self._order, (1, 0))
         setups = sum(first.setups.values())
