@@ -39,7 +39,7 @@ class ShardOutput:
             if not runner.ended:
                 if self._bar:
                     self._bar.draw()
-                runner.attend(_TICK)
+                runner.handle_event(_TICK)
             if runner.ended:
                 self._take(runner.ended.popleft())
             if runner.cancelled_by:  # SIGKILL may come next
@@ -109,7 +109,7 @@ class ShardOutput:
         began = time.monotonic()
         while not select.select([], [stream], [], _TICK)[1]:
             if self._is_following:
-                self._runner.attend(0)
+                self._runner.handle_event(0)
             if self._runner.cancelled_by and time.monotonic() > began + _PATIENCE_AFTER_CANCEL:
                 self._is_readable = False
                 return False

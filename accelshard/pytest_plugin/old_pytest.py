@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
 import pytest
 
@@ -14,6 +15,9 @@ from accelshard.wrapper.inherited import InheritedLease
 def refuse_or_warn(in_suite: bool, is_asked_for: bool) -> None:
     """Under a wrapper, pytest can still run on its one lease, unless it must check every case."""
     lease = InheritedLease.of(dict(os.environ)) or InheritedLease()
+    if lease.journals and not lease.is_merged:  # or the wrapper would guess at another cause
+        with suppress(Error):
+            JournalWriter(lease.journals, Header(writer=PYTEST)).close(End())
     subject, oldest = ("`accelshard pytest`", "7.3.2") if in_suite else ("the plugin", "7.0")
     cause = f"{subject} needs pytest {oldest} or later, and this is {pytest.__version__}"
     fix = "run `pip install --upgrade pytest`"
@@ -22,8 +26,3 @@ def refuse_or_warn(in_suite: bool, is_asked_for: bool) -> None:
         os._exit(FAILED)  # an old pytest would answer SystemExit with a warning of its own
     if "PYTEST_XDIST_WORKER" not in os.environ:
         say(f"warning: {cause}, so it is off; {fix}")
-    if lease.journals and not lease.is_merged:  # or the wrapper would guess at another cause
-        try:
-            JournalWriter(lease.journals, Header(writer=PYTEST)).close(End())
-        except Error:
-            pass

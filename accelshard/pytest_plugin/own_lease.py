@@ -41,7 +41,7 @@ def lease_for_session(config: pytest.Config, settings: Settings) -> None:
 
 
 def _may_fork() -> bool:
-    """Not in a program that calls pytest.main, which would go on in another process."""
+    """Say whether pytest is the program. A caller of pytest.main would go on in the child."""
     program = Path(sys.argv[0])
     name = program.parent.name if program.name == "__main__.py" else program.name
     return name in ("pytest", "py.test") and threading.active_count() == 1

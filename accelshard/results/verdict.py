@@ -70,7 +70,7 @@ def _problems_of(job: Job) -> Iterator[Problem]:
 
 
 def _early_exit(job: Job) -> Problem:
-    """It is an ordinary failure if a case can be blamed, and otherwise a broken run."""
+    """Describe an early exit: an ordinary failure if a case can be blamed, or else a broken run."""
     name = "pytest" if job.header.writer == PYTEST_DRIVER else "the test"
     name = f"shard {job.header.shard}" if job.header.shard else name
     event = f"{name} exited with 0 too early"
@@ -101,7 +101,7 @@ def _left_out(jobs: list[Job]) -> Iterator[Problem]:
 
 
 def _disagreements(jobs: list[Job]) -> Iterator[Problem]:
-    """These jobs passed. A script that failed may have stopped before its last pytest."""
+    """Compare the splits of jobs that passed. One that failed may have skipped its last pytest."""
     splits = [[(s, pytest) for pytest in job.pytests if (s := pytest.last(Split))] for job in jobs]
     if len({frozenset(split for split, _ in of_job) for of_job in splits}) > 1:
         yield Problem(

@@ -34,7 +34,7 @@ class Display(Protocol):
     failure: Error | None  # to write the output
 
     def follow(self) -> None:
-        """Attend to the shards, and show each, until all have ended."""
+        """Wait for the shards, and show each, until all have ended."""
 
     def write(self, output: bytes) -> None: ...
 
@@ -47,7 +47,7 @@ def read_position(text: str) -> tuple[int, int]:
 
 
 def read_total(text: str) -> int | None:
-    """None for as many as can run at once."""
+    """Read --shards. None stands for as many as can run at once."""
     if text == "auto":
         return None
     if not (re.fullmatch(r"\d{1,9}", text) and 1 <= int(text) <= MAX_SHARDS):
@@ -136,14 +136,14 @@ def _report_file(junit_xml: Path | None, environ: dict[str, str]) -> Path | None
 
 
 def _merge_so_far(shards: list[Shard], junit_xml: Path | None) -> None:
-    """A CI system follows its cancel with SIGKILL, whether or not the shards have ended."""
+    """Write the reports at a cancel, which CI may follow with SIGKILL before the shards end."""
     for shard in shards:
         shard.read_journals()
     merge(shards, junit_xml, is_final=False)
 
 
 def _warn_of_shared_reports(command: list[str], environ: dict[str, str]) -> None:
-    """pytest's are kept apart by the plugin."""
+    """Warn of a googletest or absltest report that all shards write. pytest's are merged."""
     paths = {"GTEST_OUTPUT": environ.get("GTEST_OUTPUT", "")}
     for word, following in zip(command, [*command[1:], ""], strict=True):
         flag, _, path = word.partition("=")

@@ -86,7 +86,7 @@ class ShardRunner:
         self._is_stopping = False
 
     def start(self, with_xml: bool) -> None:
-        """Those that find no room wait in the pool's queue."""
+        """Start every shard's wrapper. Those that find no room wait in the pool's queue."""
         for shard in self.shards:
             try:
                 if not (pid := self._relay.fork()):
@@ -99,7 +99,7 @@ class ShardRunner:
                 )
                 end_shard(shard, SHARDS, self._settings, FAILED)
                 self._stop()
-                self.attend(0)  # signals are held back until the first wait
+                self.handle_event(0)  # signals are held back until the first wait
                 return
 
     @property
@@ -110,7 +110,7 @@ class ShardRunner:
     def cancelled_by(self) -> int:
         return self._relay.stopped_by
 
-    def attend(self, timeout: float) -> None:
+    def handle_event(self, timeout: float) -> None:
         """Wait for one event at most, and act on it."""
         was_cancelled = self.cancelled_by
         for pid, status in self._relay.wait(timeout).items():
@@ -136,7 +136,7 @@ class ShardRunner:
                 end_shard(shard, SHARDS, self._settings, None)
 
     def _has_failed_enough(self) -> bool:
-        """By the program's own option: -x, --maxfail or the like."""
+        """Say whether the program's own option, such as -x or --maxfail, now stops the run."""
         pytests = [pytest for shard in self.shards for pytest in shard.job.pytests[-1:]]
         failures = sum(len(pytest.failures) for pytest in pytests)
         limits = [limit.count for pytest in pytests for limit in pytest.entries(FailureLimit)]

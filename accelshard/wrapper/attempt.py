@@ -31,7 +31,7 @@ class Attempt:
         self._watch: MemoryWatch | None = None
 
     def run(self, admit: Callable[[], None]) -> Outcome:
-        """`admit` is called after the wait, and may raise Error to keep the test from starting."""
+        """Run the test. `admit` is called after the wait, and may raise Error to prevent that."""
         command, rules = self.command, self.settings.rules
         # First, so that a refusal does not wait.
         program = launch.find_program(command[0], self.environ)
@@ -93,8 +93,8 @@ class Attempt:
 def _offer_exclusions(
     settings: Settings, lease: HeldLease | None, command: list[str], environ: dict[str, str]
 ) -> dict[str, str] | None:
-    """None if no case is excluded."""
-    # Frameworks deal cases out after filtering, so shards with different filters would lose some.
+    """Give the variables that exclude cases in each framework, or None if none is excluded."""
+    # Frameworks assign cases to shards after filtering, so different filters would lose some.
     is_sharded = settings.total_shards not in ("", "1")
     devices = []
     if lease:

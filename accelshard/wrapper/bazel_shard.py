@@ -17,12 +17,12 @@ TEST_LOG = "/proc/self/fd/1"
 
 
 def log_length() -> int | None:
-    """None if the test's output does not go straight to a file."""
+    """Give the size of the test's log, or None if its output does not go straight to a file."""
     return os.path.getsize(TEST_LOG) if os.path.isfile(TEST_LOG) else None
 
 
 class BazelShard(JobFolder):
-    """Also mends the shard's XML report."""
+    """The folder of a shard that Bazel started, whose XML report is also mended."""
 
     def __init__(self, settings: Settings, environ: dict[str, str], expects_pytest: bool) -> None:
         super().__init__(settings, environ, expects_pytest)

@@ -37,7 +37,7 @@ class MemoryWatch:
         self._start = now_in(self._folder)
 
     def finish(self, outcome: Outcome, out_of_memory: bool | None) -> tuple[Outcome, Judgement]:
-        """`out_of_memory` is None where the test's output cannot be read."""
+        """Judge the test that has ended. `out_of_memory` is None if its log cannot be read."""
         trace, lease = Trace(self._folder, self._start), self._lease
         trace.catch_up()
         peak = trace.peak(lease.own.name)
@@ -72,7 +72,7 @@ class MemoryWatch:
 
 
 def _add_failure(xml_file: str, message: str) -> None:
-    """The test's own report knows nothing of it, and is what many CI pages show."""
+    """Add a failed case to the test's own XML report, which is what many CI pages show."""
     from pathlib import Path
 
     from accelshard.merging import junit

@@ -110,7 +110,7 @@ class _PlannedAttempt(Attempt):
         return outcome
 
     def _ran_out_of_memory(self, outcome: Outcome) -> bool | None:
-        """None if its log cannot be read."""
+        """Say whether the test's log shows that, or give None if it cannot be read."""
         if self._log_start is None:
             return None
         if not outcome.has_failed:
@@ -139,7 +139,7 @@ class _PlannedAttempt(Attempt):
 
 
 def _warn_bazel(warnings_file: str) -> None:
-    """Bazel keeps this file with the result, in its caches too."""
+    """Note the retry in a file that Bazel keeps with the result, in its caches too."""
     try:
         with open(warnings_file, "a") as file:
             print(RETRY_WARNING, file=file)
