@@ -134,3 +134,9 @@ def prctl(option: int, value: int) -> None:
 
     library: Any = _ctypes
     library.call_function(library.dlsym(library.dlopen(None), "prctl"), (option, value, 0, 0, 0))
+
+
+def identity() -> str:
+    """Give this process's id and start time, since ids alone repeat in pid namespaces."""
+    fields = _read("/proc/self/stat").rpartition(") ")[2].split()
+    return ".".join([str(os.getpid()), *fields[19:20]])

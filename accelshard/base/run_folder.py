@@ -7,7 +7,7 @@ import shutil
 import signal
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from accelshard.base import processes
@@ -28,6 +28,13 @@ def run_folder() -> Iterator[Path]:
         path = Path(tempfile.mkdtemp(prefix="accelshard-"))
     except OSError as error:
         raise Error(f"cannot make a folder: {error.strerror}", "set TMPDIR") from None
+    with removing(path):
+        yield path
+
+
+@contextmanager
+def removing(path: Path) -> Iterator[int]:
+    """Remove a folder at the end, even after a SIGKILL. Give the pid of the child that will."""
     watched, held = os.pipe()
 
     def remove_when_orphaned() -> None:
@@ -40,8 +47,9 @@ def run_folder() -> Iterator[Path]:
 
     owner, remover = os.getpid(), 0
     try:
-        remover = processes.fork_helper(remove_when_orphaned)
-        yield path
+        with suppress(OSError):  # with no room for a process, the run matters more
+            remover = processes.fork_helper(remove_when_orphaned)
+        yield remover
     finally:
         if os.getpid() == owner:
             shutil.rmtree(path, ignore_errors=True)

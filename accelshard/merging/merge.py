@@ -30,10 +30,10 @@ def merge(shards: list[Shard], junit_xml: Path | None, *, is_final: bool = True)
             wanted[for_shard(str(junit_xml), shard.index)].append(shard)
     steps += [partial(_write_junit, Path(path), these) for path, these in wanted.items()]
     never_collected = [case for shard in shards for case in shard.never_collected]
-    steps.append(lambda: cache.update([shard.job.pytests for shard in shards], never_collected))
+    steps.append(lambda: cache.update([shard.pytests for shard in shards], never_collected))
     outputs: dict[tuple[str, str], Sources] = defaultdict(dict)
     for shard in shards:
-        for session in shard.job.pytests:
+        for session in shard.pytests:
             for file in session.entries(OutputFile):
                 sources = outputs[file.format, file.destination]
                 sources[shard.index] = shard, session, Path(file.part)
@@ -56,9 +56,7 @@ def merge_durations(shards: list[Shard]) -> bool:
     parts = [
         (shard, Path(file.path))
         for shard in shards
-        for file in {
-            file for session in shard.job.pytests for file in session.entries(DurationsFile)
-        }
+        for file in {file for session in shard.pytests for file in session.entries(DurationsFile)}
     ]
     return all(_succeeds(partial(merge_part, *part)) for part in parts)
 
@@ -77,16 +75,16 @@ def _write_junit(path: Path, shards: list[Shard]) -> None:
 
 
 def _suites(shard: Shard) -> list[Element]:
-    suites = [suite for session in shard.job.pytests for suite in _session_suites(shard, session)]
+    suites = [suite for session in shard.pytests for suite in _session_suites(shard, session)]
     xml, log = shard.file("xml"), shard.file("log")
     if xml.exists() and xml.stat().st_size:
         # It may be a copy of a pytest's own file, and a script may have edited it since.
         latest = _read(shard, xml)
         copied = {_identity(suite) for suite in latest}
         suites = [suite for suite in suites if _identity(suite) not in copied] + latest
-    elif shard.job.pytests and not suites:  # pytest's junitxml plugin is off
-        suites = [junit.suite_of(str(shard), session.results) for session in shard.job.pytests]
-    elif log.exists() and not shard.job.pytests:
+    elif shard.pytests and not suites:  # pytest's junitxml plugin is off
+        suites = [junit.suite_of(str(shard), session.results) for session in shard.pytests]
+    elif log.exists() and not shard.pytests:
         results, running = transcript.read(log)
         suites.append(junit.suite_of(str(shard), results | _as_ended(shard, running)))
     if shard.job.problem and not shard.was_stopped and not junit.shows_failure(suites):

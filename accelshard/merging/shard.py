@@ -30,6 +30,11 @@ class Shard:
     def file(self, kind: str) -> Path:
         return self.folder / kind
 
+    @property
+    def pytests(self) -> list[Journal]:
+        """Those whose reports are to be merged. Another framework may have started others."""
+        return [pytest for pytest in self.job.pytests if pytest.header.is_merged]
+
     def xml_of(self, pytest: Journal) -> Path:
         return pytests_file(str(self.folder), pytest.header.number, "xml")
 
@@ -39,7 +44,7 @@ class Shard:
     @property
     def never_collected(self) -> list[str]:
         """Its cases, by the other shards' split, if it failed before it could name them."""
-        pytests, split = self.job.pytests, self.folder.with_name(_SPLIT)
+        pytests, split = self.pytests, self.folder.with_name(_SPLIT)
         has_collected = pytests and pytests[0].selected is not None
         if has_collected or self.was_stopped or not self.job.problem:
             return []

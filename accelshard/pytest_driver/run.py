@@ -71,6 +71,7 @@ def _run(
         status, _ = supervisor.wait(None)
         journals = read_journals(settings.journals)
         pytests = [journal for journal in journals if journal.header.run == suite.run]
+        del pytests[1:]  # one that a conftest has put in its place is not under our control
         is_early = not pytests and _VERSION_FLAGS.isdisjoint(arguments)
         header = header_for(PYTEST_DRIVER, settings).replace(shard=shard)
         own = end_job(str(folder / "driver"), header, End(status=status, is_early=is_early))

@@ -56,6 +56,9 @@ def _is_outermost() -> bool:
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     # Around the other plugins: before a conftest can start CUDA, and before output is captured.
+    is_fresh = f"{__name__}.session" not in sys.modules
+    if is_fresh and os.environ.get("ACCELSHARD_PYTEST") == str(os.getpid()):
+        del os.environ["ACCELSHARD_PYTEST"]  # a conftest has replaced the outermost pytest by exec
     in_suite = "ACCELSHARD_SUITE" in os.environ
     has_lease = _LEASE_VARIABLE in os.environ and _is_outermost()
     options = early_config.known_args_namespace

@@ -18,6 +18,8 @@ from accelshard.results.journal import End, JournalWriter, LeftOut, Selection, S
 from accelshard.results.outcome import ERROR, FAILED, PASSED, SKIPPED, Outcome
 
 LEFT_OUT = "accelshard_left_out"  # on the report of a case that we left out: its cause and reason
+ONLY_COLLECTS = ("collectonly", "showfixtures", "show_fixtures_per_test")
+_ONLY_INFORMS = ("help", "markers", "cacheshow", "version")
 _LONGEST_DETAILS = 20_000
 _MOST_SECONDS = 10**6  # a case that freezes the clock may seem to take years
 # Taken before any suite is imported, since one may mock the clocks or travel in time.
@@ -65,7 +67,7 @@ def _outcome(report: Report, seconds: float = 0) -> Outcome:
 
 
 class Journaling:
-    def __init__(self, writer: JournalWriter | None) -> None:
+    def __init__(self, config: pytest.Config, writer: JournalWriter | None) -> None:
         """With no `writer`, the outcomes are only given to the `listeners`."""
         self.writer = writer
         self.listeners: list[Callable[[Outcome, pytest.TestReport], None]] = []
@@ -75,6 +77,11 @@ class Journaling:
         self.in_suite = False
         self._selected: set[str] | None = None
         self._number = writer.number if writer else 0
+        self._session: pytest.Session | None = None
+        options = vars(config.known_args_namespace)
+        self.runs_cases = not any(map(options.get, ONLY_COLLECTS + _ONLY_INFORMS))
+        if not self.runs_cases:
+            self.add(Selection())
 
     @property
     def is_first(self) -> bool:
@@ -98,14 +105,20 @@ class Journaling:
 
     def close(self) -> None:
         """A clean-up, which pytest runs even if a conftest has called sys.exit."""
-        is_early = self.is_early or isinstance(sys.exc_info()[1], SystemExit)
+        status = int(self._session.exitstatus or 0) if self._session else 0
+        end = End(status=status, is_early=self.is_early)
+        if isinstance(reason := sys.exc_info()[1], SystemExit):
+            end = End(status=int(bool(reason.code)), is_early=True)
         if self.writer:
             with suppress(Error):  # with no end, it counts as cut short
-                self.writer.close(End(is_early=is_early))
+                self.writer.close(end)
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
 
     def _select(self, node_ids: Iterable[str]) -> None:
         fresh = tuple(each for each in node_ids if each not in (self._selected or ()))
-        if fresh or self._selected is None:
+        if self.runs_cases and (fresh or self._selected is None):
             self._selected = (self._selected or set()).union(fresh)
             self.add(Selection(tests=fresh))
 
@@ -131,15 +144,19 @@ class Journaling:
         reports = self.running.setdefault(report.nodeid, [])
         reports.append(report)
         if report.when in ("setup", "call"):
-            if report.failed:  # at once, since the teardown may hang
+            # At once, since the teardown may hang.
+            if report.failed and next(each for each in reports if each.failed) is report:
                 self.add(outcome_of(reports).replace(is_final=False))
         elif not (self.in_suite and hasattr(report, "node")):
             self.is_early |= report.when != "teardown"  # xdist's word that a worker crashed
             self._finish(report.nodeid)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        if not self.in_suite:
-            self._finish(nodeid)
+        if self.in_suite:
+            return
+        if self.running.get(nodeid) == []:  # a hook has given its reports another name
+            self.conclude(Outcome(test=nodeid, result=SKIPPED, message="it had no report"))
+        self._finish(nodeid)
 
     def _finish(self, node_id: str) -> None:
         if not (reports := self.running.get(node_id)):

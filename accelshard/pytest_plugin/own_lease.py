@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +14,7 @@ import pytest
 from accelshard.base.errors import FAILED, Error, say
 from accelshard.pool import TooFewDevicesError
 from accelshard.pytest_plugin.leases import Renewer, set_environment
+from accelshard.results.outcome import Outcome
 from accelshard.wrapper import launch
 from accelshard.wrapper.attempt import Attempt
 from accelshard.wrapper.leasing import NoAcceleratorError
@@ -25,7 +26,7 @@ _ATTEMPT = pytest.StashKey[Attempt]()
 
 def lease_for_session(config: pytest.Config, settings: Settings) -> None:
     environ = dict(os.environ)
-    # Stored, since collecting it as garbage in the child would remove the parent's folders.
+    # Stored, since collecting it as garbage in the child would end the parent's sampler.
     attempt = config.stash[_ATTEMPT] = Attempt(["pytest"], settings, environ)
     try:
         attempt.take_lease()
@@ -36,7 +37,7 @@ def lease_for_session(config: pytest.Config, settings: Settings) -> None:
     if not _may_fork():
         config.pluginmanager.register(_InProcess(config, attempt))
     elif (supervisor := Supervisor()).fork():  # the parent judges the child, even after a crash
-        launch.exit_like(_finish(attempt, *supervisor.wait(attempt.lease)))
+        launch.exit_like(_status_of(lambda: attempt.supervise(supervisor)))
     set_environment(config, variables)
 
 
@@ -47,12 +48,12 @@ def _may_fork() -> bool:
     return name in ("pytest", "py.test") and threading.active_count() == 1
 
 
-def _finish(attempt: Attempt, status: int, leaks: int = 0) -> int:
+def _status_of(finish: Callable[[], Outcome]) -> int:
     try:
-        return attempt.finish(status, leaks).status
+        return finish().status
     except Error as error:
         say(str(error))
-        return status or error.status
+        return error.status
 
 
 class _InProcess:
@@ -71,7 +72,7 @@ class _InProcess:
     def _finish(self, status: int) -> int:
         self._patch.undo()
         self._renewer.stop()
-        return _finish(self._attempt, status)
+        return _status_of(lambda: self._attempt.finish(status))
 
     def _exit(self, status: int) -> NoReturn:
         try:

@@ -10,7 +10,6 @@ import pytest
 from accelshard.base.errors import Error
 from accelshard.merging.shard import TOGETHER
 from accelshard.wrapper.inherited import InheritedLease
-from accelshard.wrapper.plugin_offer import is_sharded_by_another
 
 _SHARD_VARIABLES = (
     "TEST_TOTAL_SHARDS",
@@ -47,7 +46,7 @@ class Runner:
                 "count the shards from 0",
             )
         status_file = environ.get("TEST_SHARD_STATUS_FILE", "")
-        is_taken = is_sharded_by_another(status_file)
+        is_taken = os.path.isfile(status_file) and not os.path.getsize(status_file)  # never by us
         lease = InheritedLease.of(environ)
         folder = lease.journals if lease and lease.is_merged and not is_taken else ""
         return Runner(

@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import pytest
 
+from accelshard.base import processes
 from accelshard.base.errors import Error, say
 from accelshard.pool import PoolSettings
 from accelshard.pytest_plugin import leases, outputs, protocol
@@ -41,7 +43,8 @@ def begin(config: pytest.Config) -> tuple[Runner, Journaling]:
     """Do what must come before any conftest, which may copy the environment or end the process."""
     if _BEGUN not in config.stash:
         runner, lease = Runner.of(dict(os.environ)), InheritedLease.of(dict(os.environ))
-        journaling = Journaling(_start_journal(config, runner, lease) if lease else None)
+        journaling = Journaling(config, _start_journal(config, runner, lease) if lease else None)
+        config.pluginmanager.register(journaling)
         config.add_cleanup(journaling.close)
         if lease:
             runner.hide_from_children(config)
@@ -56,15 +59,19 @@ def _start_journal(
 ) -> JournalWriter | None:
     # Under python -I, xdist's workers find the plugin although their main process does not.
     is_worker = "PYTEST_XDIST_WORKER" in os.environ and sys.argv[:1] == ["-c"]
-    if is_worker or not lease.journals or (runner.is_taken and lease.is_merged):
+    if is_worker or not lease.journals:
         return None
     given = config.invocation_params
     header = Header(
         writer=PYTEST,
         run=PoolSettings.decode(lease.request).run,
         shard=f"{runner.shard_index}/{runner.total_shards}" if runner.total_shards > 1 else "",
-        arguments=digest([ascii((given.dir, given.args))]),
         require_all=bool(lease.require_all),
+        process=processes.identity(),
+        directory=str(given.dir),
+        command=digest([ascii(given.args), *map(ascii, os.environ.items())]),
+        is_last_failed=getattr(config.known_args_namespace, "lf", False),
+        is_merged=bool(runner.shard_folder),
     )
     try:
         return JournalWriter(lease.journals, header)
@@ -79,6 +86,13 @@ def _another_is_sharding(config: pytest.Config, runner: Runner) -> bool:
     # pytest-bazel shards through pytest-shard's options; `splits` is pytest-split's.
     by_option = config.getoption("num_shards", 1) > 1 or config.getoption("splits", None)
     return runner.is_taken or bool(by_option)
+
+
+def _keep_basetemp_off(config: pytest.Config, journal: Path) -> None:
+    """pytest empties its --basetemp, which may be the TMPDIR in which the journal lies."""
+    basetemp = config.option.basetemp
+    if basetemp and Path(basetemp).resolve() in journal.resolve().parents:
+        config.option.basetemp = os.path.join(basetemp, "pytest")
 
 
 def activate(config: pytest.Config, is_suites_worker: bool) -> None:
@@ -116,8 +130,10 @@ def activate(config: pytest.Config, is_suites_worker: bool) -> None:
         if runner.shard_folder and config.pluginmanager.has_plugin("cacheprovider"):
             parts.append(LastFailed(config, runner, journal))
     if journaling:
-        leases.set_environment(config, {PYTEST_VARIABLE: "1"})
-        parts += [journaling, _Workers(runner)]
+        leases.set_environment(config, {PYTEST_VARIABLE: str(os.getpid())})
+        parts.append(_Workers(runner))
+        if journaling.writer:
+            _keep_basetemp_off(config, Path(journaling.writer.path))
         if journaling.writer and not in_suite:
             parts.append(WorkerExits(journaling.writer.path))
         if inherited and inherited.root and not in_suite:

@@ -13,7 +13,7 @@ from accelshard.needs import ALL, Need, percentage
 from accelshard.pool.fit import CHOICE, HARDWARE, Misfit, fit
 from accelshard.pool.placement import Ticket
 from accelshard.pytest_plugin.cases.names import Names
-from accelshard.pytest_plugin.cases.requirements import Requirements, requirements_of
+from accelshard.pytest_plugin.cases.requirements import Requirements, read_markers, requirements_of
 from accelshard.pytest_plugin.journaling import LEFT_OUT
 from accelshard.rules import CaseNeed, Exclusion
 from accelshard.wrapper.inherited import InheritedLease
@@ -81,19 +81,16 @@ class Shortfalls:
         self._cases: dict[str, set[str]] = {_CRAMPED: set(), _UNCHECKED: set()}
         self._skipped: set[str] = set()
 
-    def _read(self, items: list[pytest.Item]) -> None:
-        needs = [(rule.cases, rule.markers) for rule in self._rules]
-        self._requirements |= requirements_of(items, needs, ())
-
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._read(session.items)
+        if needs := [(rule.cases, rule.markers) for rule in self._rules]:
+            self._requirements = requirements_of(session.items, needs, ())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if item not in self._requirements:  # a plugin made it after collection
-            self._read([item])
-        required = self._requirements[item]
+        # The markers are read now, since a hook may have added one after collection.
+        by_rules = self._requirements.get(item, Requirements())
+        required = read_markers(item)._replace(needs=by_rules.needs)
         if required.mistake:
             raise _failure(required.mistake)
         if _EXCLUDED in item.stash or not required.says_anything:

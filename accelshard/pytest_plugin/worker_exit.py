@@ -84,7 +84,7 @@ class WorkerExits:
             status = node.gateway._io.popen.poll()
             status = None if may_have_killed and status == -signal.SIGKILL else status
             fault = fault_in(node.workerinput[EXIT_FILE], status, node in self._have_run)
-            if fault := fault or self._errors.get(node, ""):
+            if fault := fault or (self._errors.get(node, "") if status else ""):
                 text = f"accelshard: a worker failed outside any case: {fault}"
                 report = pytest.CollectReport(node.gateway.id, "failed", text, [])
                 session.config.hook.pytest_collectreport(report=report)

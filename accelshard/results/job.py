@@ -18,19 +18,14 @@ class Job:
         self.cut_short = self._find_cut_short()
 
     def _find_cut_short(self) -> Journal | None:
-        """Find a pytest that ended too soon, unless a later one made up for it, as a retry does."""
-        finished_later: set[str] = set()
-        completed_later: set[str] = set()  # by their arguments
-        for pytest in reversed(self.pytests):
-            if not pytest.is_cut_short:
-                completed_later.add(pytest.header.arguments)
-            elif pytest.selected is None:
-                if pytest.header.arguments not in completed_later:
+        """Find a pytest that ended too soon, unless later ones made up for it."""
+        for number, pytest in enumerate(self.pytests, 1):
+            retries = [later for later in self.pytests[number:] if _is_retry(later, pytest)]
+            if pytest.selected is None:
+                if pytest.is_cut_short and all(retry.is_cut_short for retry in retries):
                     return pytest
-            # With no end, it never had the chance to turn its failures into an exit status.
-            elif (pytest.unfinished | (set() if pytest.end else pytest.failures)) - finished_later:
+            elif _owed_by(pytest).difference(*(retry.finished for retry in retries)):
                 return pytest
-            finished_later |= pytest.finished
         return None
 
     @property
@@ -56,6 +51,23 @@ class Job:
     def was_stopped(self) -> bool:
         """Whether we ended it, since another had failed, before it could pass."""
         return self.end.was_stopped and bool(self.problem)
+
+
+def _owed_by(pytest: Journal) -> set[str]:
+    """Give the cases that it left unfinished, and the failures that it never told its caller of."""
+    end = pytest.end
+    is_silent = not end or (end.is_early and not end.status)
+    unfinished = pytest.unfinished if pytest.is_cut_short else set()
+    return unfinished | pytest.failures if is_silent else unfinished
+
+
+def _is_retry(later: Journal, earlier: Journal) -> bool:
+    """Tell a retry from a run of the same cases for another backend or in another project."""
+    new, old = later.header, earlier.header
+    has_replaced_it = new.process == old.process and not earlier.end
+    is_narrower = later.selected is not None and set(later.selected) < set(earlier.selected or ())
+    is_alike = new.command == old.command or new.is_last_failed or is_narrower
+    return has_replaced_it or (new.directory == old.directory and is_alike)
 
 
 def end_job(folder: str, header: Header, end: End | None) -> Job:

@@ -44,8 +44,13 @@ class Header(Record):
     writer: str = EXEC
     run: str = ""  # its name in history
     shard: str = ""  # as 0/4
-    arguments: str = ""  # a digest, since they may hold secrets
     require_all: bool = False
+    # Of a pytest. These tell a retry from another run of cases that have the same names.
+    process: str = ""  # its id and its start, which survive an exec
+    directory: str = ""
+    command: str = ""  # a digest of its arguments and environment, which may hold secrets
+    is_last_failed: bool = False  # --lf
+    is_merged: bool = False  # it leaves its report files for a shard's wrapper to merge
 
 
 class Selection(Record):
@@ -103,7 +108,7 @@ class End(Record):
 
     KIND = "end"
 
-    status: int = 0  # of the command
+    status: int = 0
     is_early: bool = False  # it was interrupted, or left Bazel's premature-exit file
     was_stopped: bool = False  # by us, since another shard had failed
     ignored_sharding: bool = False  # it never touched the shard's status file

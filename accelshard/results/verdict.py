@@ -77,7 +77,7 @@ def _early_exit(job: Job) -> Problem:
     pytest = job.cut_short or Journal("")
     if pytest.running or (job.end.is_early and job.header.writer != PYTEST_DRIVER):
         suspects = some(sorted(pytest.running)) or "the last case"
-        text = f"{event}, before its cases had run; look for a call to exit in {suspects}"
+        text = f"{event}, before its cases had run; look for an exit or a crash in {suspects}"
         return Problem(text=text, status=_TESTS_FAILED)
     if pytest.failures:
         text = f"{event}, though {some(sorted(pytest.failures))} failed; look for a hook that exits"

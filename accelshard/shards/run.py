@@ -114,7 +114,7 @@ def run_all(
             return -runner.cancelled_by
         if runner.failure_to_start:
             raise runner.failure_to_start
-        sessions = [shard.job.pytests for shard in shards]
+        sessions = [shard.pytests for shard in shards]
         if not coverage.merge(sessions, environ, not status, display.write):
             say("the shards' coverage, taken together, is too low")
             status = status or 1

@@ -51,7 +51,7 @@ class Attempt:
         self._supervisor = Supervisor()
         if not self._supervisor.fork():
             launch.become(program, command, environ, self.lease.own.fd if self.lease else None)
-        return self.finish(*self._supervisor.wait(self.lease, limit))
+        return self.supervise(self._supervisor, limit)
 
     def take_lease(self) -> None:
         self.lease = take_lease(self.command, self.settings, self._line_up)
@@ -70,6 +70,9 @@ class Attempt:
 
             self._watch = MemoryWatch(self.lease, settings, environ)
         return lease_variables(need, self.lease, self._folder.settings, environ)
+
+    def supervise(self, supervisor: Supervisor, limit: TimeLimit | None = None) -> Outcome:
+        return self.finish(*supervisor.wait(self.lease, limit, self._folder.guard))
 
     def finish(self, status: int, leaks: int = 0) -> Outcome:
         """Judge the test that has ended, and free its lease."""

@@ -52,9 +52,9 @@ class BazelShard(JobFolder):
         shard = Shard(*position, Path(settings.journals), job=job)
         if self._has_xml and os.path.getsize(self._xml):
             shutil.copyfile(self._xml, shard.file("xml"))
-            must_merge = job.pytests or not _parses(self._xml)
+            must_merge = shard.pytests or not _parses(self._xml)
         else:
-            must_merge = job.pytests or (status != 0 and self._keep_transcript(shard.file("log")))
+            must_merge = shard.pytests or (status != 0 and self._keep_transcript(shard.file("log")))
         if must_merge:
             merge([shard], Path(self._xml) if self._xml else None)
         return job

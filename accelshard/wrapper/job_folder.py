@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 
 from accelshard.base.errors import say
-from accelshard.wrapper.plugin_offer import is_sharded_by_another
+from accelshard.devices import sysfs
 from accelshard.wrapper.settings import Settings
 
 TYPE_CHECKING = False
@@ -36,7 +36,6 @@ class JobFolder:
     def __init__(self, settings: Settings, environ: dict[str, str], expects_pytest: bool) -> None:
         """Made just before the test starts. A folder in `settings` is for its owner to judge."""
         self._is_own, self._expects_pytest = not settings.journals, expects_pytest
-        self._status_file = environ.get("TEST_SHARD_STATUS_FILE", "")
         # Bazel 7 names this file but never looks for it. One that is there already is another's.
         flag = settings.premature_exit_file
         self._flag = "" if os.path.exists(flag) else flag
@@ -50,26 +49,30 @@ class JobFolder:
         # Every sandbox lets the test write beside these, and no test empties their folder.
         if beside := self.settings.premature_exit_file or self.settings.shard_status_file:
             return os.path.abspath(f"{beside}.{name}")
-        if self._expects_pytest:
-            from contextlib import ExitStack
-
-            from accelshard.base.run_folder import run_folder
-
-            self._cleanup = ExitStack()
-            return str(self._cleanup.enter_context(run_folder()))
         parent = environ.get("TMPDIR", "")
-        return os.path.abspath(f"{parent if os.path.isdir(parent) else '/tmp'}/{name}")
+        return os.path.abspath(f"{parent if os.access(parent, os.W_OK) else '/tmp'}/{name}")
+
+    def guard(self) -> int:
+        """Once the folder exists, start a child that removes it if we are killed. Give its pid."""
+        if self._cleanup or not (self._is_own and os.path.isdir(self.settings.journals)):
+            return 0
+        from contextlib import ExitStack
+        from pathlib import Path
+
+        from accelshard.base.run_folder import removing
+
+        self._cleanup = ExitStack()
+        return self._cleanup.enter_context(removing(Path(self.settings.journals)))
 
     def finish(self, status: int) -> int:
         """Give the test's status, which is a failure if its cases are not accounted for."""
         folder = self.settings.journals
-        if self._expects_pytest and not is_sharded_by_another(self._status_file):
-            from accelshard.results.journal import read_journals
-
-            if not read_journals(folder):
-                say(_NO_PLUGIN)
+        if self._expects_pytest and not any(n.endswith(".journal") for n in sysfs.names(folder)):
+            say(_NO_PLUGIN)
         has_left_flag = os.path.exists(self._flag)
-        if not (self._is_own and (has_left_flag or self._has_more_to_judge(status))):
+        if not (
+            self._is_own and (has_left_flag or self._cleanup or self._has_more_to_judge(status))
+        ):
             return status
         import shutil
 

@@ -59,9 +59,5 @@ def expects_pytest(command: list[str], environ: dict[str, str], excluding: bool)
     is_expected = runs_pytest or (excluding and environ.get(_AUTOLOAD_OFF))
     is_unwanted = not excluding and words & _TURNED_OFF
     is_inner = environ.keys() & {PYTEST_VARIABLE, "PYTEST_XDIST_WORKER"}
-    return bool(is_expected and not (is_unwanted or is_inner))
-
-
-def is_sharded_by_another(status_file: str) -> bool:
-    """Say whether another framework shards: it leaves the status file empty, unlike our plugin."""
-    return os.path.isfile(status_file) and not os.path.getsize(status_file)
+    is_for_another = "accelshard" in words and "-p" not in words  # which has a folder of its own
+    return bool(is_expected and not (is_unwanted or is_inner or is_for_another))

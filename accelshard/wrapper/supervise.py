@@ -12,6 +12,8 @@ from accelshard.wrapper.relay import Relay
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from accelshard.pool.held import HeldLease
 
 _TIMED_OUT = 128 + signal.SIGALRM  # as from Bazel's own process wrapper
@@ -64,10 +66,17 @@ class Supervisor:
             ) from None
         return self._test
 
-    def wait(self, lease: HeldLease | None, limit: TimeLimit | None = None) -> tuple[int, int]:
+    def wait(
+        self,
+        lease: HeldLease | None,
+        limit: TimeLimit | None = None,
+        on_tick: Callable[[], int] = lambda: 0,
+    ) -> tuple[int, int]:
         """Wait for the test, and give its exit status and how many processes it leaked."""
         limit = limit or TimeLimit(float("inf"), 0)
         while not (ended := self._relay.wait(min(RENEW_INTERVAL, limit.left))):
+            if helper := on_tick():  # the pid of a child of ours, which is no part of the test
+                self._spared |= {helper}
             limit.enforce(self._spared)
             if lease:
                 lease.renew()

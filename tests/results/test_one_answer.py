@@ -1,8 +1,11 @@
 """Every way of running pytest gives a suite the same exit status."""
 
+import os
+import signal
 import sys
 import textwrap
 
+import psutil
 import pytest
 
 from support.machine import ACCELSHARD, assert_refused, eventually
@@ -41,7 +44,8 @@ SUITES = [
         "the nearest marker narrows the need",
         1,
         "it ran",
-        "pytestmark = needs(gpus=2)\n@needs(gpus=1)\ndef test_a(): pytest.fail('it' + ' ran')",
+        "pytestmark = needs(gpus=9)\n@needs(gpus=8)\nclass Base: pass\n@needs(gpus=1)\n"
+        "class TestIt(Base):\n    def test_a(self): pytest.fail('it' + ' ran')",
     ),
     row("it fails at exit", 1, "", "def test_a(): atexit.register(os._exit, 1)"),
     row(
@@ -104,13 +108,15 @@ def test_a_worker_that_fails_after_its_session_is_in_the_reports(machine, confte
     [
         ("pytest; pytest -k test_b", 1),  # the case that exited never finished
         ("pytest; touch mended; pytest", 0),
+        ("pytest; touch mended; BACKEND=cpu pytest", 1),  # which is no retry
+        ("pytest --basetemp=$TMPDIR", 1),
         ("touch mended; pytest -k test_c; true", 0),  # a script may forgive what it was told of
         ("pytest -k test_d", 1),
     ],
 )
 def test_a_script_that_hides_pytest_is_judged_too(machine, script, status):
     cases = """
-        def test_a(): os.path.exists("mended") or os._exit(0)
+        def test_a(tmp_path): os.path.exists("mended") or os._exit(0)
         def test_b(): pass
         def test_c(request): assert not request.config.option.keyword
         def test_d(request): request.config.option.keyword and pytest.exit("enough", 0)
@@ -123,10 +129,48 @@ def test_a_script_that_hides_pytest_is_judged_too(machine, script, status):
     assert not list(temporary.glob("accelshard-*"))
 
 
+@pytest.mark.parametrize(
+    ("conftest", "arguments", "status"),
+    [
+        ("def pytest_sessionfinish(): sys.exit(0)", [], 1),
+        ("def pytest_configure(): pytest.exit('no', 0)", [], 125),
+        ("def pytest_unconfigure(): os._exit(0)", ["--collect-only"], 0),
+        ("def pytest_sessionfinish(): ran and os._exit(0)", ["-n1", "-k", "test_a"], 0),
+        (
+            "def pytest_configure():\n    if not os.environ.get('AGAIN'):\n"
+            "        os.execve(sys.argv[0], sys.argv, os.environ | {'AGAIN': '1'})",
+            ["-k", "test_a"],
+            0,
+        ),
+    ],
+)
+def test_a_conftest_may_end_pytest_but_not_hide_a_case(machine, conftest, arguments, status):
+    cases = "def test_a(): pass\ndef test_b(): assert 0"
+    found, output = run(machine, "exec", cases, *arguments, conftest=AFTER_A_CASE + conftest)
+    assert found == status, output
+
+
+def test_a_pytest_that_another_framework_shards_is_judged_too(machine):
+    protocol = {"TEST_SHARD_INDEX": "0", "TEST_TOTAL_SHARDS": "2"}
+    protocol["TEST_SHARD_STATUS_FILE"] = str(machine.write("status", ""))
+    status, output = run(machine, "exec", "def test_a(): os._exit(0)", BAZEL_TEST="1", **protocol)
+    assert status == 1, output
+
+
+def test_require_all_holds_for_a_run_inside(machine):
+    machine.write("test_it.py", PRELUDE + TOO_WIDE)
+    result = machine.run("exec", "--require-all", "--", *WAYS["exec"])
+    assert (result.returncode, "no pytest loaded" in result.stderr) == (1, False), result.stderr
+
+
 def test_a_killed_run_leaves_no_journal(machine):
-    machine.write("test_it.py", "import os\ndef test_a(): os.killpg(0, 9)")
+    machine.write("test_it.py", "import time\ndef test_a(): time.sleep(600)")
     (temporary := machine.folder / "tmp").mkdir()
-    assert machine.start("exec", "--", "pytest", TMPDIR=str(temporary)).wait() == -9
+    wrapper = machine.start("exec", "--", "pytest", TMPDIR=str(temporary))
+    children = psutil.Process(wrapper.pid).children
+    eventually(lambda: any(os.getsid(child.pid) != wrapper.pid for child in children()))
+    assert list(temporary.glob("accelshard-*/*.journal"))
+    os.killpg(wrapper.pid, signal.SIGKILL)
     eventually(lambda: not list(temporary.glob("accelshard-*")))
 
 

@@ -1,5 +1,6 @@
 """The verdict, on journals that the tests write."""
 
+import itertools
 import shutil
 
 import pytest
@@ -28,13 +29,16 @@ from accelshard.results.journal import (
 from accelshard.results.outcome import Outcome
 from accelshard.results.verdict import verdict
 
+NUMBERS = itertools.count()
 BOTH = Selection(tests=("a", "b"))
 A, B = Outcome(test="a"), Outcome(test="b")
 B_FAILS = Outcome(test="b", result="failed")
 
 
 def journal(*entries, writer=PYTEST, **header):
-    return Journal("".join(map(line_of, [Header(writer=writer, **header), *entries])))
+    unique = str(next(NUMBERS))
+    header = Header(writer=writer, process=unique, command=unique).replace(**header)
+    return Journal("".join(map(line_of, [header, *entries])))
 
 
 def job(*pytests, writer=EXEC, shard="", **end):
@@ -53,7 +57,13 @@ def left_out(cause):
         ([journal(BOTH, A, B)], 0),  # a hook skipped Python's slow exit
         ([journal(BOTH, End())], 0),  # --collect-only
         ([journal(BOTH, A, B_FAILS, End())], 0),  # the script has forgiven it
+        ([journal(BOTH, A, B_FAILS, End(status=1, is_early=True))], 0),
         ([journal(BOTH, A, B_FAILS)], 1),
+        ([journal(BOTH, A, B_FAILS, End(is_early=True))], 1),
+        ([journal(BOTH, Start(test="a")), journal(BOTH, A, B, End())], 1),  # for another backend
+        ([journal(BOTH, Start(test="a")), journal(BOTH, A, B, End(), is_last_failed=True)], 0),
+        ([journal(BOTH, A), journal(Selection(tests=("b",)), B, End(), directory="other")], 125),
+        ([journal(process="1"), journal(BOTH, A, B, End(), process="1")], 0),  # it called exec
         ([journal(BOTH, A, Start(test="b"))], 1),
         ([journal(BOTH, A, Start(test="b"), End(is_early=True))], 1),
         ([journal(BOTH, A, Start(test="b"), B.replace(is_final=False))], 1),
@@ -63,8 +73,8 @@ def left_out(cause):
         ([journal(BOTH, A, Start(test="b")), journal(Selection(tests=("b",)), B, End())], 0),
         ([journal(BOTH, Start(test="a")), journal(Selection(tests=("b",)), B, End())], 1),
         ([journal(BOTH, A, B, End()), journal(BOTH, Start(test="a"))], 1),
-        ([journal(arguments="x"), journal(BOTH, A, B, End(), arguments="x")], 0),
-        ([journal(arguments="x"), journal(BOTH, A, B, End(), arguments="y")], 125),
+        ([journal(command="x"), journal(BOTH, A, B, End(), command="x")], 0),
+        ([journal(command="x"), journal(BOTH, A, B, End(), command="y")], 125),
         ([journal(BOTH, A, left_out(CHOICE), End(), require_all=True)], 0),
         ([journal(BOTH, A, left_out(HARDWARE), End())], 0),
         ([journal(BOTH, A, left_out(HARDWARE), End(), require_all=True)], 125),

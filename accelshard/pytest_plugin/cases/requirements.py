@@ -76,7 +76,7 @@ def requirements_of(
     for item in items:
         # The cases of one function mostly share their markers, and there may be thousands.
         if (key := (id(item.parent), *map(id, item.own_markers))) not in by_markers:
-            by_markers[key] = _read_markers(item)
+            by_markers[key] = read_markers(item)
         found[item] = by_markers[key]
         if needs or exclusions:
             found[item] = found[item]._replace(
@@ -86,21 +86,32 @@ def requirements_of(
     return found
 
 
-def _read_markers(item: pytest.Item) -> Requirements:
+def read_markers(item: pytest.Item) -> Requirements:
+    """Give what the case's markers say, without the project's rules."""
     marks = list(item.iter_markers())
     found = Requirements(
         is_multi=any(mark.name == JAX_MARKER for mark in marks),
         is_placeholder=any(map(_says_no_parameters, marks)),
     )
-    # pytest lists a parameter's own marker after the function's, though it is the nearer.
-    on_parameters = getattr(getattr(item, "callspec", None), "marks", ())
-    if nearest_first := [mark for mark in (*on_parameters, *marks) if mark.name == OUR_MARKER]:
+    if any(mark.name == OUR_MARKER for mark in marks):
         try:
-            need = reduce(Need.over, map(_need_in, nearest_first), UNSTATED)
+            need = reduce(Need.over, map(_need_in, _ours_nearest_first(item)), UNSTATED)
         except Error as error:
             return found._replace(marker="", mistake=str(error))
         return found._replace(marker=need.encode())
     return found
+
+
+def _ours_nearest_first(item: pytest.Item) -> list[pytest.Mark]:
+    """pytest's own order has a parameter after its function, and a class after its bases."""
+    marks = list(getattr(getattr(item, "callspec", None), "marks", ()))
+    for node in reversed(item.listchain()):
+        for cls in node.obj.__mro__ if isinstance(node, pytest.Class) else ():
+            declared = vars(cls).get("pytestmark", [])
+            listed = declared if isinstance(declared, list) else [declared]
+            marks += [getattr(mark, "mark", mark) for mark in listed]
+        marks += node.own_markers
+    return [mark for mark in marks if getattr(mark, "name", "") == OUR_MARKER]
 
 
 def _need_in(mark: pytest.Mark) -> Need:

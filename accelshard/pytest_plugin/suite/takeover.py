@@ -14,6 +14,7 @@ from accelshard.base.errors import Error, say
 from accelshard.pool import Pool
 from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, SuiteSettings
 from accelshard.pytest_plugin import leases, session
+from accelshard.pytest_plugin.journaling import ONLY_COLLECTS
 from accelshard.pytest_plugin.own_lease import lease_for_session
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite.preview import Preview
@@ -21,8 +22,6 @@ from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.leasing import announce_cpu
 from accelshard.wrapper.settings import Settings
 
-_ONLY_COLLECTS = ("collectonly", "showfixtures", "show_fixtures_per_test")
-_ONLY_INFORMS = ("help", "markers", "cacheshow", "version")
 _EXEC = "use `accelshard exec -- pytest` for that"
 
 
@@ -35,7 +34,7 @@ def take_over(config: pytest.Config) -> None:
     options = vars(config.known_args_namespace)
     try:
         settings = order.settings(environ)
-        if any(map(options.get, _ONLY_COLLECTS)):  # in this process, so it needs a worker's devices
+        if any(map(options.get, ONLY_COLLECTS)):  # in this process, so it needs a worker's devices
             for name in own.added:
                 os.environ.pop(name, None)
             os.environ.update(own.replaced)
@@ -43,7 +42,7 @@ def take_over(config: pytest.Config) -> None:
             config.pluginmanager.register(Preview(settings, session.begin(config)[0]))
         _, journaling = session.begin(config)  # which hides a runner's variables
         journaling.in_suite = True
-        if any(map(options.get, _ONLY_COLLECTS + _ONLY_INFORMS)):
+        if not journaling.runs_cases:
             return
         journaling.is_early = True  # until the controller has accounted for every case
         _load_xdist(config)
