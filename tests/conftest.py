@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -20,19 +21,60 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, lambda *_: None)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--bazel",
+        choices=[*bazel.VERSIONS, "marked", "all"],
+        default=bazel.VERSIONS[-1],
+        help="the Bazel to test with (default: the newest); `marked` adds the others for the tests "
+        "marked every_bazel, and `all` for every test",
+    )
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """More than the cores, since tests also wait. Too many would each start a Bazel."""
+    if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ or config.option.collectonly:
+        return None
+    return min(len(os.sched_getaffinity(0)) + 2, 12)
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` and xdist read the markers
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not has_chosen_bazel(item)])
+    items[:] = filter(has_chosen_bazel, items)
+    # These install packages. One that came last would leave the other workers idle.
+    items.sort(key=lambda item: "checkout" not in item.fixturenames)
     for item in items:
-        if "bazel_version" in item.fixturenames:
+        if bazel_of(item):
             item.add_marker("bazel")
         if resource := shared_resource(item):
             item.add_marker(pytest.mark.xdist_group(resource))
 
 
+def bazel_of(item):
+    return item.callspec.params["bazel_version"] if "bazel_version" in item.fixturenames else None
+
+
+def has_chosen_bazel(item):
+    choice = item.config.getoption("--bazel")
+    if choice == "marked":
+        choice = "all" if item.get_closest_marker("every_bazel") else bazel.VERSIONS[-1]
+    return choice == "all" or bazel_of(item) in (None, choice)
+
+
+def server_count(config, version):
+    """A server is slow to start, but the worker of a lone one would end long after the rest."""
+    workers = getattr(config, "workerinput", {}).get("workercount", 1)
+    has_few_tests = config.getoption("--bazel") == "marked" and version != bazel.VERSIONS[-1]
+    return max(workers // (4 if has_few_tests else 2), 1)
+
+
 def shared_resource(item):
     """Under `-n`, the tests that name the same one run in one worker, one after another."""
-    if item.get_closest_marker("bazel"):
-        return f"bazel-{item.callspec.params['bazel_version']}"  # its server is slow to start
+    if version := bazel_of(item):
+        server = zlib.crc32(item.nodeid.encode()) % server_count(item.config, version)
+        return f"bazel-{version}-{server}"
     if "as_root" in item.fixturenames:
         return "root"  # user ids and kernel settings belong to the whole host
     if item.path.name == "test_real_gpu.py":

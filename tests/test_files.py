@@ -30,6 +30,7 @@ def test_a_write_that_fails_half_way_leaves_the_old_file(machine):
     assert [path.read_text() for path in machine.cwd.iterdir()] == [before]
 
 
+@pytest.mark.oldest
 def test_a_link_and_a_mode_are_kept_and_nothing_is_left_beside(machine):
     real = machine.write("shared/real.bazelrc", "", 0o640)
     (machine.cwd / "link").symlink_to(real)
@@ -52,6 +53,7 @@ def test_a_file_that_is_mounted_is_written_in_place(machine, as_root):
     assert "test:cpu" in outside.read_text()
 
 
+@pytest.mark.oldest
 def test_merges_at_once_lose_nothing(machine):
     parts = [machine.write(f"{n}.json", json.dumps({f"case{n}": n})) for n in range(12)]
     many = {f"old{n}": 1 for n in range(30_000)}  # so that the merges overlap
@@ -61,6 +63,7 @@ def test_merges_at_once_lose_nothing(machine):
     assert json.loads(output.read_text()) == many | {f"case{n}": n for n in range(12)}
 
 
+@pytest.mark.oldest
 def test_when_the_lock_is_refused_the_file_is_untouched_and_the_figures_kept(machine, monkeypatch):
     monkeypatch.setattr(files, "LOCK_PATIENCE", 0)
     path = machine.write(durations.FILE_NAME, '{"old": 1}')

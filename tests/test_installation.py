@@ -1,9 +1,11 @@
 """Installing as a user does, and the commands in the README."""
 
+import importlib.util
 import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,14 +16,16 @@ from support.machine import ROOT
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_elsewhere_it_runs_a_pytest_suite(machine, checkout, source):
     home = machine.folder / "venv"
-    subprocess.run([sys.executable, "-m", "venv", home], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True)
+    # Installing pip, and compiling what it installs, would take half of this test's time.
+    [site] = home.glob("lib/*/site-packages")
+    (site / "pip").symlink_to(Path(importlib.util.find_spec("pip").origin).parent)
+    pip = [home / "bin/python", "-m", "pip", "-q"]
     requirement = f"git+file://{checkout}"
     if source == "wheel":
-        subprocess.run(
-            [home / "bin/pip", "wheel", "-q", "--no-deps", "-w", home, checkout], check=True
-        )
+        subprocess.run([*pip, "wheel", "--no-deps", "-w", home, checkout], check=True)
         [requirement] = home.glob("*.whl")
-    subprocess.run([home / "bin/pip", "install", "-q", requirement, "pytest"], check=True)
+    subprocess.run([*pip, "install", "--no-compile", requirement, "pytest"], check=True)
     shutil.rmtree(checkout)
     machine.simulate("2xh100").write("test_suite.py", suites.PYTEST_SUITE)
     result = machine.call(
@@ -38,7 +42,7 @@ def readme_blocks(language):
 def test_the_readme_installs_and_runs_with_one_command(machine, checkout):
     machine.cwd = checkout
     machine.use_package_index()
-    result = machine.call("sh", "-c", readme_blocks("sh")[0])
+    result = machine.call("sh", "-c", readme_blocks("sh")[0], PIP_COMPILE="0")
     assert (result.returncode, result.stdout.splitlines()[-1:]) == (0, ["0,1"]), result.stderr
 
 

@@ -82,6 +82,7 @@ def publish(downloads, registry):
     return content
 
 
+@pytest.mark.every_bazel
 def test_the_presubmit_passes_on_the_registrys_entry(workspace, machine, release, bazel_version):
     presubmit = yaml.safe_load((ROOT / ".bcr/presubmit.yml").read_text())
     test_module = presubmit["bcr_test_module"]

@@ -2,13 +2,13 @@
 
 import pytest
 
-from support.bazel import on_one_version
 from support.machine import assert_refused
 from support.stand_ins import LOST, UNKNOWN
 
 ONE_AND_TWO = 'test("one", tags = ["gpu"])\ntest("two", tags = ["multi_gpu"])\ntest("plain")'
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize("names", [["a#b", "a"], ["it's", 'say"so', "both'\"", "-x", "p+q=(r),@s"]])
 def test_a_failure_is_found_under_any_legal_label(workspace, machine, names):
     script = 'echo "mask=$CUDA_VISIBLE_DEVICES"; test "$TEST_TARGET" = //:a'
@@ -20,7 +20,6 @@ def test_a_failure_is_found_under_any_legal_label(workspace, machine, names):
     assert [workspace.mask(name) for name in names] == ["0,1"] * len(names)
 
 
-@on_one_version
 def test_a_label_may_be_other_than_ascii(workspace, machine):
     workspace.build_file('test("größe", tags = ["multi_gpu"])')
     machine.simulate("2xh100")
@@ -28,6 +27,7 @@ def test_a_label_may_be_other_than_ascii(workspace, machine):
     assert workspace.mask("größe") == "0,1"
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize(
     ("added", "words"),
     [
@@ -44,7 +44,6 @@ def test_a_launcher_that_changes_the_run_cannot_make_it_green(workspace, machine
     assert (outcome.status, words in outcome.output) == (125, True), outcome.output
 
 
-@on_one_version
 @pytest.mark.parametrize("flag", ["--nobuild", "--noanalyze", "--check_tests_up_to_date"])
 def test_a_flag_that_keeps_tests_from_running_is_no_pass(workspace, machine, flag):
     workspace.build_file(ONE_AND_TWO)
@@ -64,7 +63,6 @@ def test_a_test_that_a_faulty_device_keeps_from_running_fails_the_run(workspace,
     assert "warning: nvidia:1 is faulty" in workspace.drives(*options, "//:one").output
 
 
-@on_one_version
 def test_a_test_that_a_failed_memory_query_keeps_from_running_fails_the_run(workspace, machine):
     workspace.build_file(ONE_AND_TWO)
     machine.write("accelshard.toml", "need = {targets='//:one', memory='1GiB'}")
@@ -74,7 +72,6 @@ def test_a_test_that_a_failed_memory_query_keeps_from_running_fails_the_run(work
     assert "//:one could not run: nvidia:0 is faulty: its memory is unknown" in outcome.output
 
 
-@on_one_version
 def test_no_gpus_gets_bazel_past_a_missing_driver(workspace, machine):
     workspace.build_file(ONE_AND_TWO)
     machine.nvidia(init=9)
@@ -82,7 +79,6 @@ def test_no_gpus_gets_bazel_past_a_missing_driver(workspace, machine):
     assert "3 tests: 3 passed" in workspace.drives("//...", ACCELSHARD_GPUS="0").output
 
 
-@on_one_version
 def test_no_gpus_does_not_let_a_broken_driver_drop_a_test_that_insists_on_one(workspace, machine):
     workspace.build_file('gpu_test("insists", gpus = 1)\ntest("plain")')
     machine.env["ACCELSHARD_GPUS"] = "0"
@@ -95,7 +91,6 @@ def test_no_gpus_does_not_let_a_broken_driver_drop_a_test_that_insists_on_one(wo
     workspace.drives("//:plain")
 
 
-@on_one_version
 def test_a_host_with_no_gpu_says_so_and_a_job_can_insist(workspace, machine):
     workspace.build_file(ONE_AND_TWO)
     assert "left out //:one //:two: this host has no GPU" in workspace.drives("//...").output
@@ -109,7 +104,6 @@ def test_a_host_with_no_gpu_says_so_and_a_job_can_insist(workspace, machine):
     assert_refused(machine.run("bazel", "test", "--min-devices=1", "//..."), "min-devices")
 
 
-@on_one_version
 def test_require_all_accepts_what_was_left_out_by_choice(workspace, machine):
     workspace.build_file(ONE_AND_TWO)
     machine.simulate("1xh100").write("accelshard.toml", "exclude = {targets='//:two', reason='r'}")
@@ -117,6 +111,7 @@ def test_require_all_accepts_what_was_left_out_by_choice(workspace, machine):
     assert outcome.output.endswith("accelshard: 3 tests: 1 passed, 2 left out\n")
 
 
+@pytest.mark.every_bazel
 def test_an_incompatible_test_is_skipped_under_a_wildcard_and_refused_by_name(workspace, machine):
     workspace.build_file(
         """constraint_setting(name = "setting")
@@ -131,7 +126,6 @@ def test_an_incompatible_test_is_skipped_under_a_wildcard_and_refused_by_name(wo
     workspace.drives("--skip_incompatible_explicit_targets", "//:kept", "//:alien")
 
 
-@on_one_version
 def test_a_flaky_test_is_shown_as_such(workspace, machine):
     tried = machine.state.parent / "tried"
     workspace.build_file('test("t", flaky = True)', f"! mkdir {tried}")

@@ -16,6 +16,7 @@ SINGLE = "--config=single_gpu"
 MULTI = "--config=multi_gpu"
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize(
     ("spec", "single", "multi"),
     [
@@ -34,6 +35,7 @@ def test_each_config_runs_the_examples_right_tests(workspace, machine, spec, sin
     assert workspace.mask("untagged_test") == ""
 
 
+@pytest.mark.every_bazel
 def test_a_macro_test_that_cannot_run_is_left_out_and_never_passes(workspace, machine):
     workspace.build_file(
         """gpu_test("fits", min_capability = "8.5", memory = "50%", env = {"A": "b"})
@@ -53,6 +55,7 @@ def test_a_macro_test_that_cannot_run_is_left_out_and_never_passes(workspace, ma
     assert workspace.bazel("test", SINGLE, "//:memory").status != 0
 
 
+@pytest.mark.every_bazel
 def test_the_macro_refuses_bad_values_and_routes_to_pools(workspace):
     workspace.build_file('gpu_test("t", memory = 10)')
     assert 'memory = "10" is not valid' in workspace.bazel("query", "//:t").output
@@ -63,6 +66,7 @@ def test_the_macro_refuses_bad_values_and_routes_to_pools(workspace):
         assert re.search(f"ExecutionInfo: .*Pool: {pool}", action)
 
 
+@pytest.mark.every_bazel
 def test_a_config_that_the_host_cannot_serve_fails_with_the_reason(workspace):
     workspace.build_file('test("t")')
     workspace.generate("--simulate", "1xh100")
@@ -87,6 +91,7 @@ def test_a_vanished_or_swapped_gpu_is_no_pass(workspace, machine):
         assert words in workspace.log("t")
 
 
+@pytest.mark.every_bazel
 def test_the_cache_is_shared_across_counts_but_never_stale(workspace, machine):
     workspace.build_file('test("single")\ntest("multi", tags = ["multi_gpu"])')
 
@@ -108,6 +113,7 @@ def test_the_cache_is_shared_across_counts_but_never_stale(workspace, machine):
     assert cached(*[{"sm": 100}] * 4) == {"single", "multi"}
 
 
+@pytest.mark.every_bazel
 def test_masks_from_generation_and_from_the_run_are_obeyed(workspace, machine):
     workspace.build_file('test("t", tags = ["multi_gpu"])')
     workspace.generate("--simulate", "4xh100", CUDA_VISIBLE_DEVICES="3,2")
@@ -117,6 +123,7 @@ def test_masks_from_generation_and_from_the_run_are_obeyed(workspace, machine):
     assert workspace.mask("t") == "0,1"
 
 
+@pytest.mark.every_bazel
 def test_odd_paths_and_text_stay_what_they_are(workspace, machine):
     workspace.build_file('test("t")', 'echo "chained=$SANITIZER"')
     wrapper = machine.folder / "it's a bin" / "accelshard"
@@ -135,6 +142,7 @@ def test_odd_paths_and_text_stay_what_they_are(workspace, machine):
     assert len(machine.runs()) == 1
 
 
+@pytest.mark.every_bazel
 def test_several_excluded_targets_and_a_config_of_the_same_name(workspace, machine):
     workspace.build_file('[test(name) for name in ("kept", "a", "b")]', 'test "$MINE"')
     machine.write("accelshard.toml", "[[exclude]]\ntargets = ['//:a', '//:b']\nreason = 'r'")
@@ -145,6 +153,7 @@ def test_several_excluded_targets_and_a_config_of_the_same_name(workspace, machi
     assert "leased" in workspace.log("kept")
 
 
+@pytest.mark.every_bazel
 def test_what_is_left_out_is_not_analysed_and_the_users_build_filter_stays(workspace, machine):
     workspace.build_file(
         """test("kept")
@@ -166,6 +175,7 @@ def test_what_is_left_out_is_not_analysed_and_the_users_build_filter_stays(works
     assert (workspace.path / "bazel-bin/d").exists()
 
 
+@pytest.mark.every_bazel
 def test_rules_may_use_the_workspaces_names_for_repositories(workspace, machine):
     workspace.build_file('test("own")', 'echo "mask=$CUDA_VISIBLE_DEVICES $GTEST_FILTER"')
     module = (workspace.path / "MODULE.bazel").read_text()
@@ -196,6 +206,7 @@ def test_workers_known_by_capability_keep_every_exclusion_that_may_hold(machine)
     assert {case for case in whens if case in text} == {"A.a", "A.b"}
 
 
+@pytest.mark.every_bazel
 def test_build_and_test_share_their_analysis(workspace, machine):
     workspace.build_file('test("t")\ngenrule(name = "data", outs = ["d"], cmd = "touch $@")')
     machine.write("accelshard.toml", "jobs = 8\n[[exclude]]\ntargets = '//:data'\nreason = 'r'")
@@ -210,6 +221,7 @@ def test_build_and_test_share_their_analysis(workspace, machine):
             assert "bazel-bin/d\n" in outcome.output
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize("options", [[], ["--remote"]], ids=["installed", "module"])
 def test_run_keeps_a_programs_arguments_and_directory(workspace, machine, options):
     workspace.build_file(
@@ -241,6 +253,7 @@ def test_the_macro_takes_whole_devices_for_an_exclusive_tag(workspace):
     assert {name for name in names if "leased all of" in workspace.log(name)} == {"plain", "local"}
 
 
+@pytest.mark.every_bazel
 def test_exclusions_work_with_a_pattern_file(workspace, machine):
     workspace.build_file('test("kept")\ntest("dropped")')
     machine.simulate("1xh100").write(

@@ -2,11 +2,10 @@
 
 import pytest
 
-from support.bazel import on_one_version
-
 THREE = 'test("one", tags = ["gpu"])\ntest("two", tags = ["multi_gpu"])\ntest("other")'
 
 
+@pytest.mark.every_bazel
 def test_repeating_or_choosing_other_targets_reruns_and_discards_nothing(workspace, machine):
     workspace.build_file(THREE)
     machine.simulate("2xh100")
@@ -22,6 +21,7 @@ def test_repeating_or_choosing_other_targets_reruns_and_discards_nothing(workspa
         assert "discarding" not in outcome.output
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize("cache", ["none", "disk", "remote"])
 def test_a_need_that_a_tag_changes_is_never_served_an_old_pass(workspace, machine, request, cache):
     flags = []
@@ -45,7 +45,6 @@ def test_a_need_that_a_tag_changes_is_never_served_an_old_pass(workspace, machin
     assert rerun("requires-gpu-nvidia:2") == {"t": 2}
 
 
-@on_one_version
 def test_a_change_of_rules_or_hardware_reruns_but_other_hardwares_rules_do_not(workspace, machine):
     workspace.build_file(THREE)
 
@@ -64,6 +63,7 @@ def test_a_change_of_rules_or_hardware_reruns_but_other_hardwares_rules_do_not(w
     assert not is_cached([{"sm": 100}] * 2)
 
 
+@pytest.mark.every_bazel
 def test_with_a_remote_executor_the_tests_still_run_on_this_host(workspace, machine, executor):
     workspace.build_file(THREE)
     machine.simulate("2xh100")
@@ -71,6 +71,7 @@ def test_with_a_remote_executor_the_tests_still_run_on_this_host(workspace, mach
     assert (len(machine.runs()), workspace.mask("two")) == (3, "0,1")
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize("flag", ["--repo_env", "--action_env"])
 def test_asking_for_tags_fetches_no_repository_again(workspace, machine, flag):
     fetches = machine.state.parent / "fetches"

@@ -8,10 +8,11 @@ import tempfile
 
 import pytest
 
-from support.bazel import Outcome, on_one_version
+from support.bazel import Outcome
 from support.machine import PATIENCE, assert_refused, eventually
 
 
+@pytest.mark.every_bazel
 def test_one_command_runs_the_example_and_says_what_it_left_out(workspace, machine):
     workspace.copy_example()
     outcome = workspace.drive("--simulate", "2xmi210", "//...")
@@ -76,6 +77,7 @@ MIXED = """test("a", tags = ["mine"])
     genrule(name = "g", outs = ["g.txt"], cmd = "touch $@")"""
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -97,6 +99,7 @@ def test_the_users_own_selection_is_kept_exactly(workspace, machine, arguments, 
     assert sorted(run["label"][3:] for run in machine.runs()) == expected.split()
 
 
+@pytest.mark.every_bazel
 def test_one_invocation_has_the_users_id_and_files(workspace, machine):
     workspace.build_file(MIXED, 'test "$TEST_TARGET" != //:b')
     workspace.bazel("clean")
@@ -116,6 +119,7 @@ def test_one_invocation_has_the_users_id_and_files(workspace, machine):
     assert (workspace.path / "bazel-bin/g.txt").exists()
 
 
+@pytest.mark.every_bazel
 def test_events_may_go_to_a_stream(workspace, machine):
     workspace.build_file(MIXED)
     os.mkfifo(pipe := machine.folder / "events")
@@ -124,6 +128,7 @@ def test_events_may_go_to_a_stream(workspace, machine):
     assert reader.communicate(timeout=PATIENCE)[0] == b"2\n"
 
 
+@pytest.mark.every_bazel
 def test_notest_keep_going_stops_tests_of_every_need(workspace, machine):
     # The first to start fails. A chosen one could be left waiting for a sleeper's device.
     workspace.build_file(MIXED, f"mkdir {machine.state.parent}/first && exit 1; exec sleep 600")
@@ -133,6 +138,7 @@ def test_notest_keep_going_stops_tests_of_every_need(workspace, machine):
     assert outcome.output.endswith("accelshard: 4 tests: 3 not run, 1 failed\n")
 
 
+@pytest.mark.every_bazel
 def test_one_coverage_report_has_tests_of_every_need(workspace, machine):
     # Bazel's own report generator is a download. This one lists the files that it is given.
     workspace.build_file(
@@ -156,6 +162,7 @@ def test_one_coverage_report_has_tests_of_every_need(workspace, machine):
     assert "^//narrow[/:],^//wide[/:]" in (workspace.path / "events.json").read_text()
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize("wrapper", ["env CHAINED=yes", "//:chain.sh"])
 def test_the_users_own_wrapper_is_chained(workspace, machine, wrapper):
     machine.write("chain.sh", '#!/bin/sh\nCHAINED=yes exec "$@"', 0o755)
@@ -178,7 +185,6 @@ def test_but_the_script_that_accelshard_replaces_is_not(workspace, machine):
     assert_refused(machine.run("bazelrc", "--run-under", script), "replaces that script")
 
 
-@on_one_version
 def test_a_checker_that_is_chained_with_that_script_still_fails_the_test(workspace, machine):
     script = machine.write("parallel_gpu_execute.sh", "#!/bin/sh\nexit 0", 0o755)
     checker = machine.write("a checker.sh", '#!/bin/sh\n"$@"; exit 1', 0o755)
@@ -191,7 +197,6 @@ def test_a_checker_that_is_chained_with_that_script_still_fails_the_test(workspa
     assert (hidden.status, "take that script out" in hidden.output) == (125, True)
 
 
-@on_one_version
 def test_a_leftover_filter_for_hardware_is_pointed_out(workspace, machine):
     workspace.build_file('test("t")\ntest("wide", tags = ["multiaccelerator"])')
     machine.simulate("2xh100")
@@ -200,6 +205,7 @@ def test_a_leftover_filter_for_hardware_is_pointed_out(workspace, machine):
     assert "--test_tag_filters" not in workspace.drives("--test_tag_filters=-slow", "//...").output
 
 
+@pytest.mark.every_bazel
 def test_the_plan_obeys_the_users_test_env(workspace, machine):
     workspace.build_file(MIXED)
     narrowed = ["--test_env=JAX_ACCELERATOR_COUNT=2", "--test_env=JAX_TESTS_PER_ACCELERATOR=1"]
@@ -210,6 +216,7 @@ def test_the_plan_obeys_the_users_test_env(workspace, machine):
     assert "leased all of" in workspace.log("a")
 
 
+@pytest.mark.every_bazel
 def test_from_a_subfolder_the_summary_finds_the_users_event_file(workspace, machine):
     workspace.build_file(MIXED)
     machine.cwd /= "below"
@@ -227,6 +234,7 @@ def test_no_test_runs_without_a_plan(machine):
     assert "server died" in outcome.output
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize(
     "mistake",
     [
@@ -249,6 +257,7 @@ def test_bazel_explains_its_own_errors(workspace, machine, mistake):
     assert "ERROR: " in outcome.output
 
 
+@pytest.mark.every_bazel
 def test_what_is_left_out_is_neither_analysed_nor_built(workspace, machine):
     workspace.build_file(
         """test("kept")
@@ -271,6 +280,7 @@ def test_what_is_left_out_is_neither_analysed_nor_built(workspace, machine):
     assert (workspace.path / "bazel-bin/d").exists()
 
 
+@pytest.mark.every_bazel
 def test_a_target_that_does_not_build_still_fails_the_run(workspace, machine):
     workspace.build_file('test("t")\ngenrule(name = "g", outs = ["o"], cmd = "false")')
     machine.simulate("1xh100")
@@ -278,6 +288,7 @@ def test_a_target_that_does_not_build_still_fails_the_run(workspace, machine):
     workspace.drives("--build_tests_only", "//...")
 
 
+@pytest.mark.every_bazel
 def test_rules_may_use_a_repo_name_and_those_that_match_nothing_are_reported(workspace, machine):
     workspace.build_file('test("unselected")')
     workspace.add_module("kernels", "k", tests=["pair", "hangs"])
@@ -294,6 +305,7 @@ def test_rules_may_use_a_repo_name_and_those_that_match_nothing_are_reported(wor
     assert unmatched == ["//:typo_*", "@unknown//...", "//gone:t"]
 
 
+@pytest.mark.every_bazel
 def test_a_launcher_may_append_flags_and_startup_options_are_kept(workspace, machine):
     workspace.build_file(MIXED)
     launcher = machine.write("launcher", '#!/bin/sh\nexec bazel "$@" --test_summary=short', 0o755)
@@ -304,6 +316,7 @@ def test_a_launcher_may_append_flags_and_startup_options_are_kept(workspace, mac
     assert (result.returncode, Outcome(result).named("PASSED")) == (0, {"a", "b"}), result.stderr
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize(
     ("rc", "arguments"),
     [
@@ -328,6 +341,7 @@ def test_no_flag_of_the_users_upsets_the_questions_to_bazel(workspace, machine, 
     assert [len(run["devices"]) for run in machine.runs()] == [2]
 
 
+@pytest.mark.every_bazel
 def test_suites_and_rules_work_without_bzlmod(workspace, machine, bazel_version):
     if bazel_version.startswith("9"):
         pytest.skip("Bazel 9 has no WORKSPACE")
@@ -342,6 +356,7 @@ def test_suites_and_rules_work_without_bzlmod(workspace, machine, bazel_version)
     assert workspace.mask("b") == "0,1"
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize("mistake", ['timeout = "medium"', 'size = "huge"'])
 def test_a_mistyped_size_or_timeout_is_left_to_bazel(workspace, machine, mistake):
     workspace.build_file(f'test("t", {mistake})')
@@ -351,6 +366,7 @@ def test_a_mistyped_size_or_timeout_is_left_to_bazel(workspace, machine, mistake
     assert outcome.output.endswith("accelshard: 1 test: 1 not run\n")
 
 
+@pytest.mark.every_bazel
 def test_a_generated_config_may_select_for_the_one_command(workspace, machine):
     workspace.copy_example()
     machine.simulate("2xmi210")
@@ -360,6 +376,7 @@ def test_a_generated_config_may_select_for_the_one_command(workspace, machine):
     assert len(machine.runs()) == 2
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize("way", ["--spawn_strategy=local", "--sandbox_base={shared}"])
 def test_the_plan_is_found_wherever_the_test_runs(workspace, machine, way):
     workspace.build_file(MIXED)
@@ -368,6 +385,7 @@ def test_the_plan_is_found_wherever_the_test_runs(workspace, machine, way):
     assert workspace.mask("b") == "0,1"
 
 
+@pytest.mark.every_bazel
 def test_the_output_base_may_be_under_tmp(workspace, machine):
     workspace.build_file(MIXED)
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
@@ -378,6 +396,7 @@ def test_the_output_base_may_be_under_tmp(workspace, machine):
             workspace.bazel(f"--output_base={folder}/base", "clean", "--expunge")
 
 
+@pytest.mark.every_bazel
 def test_ctrl_c_ends_the_whole_run(workspace, machine):
     workspace.build_file(MIXED, "exec sleep 600")
     driver = machine.simulate("2xh100").start("bazel", "test", "//...")

@@ -37,6 +37,7 @@ def test_only_jobs_and_slots_lower_jaxs_multi_gpu_count(machine, one_core):
         assert f"multi_gpu --local_resources=accelshard_tests={jobs}\n" in text
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize(
     ("configuration", "options", "config"),
     [("jobs = 8", [], SINGLE), ("", ["--preset=jax"], "--config=multi_gpu")],
@@ -54,6 +55,7 @@ def test_eight_run_at_once_on_any_cores(workspace, machine, configuration, optio
     assert len(workspace.passes(earlier, config, "--test_timeout=60", "//...")) == 8
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize(("jobs", "tags"), [(1, []), (4, ["resources:board:2"])])
 def test_the_count_and_resource_tags_make_tests_take_turns(workspace, machine, jobs, tags):
     busy = machine.state.parent / "busy"
@@ -65,6 +67,7 @@ def test_the_count_and_resource_tags_make_tests_take_turns(workspace, machine, j
     assert len(workspace.passes("--local_resources=board=3", "--jobs=4", SINGLE, "//...")) == 3
 
 
+@pytest.mark.every_bazel
 def test_the_users_own_jobs_always_win(workspace, machine, one_core):
     workspace.build_file('test("t")')
     machine.write("accelshard.toml", "jobs = 8")

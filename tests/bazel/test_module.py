@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.every_bazel
+
 
 @pytest.mark.parametrize("bzlmod", [True, False])
 def test_the_module_needs_only_a_python_with_pip(workspace, machine, bazel_version, bzlmod):

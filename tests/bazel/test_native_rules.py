@@ -10,7 +10,10 @@ from support.bazel import Outcome
 from support.machine import ACCELSHARD
 from support.suites import cases_in
 
-pytestmark = pytest.mark.parametrize("bazel_version", [bazel.NATIVE_VERSION], indirect=True)
+pytestmark = [
+    pytest.mark.every_bazel,
+    pytest.mark.parametrize("bazel_version", [bazel.NATIVE_VERSION], indirect=True),
+]
 
 CALL_PYTEST = """
 if __name__ == "__main__":

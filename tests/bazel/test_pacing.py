@@ -6,7 +6,6 @@ import re
 import pytest
 
 from support import sysfs
-from support.bazel import on_one_version
 from support.machine import PATIENCE, eventually
 
 
@@ -41,6 +40,7 @@ def test_whole_devices_go_first_and_then_the_longest(workspace, machine):
     assert "".join(run["label"][3] for run in runs) == "fedbca"
 
 
+@pytest.mark.every_bazel
 def test_tests_of_different_needs_run_side_by_side(workspace, machine):
     workspace.build_file(
         """test("pair", tags = ["requires-gpu-nvidia:2"])
@@ -53,6 +53,7 @@ def test_tests_of_different_needs_run_side_by_side(workspace, machine):
     assert len(workspace.drives("--test_timeout=60", "//...").named("PASSED")) == 4
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize(
     ("jobs", "flags", "tags"),
     [(1, [], []), (4, ["--local_test_jobs=1"], []), (4, [], ["resources:board:2"])],
@@ -69,7 +70,6 @@ def test_the_job_count_and_resource_tags_make_tests_take_turns(
     workspace.drives("--local_resources=board=3", *flags, "//...")
 
 
-@on_one_version
 @pytest.mark.parametrize("configuration", ["", "jobs = 32"])
 def test_jaxs_multi_gpu_tests_run_eight_at_a_time(workspace, machine, configuration):
     tests = '[test("t%d" % n, tags = ["multiaccelerator"]) for n in range(10)]'
@@ -79,6 +79,7 @@ def test_jaxs_multi_gpu_tests_run_eight_at_a_time(workspace, machine, configurat
     assert "leased 1/8 of nvidia:0, nvidia:1" in workspace.log("t0")
 
 
+@pytest.mark.every_bazel
 def test_the_default_jobs_of_a_generated_file_cap_nothing(workspace, machine):
     workspace.build_file('[test("t%d" % n) for n in range(5)]', meeting(machine, 5))
     sysfs.put(machine.sysroot / "sys/fs/cgroup/cpu.max", "100000 100000")
@@ -95,6 +96,7 @@ def test_a_test_tagged_exclusive_gets_a_whole_device(workspace, machine):
     assert "leased all of nvidia:0 " in workspace.log("alone")
 
 
+@pytest.mark.every_bazel
 def test_waiting_spends_no_timeout_and_is_not_learned(workspace, machine):
     workspace.build_file('test("sharded", shard_count = 2)', "touch $TEST_SHARD_STATUS_FILE; env")
     holder = machine.simulate("1xh100").hold("--exclusive")
@@ -116,7 +118,6 @@ def test_waiting_spends_no_timeout_and_is_not_learned(workspace, machine):
     assert all(each["seconds"] < 3 for each in learned)
 
 
-@on_one_version
 @pytest.mark.parametrize(
     ("flags", "expected"), [([], "60 900"), (["--test_timeout=70,-1,-1,5"], "70 900")]
 )
@@ -130,6 +131,7 @@ def test_a_test_sees_the_timeout_that_bazel_would_give_it(workspace, machine, fl
     assert f"{workspace.mask('a')} {workspace.mask('b')}" == expected
 
 
+@pytest.mark.every_bazel
 def test_a_test_that_never_ends_times_out_whatever_it_does_on_sigterm(workspace, machine):
     workspace.build_file(
         """test("polite", args = ["'echo cleaned up; exit 0'"])
@@ -146,7 +148,6 @@ def test_a_test_that_never_ends_times_out_whatever_it_does_on_sigterm(workspace,
     assert not machine.status()["leases"]
 
 
-@on_one_version
 def test_a_second_command_in_one_workspace_waits_for_the_first(workspace, machine):
     workspace.build_file('test("a")\ntest("b", tags = ["multi_gpu"])')
     holder = machine.simulate("2xh100").hold("--gpus=all", "--exclusive")
@@ -159,7 +160,6 @@ def test_a_second_command_in_one_workspace_waits_for_the_first(workspace, machin
     assert workspace.mask("b") == "0,1"
 
 
-@on_one_version
 def test_a_damaged_estimates_file_costs_nothing(workspace, machine):
     workspace.build_file('test("t")')
     file = machine.simulate("1xh100").write("estimates.json", '{"version": 1, "estim')

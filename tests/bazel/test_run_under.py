@@ -41,6 +41,7 @@ EIGHT_TESTS = '[test("t%d" % n) for n in range(8)]'
 SIX_JOBS = ["--jobs=6", "--local_test_jobs=6", "//..."]
 
 
+@pytest.mark.every_bazel
 def test_eight_tests_share_four_gpus_without_overlap(workspace, machine, shared):
     machine.nvidia({}, {}, {}, {})
     machine.env["ACCELSHARD_SLOTS_PER_DEVICE"] = "1"
@@ -66,6 +67,7 @@ def test_two_servers_and_a_plain_run_draw_on_one_pool(bazel_servers, machine, sh
     assert (len(runs), len({run["devices"][0] for run in runs})) == (17, 4)
 
 
+@pytest.mark.every_bazel
 def test_retries_timeouts_and_coverage_behave_as_unwrapped(workspace, machine, shared):
     machine.simulate("1xh100")
     workspace.build_file(
@@ -98,6 +100,7 @@ def test_retries_timeouts_and_coverage_behave_as_unwrapped(workspace, machine, s
     assert machine.status()["leases"] == []
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize(
     "flag", ["--test_env=ACCELSHARD_STATE_DIR=/tmp/leases", "--sandbox_tmpfs_path=/dev/shm"]
 )
@@ -126,6 +129,7 @@ def test_jaxs_command_line_needs_only_its_wrapper_changed(workspace, machine, sh
     } <= set(workspace.log("single").splitlines())
 
 
+@pytest.mark.every_bazel
 def test_shards_run_each_case_once(workspace, machine, googletest):
     shutil.copy(googletest, workspace.path)
     machine.simulate("2xh100").write("test_suite.py", suites.PYTEST_SUITE)
@@ -133,7 +137,9 @@ def test_shards_run_each_case_once(workspace, machine, googletest):
     workspace.build_file(
         """test("gtest", src = "sort_test", shard_count = 3)
         test("py", shard_count = 9, data = ["test_suite.py", ".accelshard-durations.json"])""",
-        f'exec {sys.executable} -m pytest -s test_suite.py "$@"',
+        f"""export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+        exec {sys.executable} -m pytest -p accelshard -s test_suite.py "$@"
+        """,
     )
     workspace.generate()
     workspace.passes("--config=single_gpu", "//...")
@@ -154,6 +160,7 @@ def test_shards_run_each_case_once(workspace, machine, googletest):
     assert all(name in merged for name in ("test_plain[0]", "TestSort::test_merge"))
 
 
+@pytest.mark.every_bazel
 def test_a_case_that_exits_with_0_fails_its_target(workspace, machine):
     python = pythons.without_accelshard(machine, workspace.path / "venv")
     machine.simulate("1xh100").write("test_it.py", "import os\ndef test_it(): os._exit(0)")
@@ -166,6 +173,7 @@ def test_a_case_that_exits_with_0_fails_its_target(workspace, machine):
     assert outcome.named("FAILED") == {"t"}
 
 
+@pytest.mark.every_bazel
 def test_a_sharded_test_that_ignores_the_protocol_still_fails(workspace, machine):
     workspace.build_file('test("t", shard_count = 2)')
     machine.simulate("1xh100")

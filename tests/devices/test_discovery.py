@@ -35,6 +35,7 @@ def test_a_broken_driver_is_an_error_in_its_own_words(machine, driver, words):
     ("gpus", "driver"), [([], {"init": 9}), ([{}], {"init": 18}), ([{"failing": LOST}], {})]
 )
 def test_no_gpus_gets_every_command_past_a_bad_driver(machine, gpus, driver):
+    machine.load_plugins()
     machine.write("test_a.py", "def test_a(): pass")
     machine.write("MODULE.bazel", "")
     on_a_cpu_host = machine.ok("tags")
@@ -51,6 +52,7 @@ def test_no_gpus_gets_every_command_past_a_bad_driver(machine, gpus, driver):
 
 
 def test_no_gpus_takes_only_a_missing_driver_for_a_host_with_no_device(machine):
+    machine.load_plugins()
     machine.write("test_a.py", "import pytest\n@pytest.mark.accelerator(gpus=1)\ndef test_a(): 1/0")
     machine.write("test_b.py", "def test_b(): pass")
     machine.env["ACCELSHARD_GPUS"] = "0"

@@ -10,6 +10,7 @@ from support.machine import assert_refused
 from support.stand_ins import L4, LOST, NO_PERMISSION, NOT_SUPPORTED, RESET_REQUIRED, UNKNOWN
 
 
+@pytest.mark.oldest
 def test_a_gpu_is_described(machine):
     [uuid] = machine.nvidia({})
     assert machine.devices() == [
@@ -29,6 +30,7 @@ def test_a_gpu_is_described(machine):
     assert "nvidia:0  NVIDIA H100  sm90  79.6 GiB  32" in machine.ok("devices")
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("query", ["uuid", "name", "pci", "capability", "mode", "rows", "fields"])
 def test_any_query_may_be_unsupported(machine, query):
     machine.nvidia(*[{f"no_{query}": NOT_SUPPORTED}] * 2)
@@ -58,6 +60,7 @@ def test_any_other_failed_memory_query_means_an_unknown_size(machine, gpu):
     assert_refused(machine.run("--memory", "1GiB", "/bin/echo"), "memory unknown")
 
 
+@pytest.mark.oldest
 def test_a_driver_without_the_second_memory_query_is_asked_the_first(machine):
     machine.nvidia({"no_memory_v2": NOT_SUPPORTED})
     assert machine.devices()[0]["memory_bytes"] == 81559 << 20
@@ -173,6 +176,7 @@ def test_inherited_indices_on_mixed_models_need_their_order_stated(machine):
     assert machine.mask(CUDA_VISIBLE_DEVICES="1", CUDA_DEVICE_ORDER="PCI_BUS_ID") == "1"
 
 
+@pytest.mark.oldest
 def test_mig_instances_are_leased_singly_and_their_parent_never(machine):
     [parent] = machine.nvidia({"mig": 0b101})
     ids = [device["id"] for device in machine.devices()]
@@ -200,6 +204,7 @@ def test_exclusive_process_mode_admits_one_test(machine):
     assert machine.is_full("--memory", "1GiB")
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
@@ -244,6 +249,7 @@ def test_a_lost_gpu_named_by_uuid_neither_hides_the_rest_nor_means_the_cpu(machi
     assert_refused(machine.run("/bin/echo", CUDA_VISIBLE_DEVICES=uuids[0]), "GPU is lost")
 
 
+@pytest.mark.oldest
 def test_linked_gpus_are_preferred_but_not_waited_for(machine):
     machine.nvidia(*({"nvlink": link} for link in (1, 2, 1, 2)))
     assert machine.mask("--gpus", "2") == "0,2"

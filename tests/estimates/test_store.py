@@ -102,6 +102,7 @@ def test_on_a_mixed_host_the_slowest_architecture_counts(file):
     assert known(file, archs=("sm80", "sm90", "sm100")) == {"": 9}
 
 
+@pytest.mark.oldest
 def test_runs_that_end_together_lose_nothing(file):
     tests = [f"//:t{n}" for n in range(24)]
     with ProcessPoolExecutor(6) as processes:

@@ -48,6 +48,7 @@ def samplers(process):
     return [each for each in family if "accelshard.memory.sampler" in each.cmdline()]
 
 
+@pytest.mark.oldest
 def test_the_peak_is_the_most_that_all_its_processes_held_at_once(gpus):
     orphan = shlex.join(gpus.program("allocate(300); tell('up'); until(lambda: happened('end'))"))
     result = measure(
@@ -70,6 +71,7 @@ def test_on_several_devices_it_is_that_of_the_fullest(gpus):
     assert gpus.peaks() == {"t": 700}
 
 
+@pytest.mark.oldest
 def test_a_mig_instance_is_asked_itself(gpus):
     gpus.install({"mig": 0b10})
     measure(gpus, "allocate(500, '200'); seen()")
@@ -98,6 +100,7 @@ def test_the_peak_is_in_every_format_of_the_report(gpus, machine):
         assert ("1.5 GiB" in report, "unknown" in report) == (True, True)
 
 
+@pytest.mark.oldest
 def test_a_neighbours_memory_is_not_the_tests_but_is_named_when_it_fails(gpus, machine):
     stay = "allocate({}); print(flush=True); input()"
     outsider = machine.spawn(*gpus.program(stay.format(3072)), CUDA_VISIBLE_DEVICES="0")

@@ -4,8 +4,6 @@ import shlex
 
 import pytest
 
-from support.bazel import on_one_version
-
 AGAIN = "--nocache_test_results"
 OOM = "echo 'torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB'"
 
@@ -31,6 +29,7 @@ def said(outcome):
     ]
 
 
+@pytest.mark.every_bazel
 def test_a_suite_that_overflows_fails_then_passes_on_retry_then_passes(tests, workspace, gpus):
     tests(hog="hog(12288)", victim="victim(6144)", small="allocate(500); seen()")
     gpus.collide()
@@ -59,7 +58,6 @@ def test_a_suite_that_overflows_fails_then_passes_on_retry_then_passes(tests, wo
     assert gpus.leased() == {"//:hog": 14131, "//:victim": 7066, "//:small": 2048}
 
 
-@on_one_version
 def test_an_estimate_keeps_the_environment_and_the_cache_and_falls_again(tests, workspace, gpus):
     def environment():
         varying = ("ACCELSHARD_LEASE=", "accelshard: ")
@@ -78,6 +76,7 @@ def test_an_estimate_keeps_the_environment_and_the_cache_and_falls_again(tests, 
     assert gpus.leased() == {"//:t": 2048}
 
 
+@pytest.mark.every_bazel
 def test_a_retry_starts_clean_and_its_pass_is_marked_even_from_the_cache(workspace, machine):
     once = machine.state.parent / "once"
     script = f"""
@@ -96,7 +95,6 @@ def test_a_retry_starts_clean_and_its_pass_is_marked_even_from_the_cache(workspa
     assert "leased all of" in workspace.log("t")
 
 
-@on_one_version
 def test_only_what_ran_out_of_memory_while_sharing_is_retried_and_once(workspace, machine):
     workspace.build_file(
         """test("again"); test("other"); test("harmless"); test("slow", size = "small")
@@ -117,7 +115,6 @@ def test_only_what_ran_out_of_memory_while_sharing_is_retried_and_once(workspace
     assert "retry" not in outcome.output.splitlines()[-1]
 
 
-@on_one_version
 def test_strict_memory_fails_what_passed_and_was_cached(tests, workspace, machine):
     tests(over="with holding(3000): pass", within="with holding(900): pass")
     machine.write("accelshard.toml", "[[need]]\ntargets = '//...'\nmemory = '1GiB'")
@@ -131,7 +128,6 @@ def test_strict_memory_fails_what_passed_and_was_cached(tests, workspace, machin
     assert (by_variable.status, by_variable.named("(cached)")) == (3, {"within"})
 
 
-@on_one_version
 def test_under_a_generated_config_the_wrapper_measures_in_its_sandbox(tests, workspace, gpus):
     tests(over="with holding(3000): pass")
     workspace.generate(ACCELSHARD_STRICT_MEMORY="1", ACCELSHARD_MEMORY="1G")
@@ -139,7 +135,6 @@ def test_under_a_generated_config_the_wrapper_measures_in_its_sandbox(tests, wor
     assert gpus.peaks() == {"//:over": 3000}
 
 
-@on_one_version
 @pytest.mark.parametrize("mishap", ["hang", "crash"])
 def test_a_sampler_that_hangs_or_dies_costs_only_figures(tests, workspace, gpus, mishap):
     gpus.install(fragile=1)

@@ -20,6 +20,7 @@ def shares(suite, gpus):
     return {name: leased[f"pytest {call.worker}"] for name, call in suite.ran().items()}
 
 
+@pytest.mark.oldest
 def test_a_suite_that_overflows_fails_then_passes_on_retry_then_passes(suite, gpus):
     suite.write(COLLIDING)
     gpus.collide()

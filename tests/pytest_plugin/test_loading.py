@@ -11,6 +11,11 @@ AUTOLOAD_OFF = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 WARNING = "no pytest loaded accelshard's plugin"
 
 
+@pytest.fixture(autouse=True)
+def _few_plugins():
+    """Unlike the rest of this folder, these tests leave pytest to find its plugins."""
+
+
 @pytest.fixture
 def _excluding(machine):
     machine.simulate("3xh100").write("accelshard.toml", "[[exclude]]\ncases='test_bad'\nreason='r'")
@@ -44,6 +49,7 @@ def test_it_loads_with_autoload_off(machine, command, variables):
     assert WARNING not in result.stderr
 
 
+@pytest.mark.oldest
 @pytest.mark.usefixtures("_excluding")
 def test_a_script_that_runs_pytest_without_it_is_warned(machine):
     script = machine.write("check.sh", "#!/bin/sh\npytest", 0o755)
@@ -86,6 +92,7 @@ def test_with_the_option_leaks_are_ended_as_under_exec(machine, command, ending,
     assert [(run["status"], run["leaks"]) for run in machine.runs()] == [(status, 1)]
 
 
+@pytest.mark.oldest
 def test_a_program_that_calls_pytest_goes_on_in_its_own_process(machine):
     machine.simulate("1xh100").write("test_it.py", "def test_it(accelerators): assert accelerators")
     program = "import os, pytest; me = os.getpid(); assert not pytest.main(['--accelshard'])"

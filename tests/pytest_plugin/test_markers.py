@@ -27,6 +27,7 @@ def test_jax_style(): pass
 """
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_cases_that_the_lease_cannot_serve_are_skipped_with_the_reason(machine, workers):
     machine.simulate("2xh100").write("test_marked.py", MARKED)
@@ -91,6 +92,7 @@ def test_a_mistyped_marker_is_an_error_not_a_skip(machine):
     assert "takes only gpus=" in result.stdout
 
 
+@pytest.mark.oldest
 def test_excluded_cases_are_skipped_with_their_reason(machine):
     machine.simulate("1xh100").write("test_suite.py", suites.PYTEST_SUITE)
     machine.write(

@@ -47,6 +47,7 @@ def test_a_filter_narrows_the_users_own_expression(machine):
     assert ran(machine) == ["TestSort.test_merge"]
 
 
+@pytest.mark.oldest
 def test_fail_fast_and_the_xml_file(machine):
     machine.write("test_suite.py", "def test_a(): assert False\ndef test_b(): assert False")
     variables = {"TESTBRIDGE_TEST_RUNNER_FAIL_FAST": "1", "XML_OUTPUT_FILE": "bazel.xml"}
@@ -62,6 +63,7 @@ def test_the_users_own_xml_path_is_expanded_as_pytest_expands_it(machine, path):
     assert (home / "own.xml").read_text().count("<testcase ") == len(PYTEST_CASES)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(("body", "left"), [("pass", False), ("import os; os._exit(0)", True)])
 def test_a_premature_exit_is_left_for_bazel_to_see(machine, body, left):
     machine.write("test_suite.py", f"def test_a(): {body}")
@@ -69,6 +71,7 @@ def test_a_premature_exit_is_left_for_bazel_to_see(machine, body, left):
     assert (machine.cwd / "flag").exists() == left
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_an_empty_shard_passes_but_an_empty_or_broken_run_does_not(machine, workers):
     command = ["exec", "--shard", "8/9", "--", "pytest", "-n", workers]
@@ -80,6 +83,7 @@ def test_an_empty_shard_passes_but_an_empty_or_broken_run_does_not(machine, work
 
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_a_matrix_runs_each_case_once_whatever_the_order_or_hash_seed(machine, workers):
+    machine.autoload_plugins()  # pytest-randomly needs it, with workers
     for index in range(3):
         options = ["-n", workers, f"--randomly-seed={index}"]
         machine.ok(
@@ -112,6 +116,7 @@ def recorded(machine):
     return len(json.loads((machine.cwd / DURATIONS).read_text()))
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     "command",
     [
@@ -153,6 +158,7 @@ def test_a_shard_leaves_the_file_alone_until_the_parts_are_merged(machine):
 
 @pytest.mark.parametrize("other", ["pytest-bazel", "pytest-shard"])
 def test_the_plugin_stands_down_where_another_is_sharding(machine, other):
+    machine.autoload_plugins()
     for index in "01":
         shard = {"TEST_SHARD_INDEX": index, "TEST_TOTAL_SHARDS": "2", "BAZEL_TEST": "1"}
         command = ["-m", "pytest", f"--shard-id={index}", "--num-shards=2"]
@@ -166,12 +172,14 @@ def test_the_plugin_stands_down_where_another_is_sharding(machine, other):
     "start", ["subprocess.call(['pytest', 'test_suite.py'])", "pytest.main(['test_suite.py'])"]
 )
 def test_a_pytest_that_a_test_starts_is_not_sharded_again(machine, start):
+    machine.autoload_plugins()
     machine.write("test_outer.py", f"import pytest, subprocess\ndef test_it(): assert {start} == 0")
     machine.ok("exec", "--shards", "2", "--", "pytest", "test_outer.py")
     assert ran(machine) == PYTEST_CASES
 
 
 def test_nor_is_a_pytest_that_another_frameworks_test_starts(machine):
+    machine.autoload_plugins()
     machine.write(
         "outer.py",
         """
@@ -187,6 +195,7 @@ def test_nor_is_a_pytest_that_another_frameworks_test_starts(machine):
 
 
 def test_each_pytest_of_one_script_is_sharded(machine):
+    machine.autoload_plugins()
     machine.ok("exec", "--shards", "2", "--", "sh", "-c", "pytest -k plain && pytest -k sort")
     assert ran(machine) == PYTEST_CASES
 

@@ -41,6 +41,7 @@ def test_two_workers_on_each_device_as_a_conftest_sees_at_import(machine, comman
     assert (machine.status()["leases"], len(machine.runs())) == ([], 8)
 
 
+@pytest.mark.oldest
 def test_workers_that_have_all_devices_start_on_different_ones(machine):
     machine.simulate("3xh100").ok("exec", "--gpus", "all", "--", "pytest", "-n", "3")
     assert workers(machine) == dict.fromkeys(["0,1,2", "1,2,0", "2,0,1"], 1)
@@ -53,6 +54,7 @@ def test_each_worker_has_a_slot_of_its_own(machine):
 
 
 def test_the_rocm_workflow(machine):
+    machine.autoload_plugins()
     summary = machine.cwd / "summary.md"
     machine.simulate("4xmi210").env["GITHUB_STEP_SUMMARY"] = str(summary)
     run_steps(machine, "rocm_pytest.yml")
@@ -69,6 +71,7 @@ def test_workers_are_lowered_to_the_leases_that_are_free(machine):
     assert workers(machine) == {"1": 1, "3": 1}
 
 
+@pytest.mark.oldest
 def test_a_crashed_workers_replacement_inherits_its_lease(machine):
     machine.write(
         "test_suite.py",
@@ -108,6 +111,7 @@ def test_workers_of_a_nested_run_stay_within_the_parents_share(machine):
 
 @pytest.mark.parametrize("wrapper", [[], ["accelshard", "exec", "--"]])
 def test_discovery_inside_pytest_imports_nothing_of_the_tests(machine, wrapper):
+    machine.autoload_plugins()
     machine.nvidia({}, {})
     machine.write("pynvml.py", "raise SystemExit('shadowed')")
     forget = 'rm -f "$ACCELSHARD_STATE_DIR"/inventory.*; python -m pytest --accelshard -n 2'
@@ -115,7 +119,9 @@ def test_discovery_inside_pytest_imports_nothing_of_the_tests(machine, wrapper):
     assert workers(machine) == {"0": 1, "1": 1}
 
 
+@pytest.mark.oldest
 def test_merely_installing_the_plugin_changes_no_run(machine):
+    machine.autoload_plugins()
     variables = {"TEST_TOTAL_SHARDS": "2", "TEST_SHARD_INDEX": "0", "XML_OUTPUT_FILE": "out.xml"}
     assert "7 passed" in machine.simulate("1xh100").call("pytest", **variables).stdout
     assert not machine.state.exists()
@@ -124,6 +130,7 @@ def test_merely_installing_the_plugin_changes_no_run(machine):
 
 @pytest.fixture
 def python(machine):
+    machine.autoload_plugins()
     return pythons.without_accelshard(machine, machine.folder / "other")
 
 

@@ -10,7 +10,6 @@ from accelshard.needs.need import WHOLE
 from accelshard.pool import history
 from accelshard.run.review import review
 
-from support.bazel import on_one_version
 from support.gpus import Gpus
 from support.past import GIB, NOON, append, record, report
 from support.recorded_suite import Suite
@@ -174,7 +173,6 @@ def test_with_nothing_to_change_it_names_the_run(machine):
     assert "test_it.py::test_it (pytest gw" in machine.ok(*command.split())
 
 
-@on_one_version
 def test_accelshard_bazel_test_does_too(workspace, machine):
     gpus = Gpus(machine)
     sizes = {"modest": 1000, "greedy": 3000}

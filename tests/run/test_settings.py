@@ -155,6 +155,7 @@ def test_a_label_names_the_test_wherever_it_is_shown(machine):
 
 
 def test_shards_and_workers_add_their_own_names_to_a_label(machine):
+    machine.load_plugins()
     machine.simulate("1xh100").write("test_it.py", "def test_it(): pass")
     machine.ok("exec", "--label", "Unit", "--shard", "0/1", "--", "pytest", "-n", "2")
     assert {run["label"] for run in machine.runs()} == {"Unit (shard 0/1)", "Unit (shard 0/1) gw1"}

@@ -1,7 +1,5 @@
 import pytest
 
-PLUGINS = "accelshard.pytest_plugin,xdist.plugin"
-
 
 @pytest.fixture(autouse=True)
 def _two_gpus(machine):
@@ -11,13 +9,8 @@ def _two_gpus(machine):
 @pytest.fixture
 def plugins(machine):
     """Load only ours, xdist and those named, which halves the time that a pytest takes to start."""
-
-    def load(*modules):
-        machine.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-        machine.env["PYTEST_PLUGINS"] = ",".join([PLUGINS, *modules])
-
-    load()
-    return load
+    machine.load_plugins()
+    return machine.load_plugins
 
 
 @pytest.fixture(params=["together", "matrix", "bazel"])

@@ -282,7 +282,7 @@ def test_a_shard_that_retains_no_folder_leaves_its_siblings_alone(machine, setti
 
 
 def test_merging_needs_nothing_of_ours_in_the_tests_python(machine):
-    del machine.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"], machine.env["PYTEST_PLUGINS"]
+    machine.autoload_plugins()
     python = pythons.without_accelshard(
         machine, machine.folder / "other", "coverage", "pytest_cov*"
     )

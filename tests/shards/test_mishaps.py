@@ -157,6 +157,7 @@ def test_no_shard_starts_and_nothing_is_left_after_the_top_process_is_killed(mac
     eventually(lambda: not list(tmp.iterdir()))
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("option", ["-x", "--maxfail=1"])
 def test_x_stops_the_siblings_running_and_queued(machine, option):
     machine.write(

@@ -61,6 +61,7 @@ def test_it(config): print("\\nran", config[0])
 """
 
 
+@pytest.mark.oldest
 def test_parameters_from_a_set_all_run(machine, run_shards):
     machine.write("test_set.py", FROM_A_SET)
     results = run_shards(3, "pytest", "-s")
@@ -190,6 +191,7 @@ def test_a_script_may_retry_inside_each_shard(machine, run_shards):
     assert last_failed(machine) == []
 
 
+@pytest.mark.oldest
 def test_a_retry_runs_what_a_crash_kept_from_running(machine):
     machine.write(
         "test_flaky.py",

@@ -74,6 +74,7 @@ def test_a_program_that_ignores_the_protocol_is_an_error(machine, option):
     assert "ignores Bazel's sharding protocol" in result.stderr
 
 
+@pytest.mark.oldest
 def test_shards_that_collect_different_cases_are_an_error(machine):
     machine.write(
         "test_chance.py",
@@ -88,6 +89,7 @@ def test_shards_that_collect_different_cases_are_an_error(machine):
     assert "collected different cases" in result.stderr
 
 
+@pytest.mark.oldest
 def test_a_shard_that_exits_early_is_no_pass(machine):
     machine.write("test_exit.py", "import os\ndef test_a(): os._exit(0)\ndef test_b(): pass")
     result = machine.run("exec", "--shards=2", "--junit-xml=all.xml", "--", "pytest")

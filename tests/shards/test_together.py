@@ -57,6 +57,7 @@ def test_a_module_fixture_is_built_once(machine, run_shards, files, params):
     assert len((machine.cwd / "loads").read_text().splitlines()) == 4
 
 
+@pytest.mark.oldest
 def test_a_recorded_fixture_is_not_built_again_for_a_small_gain(machine):
     durations = {}
     for name in "abcd":

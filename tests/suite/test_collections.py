@@ -5,6 +5,7 @@ import pytest
 PAIR = "@needs(gpus=2)\ndef test_pair(): pass\n"
 
 
+@pytest.mark.oldest
 def test_a_case_that_only_a_wider_worker_collects_is_run_there(suite):
     suite.write(PAIR + "@pytest.mark.parametrize('d', range(len(DEVICES)))\ndef test_each(d): pass")
     assert "3 passed" in suite.run()
@@ -74,6 +75,7 @@ def test_such_a_case_is_counted_when_the_host_cannot_serve_it(suite):
     suite.run("--require-all", status=1)
 
 
+@pytest.mark.oldest
 def test_a_module_that_skips_itself_on_one_device_is_run(suite):
     skip = "if len(DEVICES) < 2: pytest.skip('one device', allow_module_level=True)\n"
     suite.write(skip + PAIR)

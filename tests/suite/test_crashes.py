@@ -10,6 +10,7 @@ from support.machine import PATIENCE, eventually, is_running
 OTHERS = "@pytest.mark.parametrize('n', range(5))\ndef test_other(n): pass\n"
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("death", "said"),
     [

@@ -26,6 +26,7 @@ def names_in(shards):
     return sorted(name for shard in shards for name in shard)
 
 
+@pytest.mark.oldest
 def test_each_case_runs_once_and_the_wide_ones_are_spread(suite, machine):
     suite.write(CASES)
     stale = {"test": "test_it.py::test_small[0]", "shard": "", "arch": "sm90", "learned": 1}

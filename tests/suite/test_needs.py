@@ -22,6 +22,7 @@ def test_jax(): pass
 """
 
 
+@pytest.mark.oldest
 def test_each_case_runs_on_what_its_marker_asks_for(suite, machine):
     suite.write(MIXED)
     output = suite.run()
@@ -85,6 +86,7 @@ def test_the_runs_need_is_for_cases_that_state_none(suite):
     assert suite.counts() == {"test_plain": 0, "test_one": 1}
 
 
+@pytest.mark.oldest
 def test_a_suite_is_given_needs_without_being_edited(suite, machine):
     suite.write("""
         def test_plain(): pass
@@ -140,6 +142,7 @@ def test_rocm(): assert False
 """
 
 
+@pytest.mark.oldest
 def test_a_case_that_the_host_cannot_serve_is_skipped_and_counted_last(suite):
     suite.write(UNSERVABLE)
     output = suite.run()

@@ -48,12 +48,14 @@ def test_k_selects_and_starts_no_worker_for_the_rest(suite, machine):
     assert max(len(run["devices"]) for run in machine.runs()) == 2
 
 
+@pytest.mark.oldest
 def test_x_stops_the_whole_run(suite):
     output = suite.run("-x", "-n", "1", status=1)
     assert list(suite.ran()) == ["test_broken"]
     assert "3 cases did not run" in output
 
 
+@pytest.mark.oldest
 def test_lf_runs_the_failure_on_its_devices(suite, machine):
     suite.run(status=1)
     machine.write("mended", "")
@@ -116,7 +118,7 @@ def test_stepwise_skips_nothing_since_cases_run_out_of_order(suite, machine):
 
 
 def test_with_every_installed_plugin(suite, machine):
-    del machine.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
+    machine.autoload_plugins()
     assert "1 failed, 3 passed, 1 skipped" in suite.run("-v", status=1)
 
 
@@ -166,7 +168,7 @@ def other_python(machine):
     script = f"#!{python}\nimport sys, pytest\nsys.exit(pytest.main())\n"
     machine.write(python.with_name("pytest"), script, 0o755)
     machine.env["PATH"] = f"{python.parent}:/usr/bin:/bin"
-    del machine.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
+    machine.autoload_plugins()
     return python
 
 

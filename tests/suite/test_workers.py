@@ -220,6 +220,7 @@ def test_a_files_cases_stay_in_one_worker(suite, machine):
     assert len(machine.runs()) <= 2
 
 
+@pytest.mark.oldest
 def test_a_group_has_one_worker_with_enough_for_all_of_it(suite):
     suite.write("""
         @pytest.mark.xdist_group("server")

@@ -8,16 +8,12 @@ import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
-import pytest
-
 from support.machine import ROOT
 from support.offline import CACHE, launcher
 from support.offline import unavailable as unavailable
 
 VERSIONS = ("7.7.1", "8.7.0", "9.0.0")
 NATIVE_VERSION = "7.7.1"  # later ones download py_test, cc_test and sh_test
-# For what no release of Bazel has a part in.
-on_one_version = pytest.mark.parametrize("bazel_version", VERSIONS[-1:], indirect=True)
 EXAMPLE = ROOT / "examples/bazel"
 
 

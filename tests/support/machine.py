@@ -18,15 +18,20 @@ ROOT = Path(__file__).parents[2]
 ACCELSHARD = str(Path(sys.executable).with_name("accelshard"))
 PATIENCE = 120  # only a failing test waits this long
 PRINT_ENVIRONMENT = ["env", "-0"]
+_QUICK_EXIT = {"PYTHONPATH": str(ROOT / "tests/support/plugins"), "PYTEST_PLUGINS": "quick_exit"}
 
 
 def eventually(condition):
     """For states that send no event."""
     deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return value
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
+        now = time.monotonic()
+        assert now < deadline, "the condition never held"
+        # Asking may start a process, which would take a core from what we wait for.
+        time.sleep(min(0.02 + 2 * (now - asked), 1))
 
 
 def read_line(stream):
@@ -124,6 +129,22 @@ class Machine:
 
     def drm(self):
         self.env["LD_PRELOAD"] = str(self.libraries() / "drm.so")
+
+    def load_no_plugins(self):
+        """A pytest loads none of those installed unless it is told to, and so starts sooner."""
+        self.env |= _QUICK_EXIT | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+
+    def load_plugins(self, *modules):
+        """A pytest loads only ours, xdist and these."""
+        self.load_no_plugins()
+        self.env["PYTEST_PLUGINS"] += ",".join(
+            ["", "accelshard.pytest_plugin", "xdist.plugin", *modules]
+        )
+
+    def autoload_plugins(self):
+        """A pytest finds its plugins as a user's does. A machine begins like this."""
+        for name in (*_QUICK_EXIT, "PYTEST_DISABLE_PLUGIN_AUTOLOAD"):
+            self.env.pop(name, None)
 
     def use_package_index(self):
         """Let pip find the settings that it has outside the test."""

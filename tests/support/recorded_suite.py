@@ -43,7 +43,7 @@ class Suite:
 
     def load(self, *plugins):
         """Only these, which halves the time that a worker takes to start."""
-        self.machine.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+        self.machine.load_no_plugins()
         self.machine.env["PYTEST_ADDOPTS"] = " ".join(f"-p {name}" for name in plugins)
 
     def write(self, text, name="test_it.py"):
