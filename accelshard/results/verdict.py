@@ -71,11 +71,12 @@ def _problems_of(job: Job) -> Iterator[Problem]:
 
 def _early_exit(job: Job) -> Problem:
     """Describe an early exit: an ordinary failure if a case can be blamed, or else a broken run."""
-    name = "pytest" if job.header.writer == PYTEST_DRIVER else "the test"
+    is_driver = job.header.writer == PYTEST_DRIVER  # whose pytest runs no case itself
+    name = "pytest" if is_driver else "the test"
     name = f"shard {job.header.shard}" if job.header.shard else name
     event = f"{name} exited with 0 too early"
     pytest = job.cut_short or Journal("")
-    if pytest.running or (job.end.is_early and job.header.writer != PYTEST_DRIVER):
+    if (pytest.running or job.end.is_early) and not is_driver:
         suspects = some(sorted(pytest.running)) or "the last case"
         text = f"{event}, before its cases had run; look for an exit or a crash in {suspects}"
         return Problem(text=text, status=_TESTS_FAILED)
@@ -83,9 +84,7 @@ def _early_exit(job: Job) -> Problem:
         text = f"{event}, though {some(sorted(pytest.failures))} failed; look for a hook that exits"
         return Problem(text=text, status=_TESTS_FAILED)
     text = f"{event}, before its cases were accounted for; look for a hook or a conftest that exits"
-    if job.header.writer == PYTEST_DRIVER:
-        text += "; pytest's main process sees no device"
-    return Problem(text=text)
+    return Problem(text=text + "; pytest's main process sees no device" * is_driver)
 
 
 def _left_out(jobs: list[Job]) -> Iterator[Problem]:

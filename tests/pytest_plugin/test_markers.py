@@ -77,7 +77,7 @@ def test_a_case_that_a_failed_memory_query_keeps_from_running_is_an_error(machin
     )
     result = machine.run("exec", "--", "pytest")
     assert (result.returncode, "1 skipped, 1 error" in result.stdout) == (1, True)
-    assert "nvidia:0: its memory is unknown" in result.stdout
+    assert "nvidia:0 is faulty: its memory is unknown" in result.stdout
 
 
 def test_on_the_cpu_every_marked_case_is_skipped(machine):

@@ -64,11 +64,12 @@ def test_the_users_own_xml_path_is_expanded_as_pytest_expands_it(machine, path):
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize(("body", "left"), [("pass", False), ("import os; os._exit(0)", True)])
-def test_a_premature_exit_is_left_for_bazel_to_see(machine, body, left):
+@pytest.mark.parametrize(("body", "status"), [("pass", 0), ("import os; os._exit(0)", 1)])
+def test_a_premature_exit_fails_the_test(machine, body, status):
     machine.write("test_suite.py", f"def test_a(): {body}")
-    machine.ok("exec", "--", "pytest", TEST_PREMATURE_EXIT_FILE="flag")
-    assert (machine.cwd / "flag").exists() == left
+    variables = {"BAZEL_TEST": "1", "TEST_PREMATURE_EXIT_FILE": "flag"}
+    assert machine.run("exec", "--", "pytest", **variables).returncode == status
+    assert not list(machine.cwd.glob("flag*"))
 
 
 @pytest.mark.oldest

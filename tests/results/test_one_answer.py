@@ -67,9 +67,7 @@ SUITES = [
 
 @pytest.fixture(autouse=True)
 def _quick_pytest(machine):
-    machine.simulate("4xh100")
-    machine.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    machine.env["PYTEST_PLUGINS"] = "accelshard.pytest_plugin,xdist.plugin"
+    machine.simulate("4xh100").load_plugins()
 
 
 def run(machine, way, cases, *arguments, conftest="", **variables):
@@ -96,6 +94,7 @@ def test_every_way_gives_one_answer(machine, way, cases, conftest, variables, st
         ("def pytest_sessionfinish():\n    if ran: os.abort()", "outside any case"),
     ],
 )
+@pytest.mark.oldest
 def test_a_worker_that_fails_after_its_session_is_in_the_reports(machine, conftest, says):
     cases, conftest = "def test_a(): pass", AFTER_A_CASE + conftest
     status, output = run(machine, "exec with xdist", cases, "--junitxml=r.xml", conftest=conftest)
@@ -219,6 +218,7 @@ def test_strict_memory_says_when_it_cannot_heed_a_marker(machine, way, size, is_
     assert ("cannot check the memory that 1 case stated" in output) == is_warned
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("way", ["one command", "exec with xdist"])
 def test_rules_find_a_case_whose_id_xdist_has_extended(machine, way):
     machine.write(

@@ -37,7 +37,7 @@ def test_a_suite_that_a_case_starts_runs_whole(machine, run_shards, googletest, 
     assert sum(len(outcomes_in(file)) for file in machine.cwd.glob("r-*")) == 2
 
 
-def test_nor_does_it_get_the_filter_or_clear_the_flag_of_an_early_exit(machine, googletest):
+def test_nor_does_it_get_the_filter_or_hide_an_early_exit(machine, googletest):
     machine.write("accelshard.toml", "[[exclude]]\ncases = '*.Peer'\nreason = 'r'")
     machine.write(
         "test_outer.py",
@@ -47,11 +47,8 @@ def test_nor_does_it_get_the_filter_or_clear_the_flag_of_an_early_exit(machine, 
         """,
     )
     variables = {"TESTBRIDGE_TEST_ONLY": "native", "TEST_PREMATURE_EXIT_FILE": "flag"}
-    assert (
-        cases_in(machine.ok("exec", "--", "pytest", "-s", **variables))
-        == suites.GOOGLETEST_CASES[1:]
-    )
-    assert (machine.cwd / "flag").exists()
+    result = machine.run("exec", "--", "pytest", "-s", **variables)
+    assert (result.returncode, cases_in(result.stdout)) == (1, suites.GOOGLETEST_CASES[1:])
 
 
 FROM_A_SET = """

@@ -93,7 +93,7 @@ def test_shards_that_collect_different_cases_are_an_error(machine):
 def test_a_shard_that_exits_early_is_no_pass(machine):
     machine.write("test_exit.py", "import os\ndef test_a(): os._exit(0)\ndef test_b(): pass")
     result = machine.run("exec", "--shards=2", "--junit-xml=all.xml", "--", "pytest")
-    assert result.returncode == 125
+    assert result.returncode == 1
     assert "shard 1/2 exited with 0 too early" in result.stderr
     assert ElementTree.parse(machine.cwd / "all.xml").getroot().get("errors") == "1"
 

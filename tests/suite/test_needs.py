@@ -194,7 +194,7 @@ def test_a_failed_memory_query_fails_the_cases_that_state_bytes(suite, machine):
     del machine.env["ACCELSHARD_SIMULATE"]
     machine.nvidia({"no_memory": UNKNOWN})
     suite.write("def test_plain(): pass\n@needs(memory='1GiB')\ndef test_sized(): pass")
-    assert "memory unknown" in suite.run(status=1)
+    assert "its memory is unknown" in suite.run(status=1)
     assert suite.outcomes() == {"test_plain": "passed", "test_sized": "error"}
 
 
