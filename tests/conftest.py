@@ -20,6 +20,9 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
 
+# Processes that do not preempt each other at every wake-up keep the processor's caches warm.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -36,7 +39,7 @@ def pytest_xdist_auto_num_workers(config):
     """More than the cores, since tests also wait. Too many would each start a Bazel."""
     if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ or config.option.collectonly:
         return None
-    return min(len(os.sched_getaffinity(0)) + 2, 12)
+    return min(len(os.sched_getaffinity(0)) + 1, 12)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` and xdist read the markers

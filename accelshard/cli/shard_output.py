@@ -8,9 +8,6 @@ import sys
 import time
 from contextlib import suppress
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-
 from accelshard.base.errors import Error, counted, duration, say
 from accelshard.cli.output import CLOSED, unwritable
 from accelshard.merging.shard import Shard
@@ -118,6 +115,9 @@ class ShardOutput:
 
 class _Bar:
     def __init__(self, shards: list[Shard]) -> None:
+        from rich.console import Console  # here, since only a terminal needs it
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
         self._shards = shards
         self._progress = Progress(
             "{task.description}",

@@ -76,14 +76,12 @@ def cores(sysroot: str) -> int:
 
 
 def _memory_bytes(sysroot: str) -> int:
-    import psutil  # here, since pytest's own Python may lack it
-
     limits = [
         sysfs.read_number(f"{group}/{file}")
         for group in _control_groups(sysroot, "memory")
         for file in ("memory.max", "memory.limit_in_bytes")
     ]
-    return min([psutil.virtual_memory().total, *filter(None, limits)])
+    return min([sysfs.host_memory_bytes(), *filter(None, limits)])
 
 
 def _control_groups(sysroot: str, controller: str) -> list[str]:

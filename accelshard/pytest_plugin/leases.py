@@ -98,7 +98,7 @@ def worker_count() -> int:
         most = most_at_once(ticket_for(need, devices), devices)
     here = read_surroundings(environ, Rules())
     jobs = 0 if here.under_bazel else project_rules().jobs
-    return children.call(job_count, most, jobs, here.pool.sysroot)
+    return job_count(most, jobs, here.pool.sysroot)
 
 
 class WorkerLeases:

@@ -16,7 +16,6 @@ from accelshard.pool import PoolSettings
 from accelshard.pytest_plugin import leases, outputs, protocol
 from accelshard.pytest_plugin.cases.digest import digest
 from accelshard.pytest_plugin.journaling import Journaling
-from accelshard.pytest_plugin.last_failed import LastFailed
 from accelshard.pytest_plugin.recording import Recording, Stopwatch
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.sharding import Sharding
@@ -128,6 +127,8 @@ def activate(config: pytest.Config, is_suites_worker: bool) -> None:
         if runner.total_shards > 1:
             outputs.keep_apart(config, runner, journal, users_xml)
         if runner.shard_folder and config.pluginmanager.has_plugin("cacheprovider"):
+            from accelshard.pytest_plugin.last_failed import LastFailed
+
             parts.append(LastFailed(config, runner, journal))
     if journaling:
         leases.set_environment(config, {PYTEST_VARIABLE: str(os.getpid())})

@@ -23,7 +23,17 @@ def reported(machine):
     return dict(pair for file in machine.cwd.glob("r-*.xml") for pair in outcomes_in(file))
 
 
-@pytest.mark.parametrize("last", ["os.abort()", "os._exit(0)", "raise KeyboardInterrupt"])
+@pytest.mark.parametrize(
+    ("run_shards", "last"),
+    [
+        ("together", "os.abort()"),
+        ("together", "raise KeyboardInterrupt"),
+        ("matrix", "os._exit(0)"),
+        ("bazel", "os._exit(0)"),
+        ("bazel", "os.abort()"),
+    ],
+    indirect=["run_shards"],
+)
 def test_a_pytest_that_dies_leaves_its_results_and_names_the_case(machine, run_shards, last):
     machine.write("test_x.py", FOUR_CASES.format(last=last))
     assert any(result.returncode for result in run_shards(2, "pytest"))

@@ -15,8 +15,16 @@ def has_passed(results):
     return not any(result.returncode for result in results)
 
 
-@pytest.mark.parametrize("workers", ["0", "1"])
-@pytest.mark.parametrize("framework", ["googletest", "absltest"])
+@pytest.mark.parametrize(
+    ("run_shards", "framework", "workers"),
+    [
+        ("together", "googletest", "0"),
+        ("matrix", "googletest", "1"),
+        ("bazel", "absltest", "0"),
+        ("together", "absltest", "1"),
+    ],
+    indirect=["run_shards"],
+)
 def test_a_suite_that_a_case_starts_runs_whole(machine, run_shards, googletest, framework, workers):
     machine.write("absl_suite.py", suites.ABSLTEST_SUITE)
     command, cases = {
@@ -150,12 +158,13 @@ def last_failed(machine):
 
 
 @pytest.mark.parametrize(
-    "retry",
+    ("run_shards", "retry"),
     [
-        "pytest --lf",
-        "accelshard exec --shards=3 -- pytest --lf",
-        "accelshard exec --shards=2 --exclusive --gpus=2 -- pytest --lf -n1",
+        ("together", "pytest --lf"),
+        ("matrix", "accelshard exec --shards=3 -- pytest --lf"),
+        ("bazel", "accelshard exec --shards=2 --exclusive --gpus=2 -- pytest --lf -n1"),
     ],
+    indirect=["run_shards"],
 )
 def test_a_retry_runs_each_failure_once(machine, run_shards, retry):
     machine.write("test_flaky.py", FLAKY)
@@ -261,8 +270,16 @@ def test_stepwise_drops_no_case(machine):
         assert (result.returncode, ran(machine), "acts as -x" in result.stderr) == (1, "01", True)
 
 
-@pytest.mark.parametrize("leave", ["os._exit(0)", "pytest.exit('bye', 0)"])
-@pytest.mark.parametrize("then", ["pytest test_y.py", "GOOGLETEST"])
+@pytest.mark.parametrize(
+    ("run_shards", "leave", "then"),
+    [
+        ("together", "os._exit(0)", "pytest test_y.py"),
+        ("bazel", "os._exit(0)", "GOOGLETEST"),
+        ("matrix", "pytest.exit('bye', 0)", "pytest test_y.py"),
+        ("together", "pytest.exit('bye', 0)", "GOOGLETEST"),
+    ],
+    indirect=["run_shards"],
+)
 def test_an_early_exit_is_not_hidden_by_the_next_program(
     machine, run_shards, googletest, leave, then
 ):

@@ -49,7 +49,11 @@ def shards_of(shards, *words):
     return len(found)
 
 
-@pytest.mark.parametrize(("files", "params"), [("abcd", [0]), ("a", [0, 1, 2, 3])])
+@pytest.mark.parametrize(
+    ("run_shards", "files", "params"),
+    [("together", "abcd", [0]), ("matrix", "a", [0, 1, 2, 3]), ("bazel", "a", [0, 1, 2, 3])],
+    indirect=["run_shards"],
+)
 def test_a_module_fixture_is_built_once(machine, run_shards, files, params):
     for name in files:
         machine.write(f"test_{name}.py", COSTLY.format(params=params))

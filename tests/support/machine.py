@@ -12,7 +12,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from support import stand_ins
+from support import preloaded, stand_ins
 
 ROOT = Path(__file__).parents[2]
 ACCELSHARD = str(Path(sys.executable).with_name("accelshard"))
@@ -173,6 +173,8 @@ class Machine:
         )
 
     def run(self, *arguments, **variables):
+        if preloaded.can_run(arguments, environ := self.env | variables):
+            return preloaded.run([ACCELSHARD, *map(str, arguments)], environ, self.cwd)
         return self.call(ACCELSHARD, *arguments, **variables)
 
     def ok(self, *arguments, **variables):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from accelshard.base import children, values
+from accelshard.base import values
 from accelshard.base.errors import counted
 from accelshard.needs import Need
 from accelshard.pool import Pool
@@ -46,7 +46,7 @@ def _cap(config: pytest.Config, settings: Settings) -> Cap:
     elif settings.rules.jobs:
         cap = Cap(settings.rules.jobs, f"`jobs` in {os.path.basename(settings.rules.path)}")
     else:
-        number, what = children.call(host_limit, settings.pool.sysroot)
+        number, what = host_limit(settings.pool.sysroot)
         cap = Cap(number, f"this host's {what}")
     if 0 < (option.maxprocesses or 0) < cap.number:
         return Cap(option.maxprocesses, "--maxprocesses")
