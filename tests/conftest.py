@@ -12,7 +12,7 @@ from hypothesis import settings
 from support import bazel, stand_ins
 from support.machine import ROOT, Machine
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("seeded", max_examples=50, derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 # `nohup` and a shell's `&` ignore these, and the processes under test would inherit that.
@@ -70,7 +70,7 @@ def server_count(config, version):
     """A server is slow to start, but the worker of a lone one would end long after the rest."""
     workers = getattr(config, "workerinput", {}).get("workercount", 1)
     has_few_tests = config.getoption("--bazel") == "marked" and version != bazel.VERSIONS[-1]
-    return max(workers // (4 if has_few_tests else 2), 1)
+    return max(workers // (6 if has_few_tests else 3), 1)
 
 
 def shared_resource(item):

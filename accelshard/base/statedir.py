@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 DEFAULT_PATH = "/dev/shm/accelshard"
+RENEW_INTERVAL = 0.5  # how often a holder looks whether its files are still there
 _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _MAX_RECORD_BYTES = 1 << 18
 

@@ -7,7 +7,7 @@ import os
 import select
 import time
 
-from accelshard.base.statedir import host_time, lock, pause
+from accelshard.base.statedir import RENEW_INTERVAL, host_time, lock, pause
 from accelshard.devices import Device
 from accelshard.needs import WHOLE
 from accelshard.pool.ledger import SLOWEST_BEAT, Entry, Ledger, OwnEntry, is_overdue, stamp_of
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
     from accelshard.pool.lease_watcher import LeaseWatcher
 
-RENEW_INTERVAL = 0.5  # how often a holder looks whether its lease is still published
 # Far back in a queue a waiter beats more slowly, since waking is all that waiting costs.
 _FASTEST_BEAT, _BEAT_PER_PLACE = 2.0, 0.04
 _LOCK_PATIENCE = 1.0

@@ -14,13 +14,12 @@ import pytest
 import accelshard
 from accelshard.base import children
 from accelshard.base.errors import counted
-from accelshard.base.statedir import StateDir
+from accelshard.base.statedir import RENEW_INTERVAL, StateDir
 from accelshard.needs import ALL, Need
 from accelshard.pool import Pool
 from accelshard.pool.capacity import job_count, most_at_once
 from accelshard.pool.held import HeldLease
 from accelshard.pool.placement import ticket_for
-from accelshard.pool.queue import RENEW_INTERVAL
 from accelshard.pytest_plugin.case_history import record_session
 from accelshard.pytest_plugin.reporting import reported, say_in
 from accelshard.pytest_plugin.runner import Runner

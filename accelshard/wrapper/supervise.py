@@ -7,7 +7,7 @@ import time
 from accelshard.base import processes
 from accelshard.base.errors import Error, counted, say
 from accelshard.base.processes import signal
-from accelshard.pool.queue import RENEW_INTERVAL
+from accelshard.base.statedir import RENEW_INTERVAL
 from accelshard.wrapper.relay import Relay
 
 TYPE_CHECKING = False

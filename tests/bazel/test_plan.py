@@ -166,3 +166,11 @@ def test_other_targets_are_built_unless_something_speaks_against_it(plan):
     others = [target(tag, tag) for tag in ("gpu", "multi_gpu", "rocm-only", "no_oss", "gone")]
     rules = "tags = ['mine', '-no_oss']\nexclude = {targets = '//:gone', reason = 'r'}"
     assert plan("2xh100", [], others=others, rules=rules).built == ["//:gpu", "//:multi_gpu"]
+
+
+@pytest.mark.parametrize(("gpus", "left_out"), [("", [["//:plain"]]), ("0", [])])
+def test_require_all_keeps_a_test_from_falling_back_to_the_cpu(plan, machine, gpus, left_out):
+    machine.env |= {"ACCELSHARD_REQUIRE_ALL": "1", "ACCELSHARD_GPUS": gpus}
+    found = plan("", [target("plain"), target("cpu", "no_gpu")])
+    assert list(found.left_out.values()) == left_out
+    assert {misfit.cause for misfit in found.left_out} <= {HARDWARE}

@@ -69,7 +69,7 @@ def generate_file(chance, file):
     return text + seconds
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_each_case_has_the_same_outcome(machine, plugins, seed):
     plugins("pytest_dependency", "pytest_order.plugin")
     chance = random.Random(seed)

@@ -161,10 +161,16 @@ class Machine:
         path.chmod(mode)
         return path
 
+    def _environment(self, variables):
+        environ = self.env | variables
+        if "quick_exit" in environ.get("PYTEST_PLUGINS", ""):  # rewriting takes a tenth of a start
+            environ["PYTEST_ADDOPTS"] = f"--assert=plain {environ.get('PYTEST_ADDOPTS', '')}"
+        return environ
+
     def call(self, *command, input="", **variables):
         return subprocess.run(
             list(map(str, command)),
-            env=self.env | variables,
+            env=self._environment(variables),
             cwd=self.cwd,
             input=input,
             capture_output=True,
@@ -173,7 +179,7 @@ class Machine:
         )
 
     def run(self, *arguments, **variables):
-        if preloaded.can_run(arguments, environ := self.env | variables):
+        if preloaded.can_run(arguments, environ := self._environment(variables)):
             return preloaded.run([ACCELSHARD, *map(str, arguments)], environ, self.cwd)
         return self.call(ACCELSHARD, *arguments, **variables)
 
@@ -185,7 +191,7 @@ class Machine:
     def spawn(self, *command, **variables):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         process = subprocess.Popen(
-            command, env=self.env | variables, cwd=self.cwd, start_new_session=True, **pipes
+            command, env=self._environment(variables), cwd=self.cwd, start_new_session=True, **pipes
         )
         self._started.append(process)
         return process

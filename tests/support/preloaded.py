@@ -1,69 +1,92 @@
-"""Runs accelshard's commands that only inspect, in forks of a process that has imported them.
+"""Runs accelshard's commands in forks of a process that has already imported them.
 
-Importing is nine tenths of their time, and the tests call them by the thousand. A fork has its
-own variables, folder and streams, and goes through the real entry point.
+Importing is most of a command's time, and the tests run them by the thousand. A fork has its own
+variables, folder and pipes, and goes through the real entry point. The forms without options are
+cheap, so they are always started afresh, as is whatever `machine.call` or `machine.start` runs.
 """
 
 import functools
 import importlib
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import traceback
 
-COMMANDS = ("bazelrc", "devices", "doctor", "exclusions", "report", "status", "tags")
+COMMANDS = "bazel bazelrc devices doctor exclusions exec pytest report status tags"
+_USED_LATER = "filelock platformdirs accelshard.cli.shard_output accelshard.shards.run"
 # Only a new process obeys these. PYTHONPATH is meant for tests, and accelshard ignores it.
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_PRELOAD")
-_lock = threading.Lock()
 
 
 def can_run(arguments, environ):
-    needs_a_start = any(name.startswith(_READ_AT_START) for name in environ.keys() - {"PYTHONPATH"})
-    return bool(arguments) and arguments[0] in COMMANDS and not needs_a_start
+    names = environ.keys() - {"PYTHONPATH"}
+    needs_a_start = "input" in names or any(name.startswith(_READ_AT_START) for name in names)
+    is_known = arguments and arguments[0] in COMMANDS.split() and arguments[:2] != ("exec", "--")
+    return is_known and not needs_a_start
 
 
 @functools.cache
-def _server():
+def _server_of(_thread):
     """It ends with the tests, when its input closes."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return subprocess.Popen([sys.executable, "-I", __file__], env={}, text=True, **pipes)
 
 
 def run(command, environ, folder):
-    with _lock:
-        server = _server()
-        print(json.dumps([command, environ, str(folder)]), file=server.stdin, flush=True)
-        return subprocess.CompletedProcess(command, *json.loads(server.stdout.readline()))
+    server = _server_of(threading.get_ident())
+    print(json.dumps([command, environ, str(folder)]), file=server.stdin, flush=True)
+    return subprocess.CompletedProcess(command, *json.loads(server.stdout.readline()))
 
 
 def _serve():
-    from accelshard.__main__ import main
-
-    for name in COMMANDS:
-        importlib.import_module(f"accelshard.cli.{name}")
+    for name in [*(f"accelshard.cli.{name}" for name in COMMANDS.split()), *_USED_LATER.split()]:
+        importlib.import_module(name)
     for request in sys.stdin:
-        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
-            if not (pid := os.fork()):
-                signal.alarm(600)  # only a failing test takes this long
-                _become(main, *json.loads(request), out, errors)
-            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            texts = [os.fsdecode(os.pread(file.fileno(), 1 << 28, 0)) for file in (out, errors)]
+        pipes = os.pipe(), os.pipe()
+        if not (pid := os.fork()):
+            _become(*json.loads(request), pipes)
+        texts = _read_all(pipes, pid)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         print(json.dumps([status, *texts]), flush=True)
 
 
-def _become(main, command, environ, folder, out, errors):
+def _read_all(pipes, pid):
+    for _, inlet in pipes:
+        os.close(inlet)
+    output = {outlet: b"" for outlet, _ in pipes}
+    unfinished = list(output)
+    deadline = time.monotonic() + 600  # only a failing test takes this long
+    while unfinished and (left := deadline - time.monotonic()) > 0:
+        for outlet in select.select(unfinished, [], [], left)[0]:
+            output[outlet] += (chunk := os.read(outlet, 1 << 16))
+            if not chunk:
+                unfinished.remove(outlet)
+    if unfinished:
+        os.kill(pid, signal.SIGKILL)
+    for outlet in output:
+        os.close(outlet)
+    return map(os.fsdecode, output.values())
+
+
+def _become(command, environ, folder, pipes):
     status = 1
     try:
+        from accelshard.__main__ import main
+        from accelshard.wrapper import launch
+
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(out.fileno(), 1)
-        os.dup2(errors.fileno(), 2)
+        for stream, (outlet, inlet) in enumerate(pipes, 1):
+            os.dup2(inlet, stream)
+            os.close(inlet)
+            os.close(outlet)
         os.chdir(folder)
         os.environ.update(environ)
+        launch.original_environment = environ.copy  # /proc would give the server's
         time.tzset()
         sys.argv = command
         main()
