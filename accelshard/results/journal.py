@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     Kind = TypeVar("Kind", bound=Record)
 
 FORMAT = 1
-_SUFFIX = ".journal"
+SUFFIX = ".journal"
 
 # Who writes a journal. The first four run a command, which may start any number of pytests.
 EXEC = "exec"  # a wrapper, or `exec --shard`
@@ -140,7 +140,7 @@ class JournalWriter:
         )
 
     def _create(self) -> bool:
-        self.path = f"{self._folder}/{self.number}{_SUFFIX}"
+        self.path = f"{self._folder}/{self.number}{SUFFIX}"
         try:
             # An open file is safe from a case that mocks `open` or the whole file system.
             self._file = open(self.path, "xb", buffering=0)  # noqa: SIM115
@@ -245,7 +245,7 @@ class Journal:
 def read_journals(folder: str) -> list[Journal]:
     """Give a job's journals, in the order in which they began."""
     try:
-        names = [name for name in os.listdir(folder) if name.endswith(_SUFFIX)]
+        names = [name for name in os.listdir(folder) if name.endswith(SUFFIX)]
         journals = [_read(f"{folder}/{name}") for name in names]
     except (FileNotFoundError, PermissionError):
         return []

@@ -22,7 +22,7 @@ from accelshard.results.verdict import verdict
 from accelshard.shards.output_copy import copying_output
 from accelshard.shards.runner import ShardRunner, end_shard, environment_of, settings_of
 from accelshard.wrapper import launch, run_test
-from accelshard.wrapper.leasing import announce_cpu
+from accelshard.wrapper.leasing import NoAcceleratorError
 from accelshard.wrapper.measuring import measuring
 from accelshard.wrapper.settings import Settings
 
@@ -162,6 +162,6 @@ def _count(total: int | None, settings: Settings) -> int:
     looks = need.count or settings.pool.min_devices
     devices = Pool(settings.pool).devices_for_test() if looks else []
     if settings.require_all and need.count and need.runs_on_cpu(devices):
-        announce_cpu(devices, settings)  # which refuses
+        raise NoAcceleratorError(devices)
     most = None if need.runs_on_cpu(devices) else most_at_once(ticket_for(need, devices), devices)
     return total or min(job_count(most, settings.rules.jobs, settings.pool.sysroot), MAX_SHARDS)

@@ -67,8 +67,11 @@ class JobFolder:
     def finish(self, status: int) -> int:
         """Give the test's status, which is a failure if its cases are not accounted for."""
         folder = self.settings.journals
-        if self._expects_pytest and not any(n.endswith(".journal") for n in sysfs.names(folder)):
-            say(_NO_PLUGIN)
+        if self._expects_pytest:
+            from accelshard.results.journal import SUFFIX
+
+            if not any(name.endswith(SUFFIX) for name in sysfs.names(folder)):
+                say(_NO_PLUGIN)
         has_left_flag = os.path.exists(self._flag)
         if not (
             self._is_own and (has_left_flag or self._cleanup or self._has_more_to_judge(status))

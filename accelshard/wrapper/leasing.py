@@ -21,18 +21,22 @@ if TYPE_CHECKING:
 class NoAcceleratorError(Error):
     """--require-all has refused a fallback to the CPU."""
 
+    def __init__(self, devices: list[Device]) -> None:
+        from accelshard.pool.fit import lack_of_accelerator
+
+        super().__init__(
+            f"{lack_of_accelerator(devices)}, and --require-all is set",
+            "see `accelshard doctor`, or give --gpus 0 to a run that is meant for the CPU",
+        )
+
 
 def announce_cpu(devices: list[Device], settings: Settings) -> None:
     """Say that the test runs on the CPU, or raise Error under --require-all."""
     from accelshard.pool.fit import lack_of_accelerator
 
-    why = lack_of_accelerator(devices)
     if settings.require_all:
-        raise NoAcceleratorError(
-            f"{why}, and --require-all is set",
-            "see `accelshard doctor`, or give --gpus 0 to a run that is meant for the CPU",
-        )
-    say(f"{why}; running on the CPU")
+        raise NoAcceleratorError(devices)
+    say(f"{lack_of_accelerator(devices)}; running on the CPU")
 
 
 def take_lease(

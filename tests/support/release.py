@@ -5,16 +5,15 @@ import subprocess
 from support import users
 
 COMMITS = {"0.1.0": "701dc07", "0.2.0": "f0f9512"}
-COMMIT = COMMITS["0.1.0"]
 
 
-def is_available(commit=COMMIT):
+def is_available(commit):
     """A shallow clone, or a copy with no history, lacks it."""
     command = ["git", "cat-file", "-e", f"{commit}^{{commit}}"]
     return not subprocess.run(command, cwd=users.ROOT, capture_output=True).returncode
 
 
-def install(folder, commit=COMMIT):
+def install(folder, commit):
     """Gives its command, which every user can run."""
     folder.mkdir(exist_ok=True)
     archive = subprocess.check_output(["git", "archive", commit, "accelshard"], cwd=users.ROOT)
