@@ -84,6 +84,11 @@ def test_lf_finds_a_failure_that_only_a_wider_worker_collects(suite, machine, al
 def test_reruns(suite, failure):
     suite.load("xdist", "rerunfailures")
     suite.write(f"""
+        @pytest.fixture(autouse=True)
+        def reruns_are_registered(request):
+            # The plugin posts a case's limit without waiting, so a crash can overtake it, as it
+            # does under plain xdist. A question on the same socket is answered only afterwards.
+            assert request.config.failures_db.get_test_reruns(request.node.nodeid) == 1
         @needs(gpus=2)
         def test_flaky():
             if not os.path.exists("tried"):
