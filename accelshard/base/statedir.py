@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 DEFAULT_PATH = "/dev/shm/accelshard"
 RENEW_INTERVAL = 0.5  # how often a holder looks whether its files are still there
+# Any user can rename a file here, say to a name whose file its owner's next run opens to all.
+# Every release first deletes a file that has more than the expected bits, hence the execute bit.
+SECRET_MODE = 0o700
 _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _MAX_RECORD_BYTES = 1 << 18
 

@@ -15,7 +15,7 @@ import stat
 import time
 
 from accelshard.base.record import Record
-from accelshard.base.statedir import StateDir, host_time
+from accelshard.base.statedir import SECRET_MODE, StateDir, host_time
 from accelshard.needs import WHOLE
 from accelshard.pool.slots import MAX_SLOT, SlotLock
 
@@ -255,7 +255,7 @@ class OwnEntry:
     def _describe(self) -> None:
         if self.entry.has_private_label:
             text = _PrivateLabel(label=self.private_label).encode()
-            self.state.write(f"{self.name}.label", text, 0o600)
+            self.state.write(f"{self.name}.label", text, SECRET_MODE)
         self.state.write(f"{self.name}.info", self._text, 0o644)
 
     def _create_fifo(self) -> int:

@@ -11,7 +11,7 @@ import os
 import time
 
 from accelshard.base.record import Record
-from accelshard.base.statedir import StateDir, host_time
+from accelshard.base.statedir import SECRET_MODE, StateDir, host_time
 from accelshard.needs import WHOLE
 from accelshard.pool import GaveUpError
 from accelshard.pool.held import HeldLease
@@ -206,7 +206,7 @@ def _store(state: StateDir, public: Past, whole: Past) -> None:
     name = f"{_FILES[type(whole)]}.{os.geteuid()}"
     if has_secrets := public != whole:
         public = public.replace(id=os.urandom(8).hex())
-        _append_line(state, f"private.{name}", whole.replace(id=public.id), 0o600)
+        _append_line(state, f"private.{name}", whole.replace(id=public.id), SECRET_MODE)
     is_first = _append_line(state, f"{name}.public", public, 0o644)
     # Most records are of Bazel's tests, which should pay for one stat rather than eight opens.
     earlier = state.stat(name)
