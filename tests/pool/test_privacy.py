@@ -143,16 +143,10 @@ def test_a_private_label_lasts_as_long_as_its_lease(machine):
     assert not list(machine.state.glob("*.label"))
 
 
-def install_release(machine, commit):
-    if not release.is_available(commit):
-        pytest.skip(f"needs commit {commit} in the git history")
-    return release.install(machine.folder / "release", commit)
-
-
 @pytest.mark.parametrize("commit", [None, *release.COMMITS.values()])
 def test_a_private_file_that_is_given_a_public_name_stays_private(machine, commit):
     """Any user can rename files in the state directory."""
-    writer = install_release(machine, commit) if commit else [ACCELSHARD]
+    writer = release.install(machine.folder / "release", commit) if commit else [ACCELSHARD]
     public = machine.state / ("history.0" if commit else "history.0.public")
     hold = machine.write("hold", HOLD, 0o755)
     machine.ok("exec", "--", "echo", SECRET)
@@ -165,7 +159,7 @@ def test_a_private_file_that_is_given_a_public_name_stays_private(machine, commi
 
 @pytest.mark.parametrize("commit", release.COMMITS.values())
 def test_an_earlier_releases_history_is_hidden_and_none_is_lost(machine, commit):
-    released = install_release(machine, commit)
+    released = release.install(machine.folder / "release", commit)
     output(machine, released, "exec", "--", "echo", SECRET)
     (machine.state / "history.0").rename(machine.state / "history.0.old")
     for _ in range(2):  # it makes its file readable again

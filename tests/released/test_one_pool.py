@@ -8,11 +8,6 @@ import pytest
 from support import release
 from support.machine import ACCELSHARD, PATIENCE, Holder, read_line
 
-pytestmark = pytest.mark.skipif(
-    not all(map(release.is_available, release.COMMITS.values())),
-    reason="needs the releases' commits in the git history",
-)
-
 
 @pytest.fixture(scope="module")
 def commands(tmp_path_factory):
