@@ -9,6 +9,7 @@ import click
 from accelshard.base.values import parse
 from accelshard.cli import options
 from accelshard.pytest_driver.run import run_suite
+from accelshard.pytest_driver.suite_settings import SuiteSettings
 from accelshard.wrapper import launch
 
 
@@ -16,7 +17,7 @@ class _PassesToPytest(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # What follows `--` is for pytest, even if one of our options has that name.
         end = args.index("--") if "--" in args else len(args)
-        ctx.meta["tail"] = args[end + 1 :]
+        ctx.meta["tail"] = args[end + 1 :] if "--" in args else None
         return super().parse_args(ctx, args[:end])
 
 
@@ -25,13 +26,11 @@ class _PassesToPytest(click.Command):
     cls=_PassesToPytest,
     context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
 )
-@options.settings(*options.RUN_SETTINGS, "require-all", "retry-oom")
+@options.settings(*options.RUN_SETTINGS, "max-gpus", "require-all", "retry-oom")
 @click.option("--shard", metavar="I/N", help="Run only shard I of N, counting from 0.")
 @click.argument("words", metavar="[PYTEST ARG]...", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
-def command(
-    context: click.Context, /, words: tuple[str, ...], shard: str | None, **values: Any
-) -> None:
+def command(context: click.Context, /, words: tuple[str, ...], **values: Any) -> None:
     """Run a whole pytest suite, each case on the devices that it needs.
 
     pytest is the one on PATH, and needs pytest-xdist. It gets every argument not listed here,
@@ -43,11 +42,12 @@ def command(
       accelshard pytest --require-all -n 16 --junitxml=report.xml tests
       accelshard pytest --shard 0/4 -k "not slow"
     """
+    tail = context.meta["tail"]
+    suite = SuiteSettings(options=options.given(values), has_separator=tail is not None)
     position = None
-    if shard is not None:
+    if "shard" in suite.options:
         from accelshard.shards.run import read_position
 
-        position = parse(read_position, shard, "--shard")
-    arguments = [*words, *context.meta["tail"]]
+        position = parse(read_position, suite.options["shard"], "--shard")
     environ = launch.original_environment()
-    launch.exit_like(run_suite(arguments, options.given(values), position, environ))
+    launch.exit_like(run_suite([*words, *(tail or ())], suite, position, environ))

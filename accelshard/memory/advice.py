@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from accelshard.devices import GIB, MIB, Device
-from accelshard.memory.trace import OUTSIDE, Neighbour
+from accelshard.memory.trace import MAIN, OUTSIDE, Neighbour
 from accelshard.needs import WHOLE, divide_up
 from accelshard.pool.reserve import with_headroom
 
@@ -55,6 +55,8 @@ def _describe(neighbour: Neighbour, devices: list[Device], user: str) -> str:
     holder = neighbour.holder
     if holder.lease == OUTSIDE:
         return f"processes outside the pool, which held {size(neighbour.held)}"
+    if holder.lease == MAIN:
+        return f"pytest's main process, which held {size(neighbour.held)}"
     name = holder.label if holder.user == user else f"{holder.label} (of {holder.user})"
     if not neighbour.held:
         return f"{name}, whose memory is unknown"

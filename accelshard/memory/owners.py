@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from accelshard.base import processes
+from accelshard.memory.trace import MAIN
 from accelshard.pool.ledger import LEASE, NESTED, Entry, Ledger, pid_namespace
 
 _DESCRIPTION = ".info"
@@ -28,9 +29,11 @@ class _Process(NamedTuple):
 
 
 class Owners:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, main: int) -> None:
+        """`main` is the pid of pytest's main process, or 0."""
         self._ledger = ledger
         self._namespace = pid_namespace()
+        self._main = self._namespace, main
         self._versions: dict[str, int] = {}  # the inode of each lease's description
         self._leases: dict[str, Entry] = {}
         self._by_root: dict[_Identity, str] = {}
@@ -85,6 +88,8 @@ class Owners:
     def _owner(self, process: _Process) -> Owner:
         if process not in self._owners:
             names = [self._by_root[each] for each in process.lineage if each in self._by_root]
+            if not names and self._main in process.lineage:
+                names = [MAIN]
             on_host = [place for place, name in enumerate(names) if name.startswith(LEASE)]
             own = on_host[0] + 1 if on_host else len(names)
             self._owners[process] = Owner(tuple(names[:own]), tuple(names[own:]))

@@ -23,12 +23,14 @@ _BURST_FOR_ASKS = 0.1  # seconds of a core
 _LATENESS = 1.0  # that a busy host may cause
 
 
-def run(folder: str, state_dir: str, sysroot: str, parent: int, encoded_devices: list[str]) -> None:
+def run(
+    folder: str, state_dir: str, sysroot: str, parent: int, main: int, encoded_devices: list[str]
+) -> None:
     # The kernel ends it with its parent, even if it hangs in a driver.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGKILL, 0, 0, 0)))
     if os.getppid() == parent:
         devices = list(map(Device.decode, encoded_devices))
-        _Sampler(folder, Snapshots(Ledger(StateDir(state_dir)), devices, sysroot)).run()
+        _Sampler(folder, Snapshots(Ledger(StateDir(state_dir)), devices, sysroot, main)).run()
 
 
 class _Sampler:

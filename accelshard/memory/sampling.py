@@ -17,12 +17,17 @@ from accelshard.pool import PoolSettings
 
 
 @contextmanager
-def sampling(devices: list[Device], pool: PoolSettings, folder: Path) -> Iterator[str]:
-    """Run a sampler in a new `folder`. Gives the folder's name, or "" if none is running."""
+def sampling(
+    devices: list[Device], pool: PoolSettings, folder: Path, main: int = 0
+) -> Iterator[str]:
+    """Run a sampler in a new `folder`. Gives the folder's name, or "" if none is running.
+
+    `main` is the pid of pytest's main process, which is measured although it has no lease.
+    """
     child = None
     try:
         if devices:
-            child = _start(devices, pool, folder)
+            child = _start(devices, pool, folder, main)
     except OSError as error:
         say(f"warning: memory is not measured: cannot start the sampler: {error.strerror}")
     try:
@@ -34,11 +39,12 @@ def sampling(devices: list[Device], pool: PoolSettings, folder: Path) -> Iterato
                 child.wait(0.2)
 
 
-def _start(devices: list[Device], pool: PoolSettings, folder: Path) -> subprocess.Popen[bytes]:
+def _start(
+    devices: list[Device], pool: PoolSettings, folder: Path, main: int
+) -> subprocess.Popen[bytes]:
     folder.mkdir(0o700)
     (folder / TRACE).touch()
     os.mkfifo(folder / ASKS)
     lines = [device.encode() for device in devices]
-    return children.start(
-        sampler.run, str(folder), pool.state_dir, pool.sysroot, os.getpid(), lines, background=True
-    )
+    arguments = str(folder), pool.state_dir, pool.sysroot, os.getpid(), main, lines
+    return children.start(sampler.run, *arguments, background=True)

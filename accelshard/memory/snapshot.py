@@ -25,8 +25,8 @@ class Gauge(Protocol):
 
 
 class Snapshots:
-    def __init__(self, ledger: Ledger, devices: list[Device], sysroot: str) -> None:
-        self._owners = Owners(ledger)
+    def __init__(self, ledger: Ledger, devices: list[Device], sysroot: str, main: int) -> None:
+        self._owners = Owners(ledger, main)
         self._known: dict[str, Entry] = {}
         self._held: dict[tuple[str, str], int] = {}  # by lease and device
         self._gauges: list[Gauge] = []

@@ -14,6 +14,7 @@ from accelshard.base.statedir import host_time, keep_trying
 TRACE, ASKS = "trace", "asks"  # in the sampler's folder
 MAX_BYTES = 1 << 30
 OUTSIDE = "outside"  # in place of a lease's name, for the processes that have none
+MAIN = "main"  # likewise, for pytest's main process, which sees devices but has no lease
 # The kinds of line. Their fields follow, after tabs.
 CAME = "came"  # a Holder
 WENT = "went"  # a lease
@@ -71,7 +72,7 @@ def now_in(folder: str) -> int:
 class Trace:
     def __init__(self, folder: str, start: int = 0) -> None:
         self.end = start  # of what has been read
-        self.holders: dict[str, Holder] = {OUTSIDE: Holder(lease=OUTSIDE)}
+        self.holders: dict[str, Holder] = {name: Holder(lease=name) for name in (OUTSIDE, MAIN)}
         self.doubts: dict[str, str] = {}
         self._path = folder and f"{folder}/{TRACE}"
         self._series: dict[str, dict[str, Series]] = {}  # by lease, then by device

@@ -13,13 +13,11 @@ from accelshard.pool.held import HeldLease
 from accelshard.pool.ledger import LEASE, Entry, Ledger
 from accelshard.pool.placement import Ticket, best_of, left_out, raised, ticket_for
 from accelshard.pool.queue import Request
-from accelshard.pool.view import Scope
+from accelshard.pool.view import Scope, View
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-
-    from accelshard.pool.schedule import Lease
 
 
 class PoolSettings(Record):
@@ -163,6 +161,12 @@ class Pool:
             scope = Scope(within=(name, *scope.within), parent=entry)
         return scope
 
+    def view(self, devices: list[Device]) -> View:
+        """Read who holds, and who waits for, the capacity that this process draws on."""
+        view = View(self.ledger, self.scope(devices), devices, {})
+        view.read_holders()
+        return view
+
     def _may_have_changed(self) -> bool:
         """Say whether the devices, or the leases around this process, may have changed."""
         return bool(self.settings.within or (self._inventory and self._inventory.has_changed()))
@@ -233,10 +237,6 @@ class Waiter:
             self._request.beat()
         elif not self._request.is_guest:  # which takes no capacity, so has none kept for it
             self.join()
-
-    def leases(self) -> list[Lease]:
-        """List the leases that take up the capacity which this request draws on."""
-        return self._request.leases(self._devices)
 
     def describe(self) -> str:
         wanted = counted(self.count, "device")

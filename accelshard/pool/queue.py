@@ -12,7 +12,7 @@ from accelshard.devices import Device
 from accelshard.needs import WHOLE
 from accelshard.pool.ledger import SLOWEST_BEAT, Entry, Ledger, OwnEntry, is_overdue, stamp_of
 from accelshard.pool.placement import Ticket, best_of, place
-from accelshard.pool.schedule import NEVER, Lease, loads_of, must_follow, outranks
+from accelshard.pool.schedule import NEVER, loads_of, must_follow, outranks
 from accelshard.pool.view import UNLISTED, Scope, View
 
 TYPE_CHECKING = False
@@ -197,11 +197,6 @@ class Request:
             self._queued.close()
         if self._watcher:
             self._watcher.close()
-
-    def leases(self, devices: list[Device]) -> list[Lease]:
-        view = self._look(devices)
-        view.read_holders()
-        return view.leases()
 
     def obstacles(self, ticket: Ticket, devices: list[Device]) -> str:
         from accelshard.pool.obstacles import describe

@@ -9,6 +9,8 @@ from accelshard.base.errors import NOT_FOUND, Error
 from accelshard.base.run_folder import fill_closed_streams, run_folder
 from accelshard.base.values import for_shard
 from accelshard.needs import Need
+from accelshard.pool.held import HeldLease
+from accelshard.pytest_driver.first_lease import take_first_lease
 from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, Capacity, SuiteSettings
 from accelshard.results import history
 from accelshard.results.estimates import learn, path_for
@@ -25,15 +27,16 @@ from accelshard.wrapper.settings import Settings
 from accelshard.wrapper.supervise import Supervisor
 
 _VERSION_FLAGS = {"--version", "-V"}  # pytest answers before it loads any plugin
+_INFORMING_FLAGS = {*_VERSION_FLAGS, "--help", "-h"}
 
 
 def run_suite(
     arguments: list[str],
-    options: dict[str, str],
+    suite: SuiteSettings,
     position: tuple[int, int] | None,
     environ: dict[str, str],
 ) -> int:
-    suite = SuiteSettings(options=options, run=history.new_run_name())
+    suite = suite.replace(run=history.new_run_name())
     settings = suite.settings(environ)
     fill_closed_streams()
     entry = RunEntry("accelshard pytest", settings.pool)
@@ -63,9 +66,15 @@ def _run(
     with run_folder() as folder:
         suite = suite.replace(folder=str(folder), estimates=str(estimates))
         settings = settings.replace(journals=settings.journals or str(folder))
+        only_informs = not _INFORMING_FLAGS.isdisjoint(arguments)
+        lease = None if only_informs else take_first_lease(settings)
         supervisor = Supervisor()
         if not supervisor.fork():
-            launch.become(program, command, _main_environment(environ, suite, settings), None)
+            launch.become(
+                program, command, _main_environment(environ, suite, settings, lease), None
+            )
+        if lease:
+            lease.release(has_failed=False)  # it lasts until pytest closes its own descriptor
         import filelock  # noqa: F401 (learning needs it, and the time is free while pytest starts)
 
         status, _ = supervisor.wait(None)
@@ -95,12 +104,16 @@ def _find_pytest(environ: dict[str, str]) -> str:
 
 
 def _main_environment(
-    environ: dict[str, str], suite: SuiteSettings, settings: Settings
+    environ: dict[str, str], suite: SuiteSettings, settings: Settings, lease: HeldLease | None
 ) -> dict[str, str]:
-    """pytest's main process holds no lease, so it is shown no device."""
+    if lease:
+        os.set_inheritable(lease.own.fd, True)
+        suite = suite.replace(first_lease=lease.own.fd)
+    # Never as if it had whole devices, or a framework would take their memory for the whole run.
+    need = Need(slots_per_device=2) if lease else Need(gpus=0)
     return {
         **environ,
-        **lease_variables(Need(gpus=0), None, settings, environ),
+        **lease_variables(need, lease, settings, environ),
         **plugin_variables(["pytest"], environ, excluding=False),
         # Parameters that come from a set must be in one order in all workers.
         "PYTHONHASHSEED": environ.get("PYTHONHASHSEED") or "0",

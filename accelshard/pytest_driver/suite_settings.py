@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
+from accelshard.base import values
 from accelshard.base.record import Record
-from accelshard.wrapper.settings import Settings, read_settings
+from accelshard.wrapper.settings import Settings, read_settings, variable_for
 
 SUITE_VARIABLE = "ACCELSHARD_SUITE"
 
 
 class SuiteSettings(Record):
     options: dict[str, str] = {}  # as typed
+    has_separator: bool | None = None  # the command line has `--`
     folder: str = ""  # the run folder
     estimates: str = ""
     run: str = ""  # its name in history
+    first_lease: int = 0  # the descriptor of the lease that pytest starts under, if it has one
 
-    def settings(self, environ: dict[str, str]) -> Settings:
-        settings = read_settings(self.options, environ).with_case_needs()
-        # Inside a shard, the shard's wrapper reads the journal too.
-        journals = settings.journals or self.folder
-        return settings.replace(pool=settings.pool.replace(run=self.run), journals=journals)
+    def settings(self, environ: dict[str, str], root: str = "") -> Settings:
+        """`root` is pytest's root directory, once it is known."""
+        settings = read_settings(self.options, environ).for_pytest(root)
+        typed, source = self.options.get("max-gpus"), "--max-gpus"
+        if typed is None:
+            source = variable_for("max-gpus")
+            typed = environ.get(source, "").strip() or "all"
+        is_all = typed.strip().lower() == "all"
+        return settings.replace(
+            max_gpus=0 if is_all else values.parse(values.count, typed, source),
+            pool=settings.pool.replace(run=self.run),
+            # Inside a shard, the shard's wrapper reads the journal too.
+            journals=settings.journals or self.folder,
+        )
 
 
 class Capacity(Record):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from accelshard.devices import Device
 
 _LEASE_VARIABLE = "ACCELSHARD_LEASE"
-QUESTIONS = "accelshard_questions"  # in a worker's input, under `accelshard pytest`
+WORKER_INPUT = "accelshard_worker"  # in a worker's input, under `accelshard pytest`
 EXIT_FILE = "accelshard_exit_file"  # in a worker's input: where it says how it ended
 # Every pytest imports this file, so nothing here may need a recent one.
 _VERSION = getattr(pytest, "version_tuple", ())[:3]
@@ -126,22 +126,13 @@ def pytest_configure(config: pytest.Config) -> None:
     if active and not _IS_TOO_OLD:
         from accelshard.pytest_plugin.session import activate
 
-        questions = getattr(config, "workerinput", {}).get(QUESTIONS)
+        worker_input = getattr(config, "workerinput", {})
         with reported():
-            activate(config, is_suites_worker=bool(questions))
-        if questions:
-            from accelshard.pytest_plugin.cases.keep_together import AwaitedCases
-            from accelshard.pytest_plugin.suite.spans import Spans
-            from accelshard.pytest_plugin.suite.survey import Questions
-            from accelshard.pytest_plugin.suite.surveyor import Surveyor
+            activate(config, is_suites_worker=WORKER_INPUT in worker_input)
+        if WORKER_INPUT in worker_input:
+            from accelshard.pytest_plugin.suite.worker_loop import register
 
-            asked = Questions(*questions)
-            config.pluginmanager.register(Surveyor(config, asked))
-            if asked.samples:
-                worker = getattr(config, "workerinput", {})["workerid"]
-                config.pluginmanager.register(Spans(asked.samples, worker, asked.asks_a_second))
-            if "pytest_dependency" in sys.modules:
-                config.pluginmanager.register(AwaitedCases())
+            register(config, worker_input[WORKER_INPUT], worker_input["workerid"])
 
 
 @pytest.fixture(scope="session")

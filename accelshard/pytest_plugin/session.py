@@ -110,14 +110,13 @@ def activate(config: pytest.Config, is_suites_worker: bool) -> None:
         parts += [Stopwatch(), None if is_worker else Recording(config, runner, journal)]
     if inherited:
         leases.borrow_python(inherited)
-        settings = read_surroundings(environ)
+        settings = read_surroundings(environ).for_pytest(str(config.rootpath))
         devices = inherited.leased_devices()
         if exclusions := list(settings.rules.exclusions_for(settings.target, devices)):
             parts.append(Excluding(exclusions))
-        if exclusions or not in_suite:
-            parts.append(Reasons())
+        parts.append(Reasons())
         if not in_suite:
-            parts.append(Shortfalls(inherited, settings.with_case_needs().rules.case_needs))
+            parts.append(Shortfalls(inherited, settings.rules.case_needs))
         if inherited.root and is_worker and not in_suite:
             leases.hold(config, settings.pool.state_dir, inherited)
     if inherited and not _another_is_sharding(config, runner):

@@ -24,11 +24,16 @@ _EXCLUDED = pytest.StashKey[str]()
 _MISFIT = pytest.StashKey[Misfit]()
 
 
-def _leave_out(item: pytest.Item, misfit: Misfit, require_all: bool = False) -> None:
+def leave_out(item: pytest.Item, misfit: Misfit, require_all: bool = False) -> None:
+    """Skip or fail a case that is being set up, in a way that every plugin sees."""
     item.stash[_MISFIT] = misfit
     if refusal := objection_to(misfit, require_all):
         raise _failure(refusal)
     item.add_marker(pytest.mark.skip(reason=f"accelshard: {misfit.reason}"))
+
+
+def is_left_out(item: pytest.Item) -> bool:
+    return _MISFIT in item.stash
 
 
 def objection_to(misfit: Misfit, require_all: bool) -> str:
@@ -48,7 +53,7 @@ class Reasons:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
         result = yield
-        if _MISFIT in item.stash and (report := result.get_result()).when == "setup":
+        if is_left_out(item) and (report := result.get_result()).when == "setup":
             setattr(report, LEFT_OUT, (item.stash[_MISFIT].cause, item.stash[_MISFIT].reason))
 
 
@@ -67,7 +72,7 @@ class Excluding:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if _EXCLUDED in item.stash:
-            _leave_out(item, Misfit(cause=CHOICE, reason=f"excluded: {item.stash[_EXCLUDED]}"))
+            leave_out(item, Misfit(cause=CHOICE, reason=f"excluded: {item.stash[_EXCLUDED]}"))
 
 
 class Shortfalls:
@@ -101,7 +106,7 @@ class Shortfalls:
         if wants_all and self._lease.require_all:  # then a part of the host will not do
             need = need.replace(gpus=max(self._lease.widest, 2 if required.is_multi else 1))
         if isinstance(misfit := fit(need, self._devices, self._ticket), Misfit):
-            _leave_out(item, misfit, bool(self._lease.require_all))
+            leave_out(item, misfit, bool(self._lease.require_all))
             return
         if len(self._devices) == 1 and (required.is_multi or wants_all):
             item.keywords[_CRAMPED] = True

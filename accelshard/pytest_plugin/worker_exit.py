@@ -27,7 +27,7 @@ def note(exit_file: str, result: Any, reported_status: int | None) -> None:
         status = int(result.get_result() or 0)
         ending = _Exit(status_from_hook=0 if status == reported_status else status)
     except KeyboardInterrupt:
-        return  # as from execnet, which waits only 5 s
+        return
     except BaseException:
         ending = _Exit(traceback=traceback.format_exc())
     with suppress(Exception):  # the suite may have mocked anything
@@ -37,7 +37,7 @@ def note(exit_file: str, result: Any, reported_status: int | None) -> None:
 def fault_in(exit_file: str, status: int | None, has_run: bool) -> str:
     """Say how the worker failed, or give "". `status` is its process's, or None if we killed it."""
     file = Path(exit_file)
-    if not file.exists():  # it crashed as it cleaned up, or was too slow and execnet ended it
+    if not file.exists():  # it crashed as it cleaned up, or was interrupted
         return outcome(status) if status and status not in (1, -signal.SIGINT) else ""
     ending = _Exit.decode(file.read_text())
     if ending.status_from_hook and has_run:
@@ -77,6 +77,10 @@ class WorkerExits:
         if not (self._nodes and has_passed):
             return
         xdist: Any = session.config.pluginmanager.get_plugin("dsession")
+        for node in self._nodes:  # xdist would interrupt a clean-up after 5 s
+            node.shutdown()
+            with suppress(EOFError, node.channel.RemoteError):
+                node.channel.waitclose()
         kills_at = time.monotonic() + xdist.nodemanager.EXIT_TIMEOUT
         xdist.nodemanager.teardown_nodes()
         may_have_killed = time.monotonic() >= kills_at

@@ -103,6 +103,14 @@ class Problem(Record):
     status: int = FAILED
 
 
+class Remark(Record):
+    """A closing line that does not fail the run."""
+
+    KIND = "remark"
+
+    text: str = ""
+
+
 class End(Record):
     """The last line. A process that crashed or was killed has none."""
 

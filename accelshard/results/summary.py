@@ -6,7 +6,7 @@ from accelshard.base.errors import counted, some
 from accelshard.memory import advice
 from accelshard.pool.fit import HARDWARE
 from accelshard.results.job import Job
-from accelshard.results.journal import BAZEL_DRIVER, SHARDS, Journal
+from accelshard.results.journal import BAZEL_DRIVER, SHARDS, Journal, Remark
 from accelshard.results.outcome import PASSED, SKIPPED, TIMEOUT, Outcome
 
 TYPE_CHECKING = False
@@ -18,6 +18,7 @@ _NOT_RUN, _PASSED_ON_RETRY = "not run", "passed on retry"
 
 def counts(jobs: list[Job]) -> Iterator[str]:
     """pytest prints its own counts, so for its cases only what we left out is added."""
+    yield from (r.text for job in jobs for pytest in job.pytests for r in pytest.entries(Remark))
     pytests = [pytest for job in jobs for pytest in job.pytests if not pytest.header.require_all]
     entries = [entry for pytest in pytests for entry in pytest.left_out]
     if lacking := {test for entry in entries if entry.cause == HARDWARE for test in entry.tests}:

@@ -84,7 +84,7 @@ def _early_exit(job: Job) -> Problem:
         text = f"{event}, though {some(sorted(pytest.failures))} failed; look for a hook that exits"
         return Problem(text=text, status=_TESTS_FAILED)
     text = f"{event}, before its cases were accounted for; look for a hook or a conftest that exits"
-    return Problem(text=text + "; pytest's main process sees no device" * is_driver)
+    return Problem(text=text)
 
 
 def _left_out(jobs: list[Job]) -> Iterator[Problem]:

@@ -196,12 +196,20 @@ def _need(settings: dict[str, str]) -> Need:
     return parse_need(settings, lambda setting: f"{RULES_VARIABLE}: {setting}")
 
 
-def project_rules() -> Rules:
-    """The rules in the nearest configuration file, from the working directory upward."""
+def project_rules(root: str = "") -> Rules:
+    """Give the rules in the nearest configuration file, from the working directory upward.
+
+    `root` is pytest's root directory. It is searched from first, unless it is on that way.
+    """
     try:
-        directory = os.getcwd()
+        here = os.getcwd()
     except FileNotFoundError:
         return Rules()
+    is_elsewhere = root and os.path.commonpath([root, here]) != root
+    return rules if is_elsewhere and (rules := _nearest_rules(root)).path else _nearest_rules(here)
+
+
+def _nearest_rules(directory: str) -> Rules:
     while True:
         for name in ("accelshard.toml", "pyproject.toml"):
             path = os.path.join(directory, name)

@@ -64,6 +64,7 @@ class Settings(Record):
     bazel: str = "bazel"
     label: str = ""  # the user's name for the test
     require_all: bool = False
+    max_gpus: int = 0  # under `accelshard pytest`; 0: no limit
     retry_oom: bool = False
     strict_memory: bool = False
     measure: bool = False
@@ -100,9 +101,10 @@ class Settings(Record):
     def shard(self) -> str:
         return self.total_shards and f"{self.shard_index}/{self.total_shards}"
 
-    def with_case_needs(self) -> Settings:
-        """Add the project's needs for cases, which rules from an outer accelshard lack."""
-        return self if self.under_bazel or self.rules.path else self.replace(rules=project_rules())
+    def for_pytest(self, root: str = "") -> Settings:
+        """Take the rules of the project at pytest's `root`. An outer accelshard's name no cases."""
+        rules = Rules() if self.under_bazel else project_rules(root)
+        return self.replace(rules=rules) if rules.path else self
 
     def is_strict_with(self, need: Need) -> bool:
         return self.strict_memory and need.states_memory

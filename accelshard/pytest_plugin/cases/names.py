@@ -30,11 +30,6 @@ class Names:
             item for index in indexes for name in index.named(glob) for item in index.bearers[name]
         ]
 
-    def covered_by(self, globs: tuple[str, ...], markers: tuple[str, ...]) -> set[pytest.Item]:
-        """Give the cases that a [[need]]'s globs and markers cover. Either list may be empty."""
-        named = {item for glob in globs for item in self.matching(glob)} if globs else self._items
-        return {item for item in named if not markers or any(map(item.get_closest_marker, markers))}
-
     @cached_property
     def _by_name(self) -> NameIndex[pytest.Item]:
         """An index by Class.method, with or without the module and the parameters."""

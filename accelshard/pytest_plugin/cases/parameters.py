@@ -55,10 +55,15 @@ def digests(items: list[pytest.Item]) -> dict[str, list[str]]:
     """Give two digests for each function: of its parameters, and of which case has which."""
     found = {}
     for function, its_items in _by_function(items).items():
-        described = {it.nodeid: _described(it.callspec.params, _DEPTH + 1) for it in its_items}
-        pairs = [case + text for case, text in described.items()]
-        found[function] = [digest(list(described.values())), digest(pairs)]
+        texts = {item.nodeid: described(item) for item in its_items}
+        pairs = [case + text for case, text in texts.items()]
+        found[function] = [digest(list(texts.values())), digest(pairs)]
     return found
+
+
+def described(item: pytest.Item) -> str:
+    """Describe a case's parameters in a way that is the same in every process."""
+    return _described(item.callspec.params, _DEPTH + 1) if hasattr(item, "callspec") else ""
 
 
 def _by_function(items: list[pytest.Item]) -> dict[str, list[Any]]:

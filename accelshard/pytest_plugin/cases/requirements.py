@@ -30,7 +30,6 @@ class Requirements(NamedTuple):
     is_multi: bool = False  # it has JAX's marker
     needs: tuple[int, ...] = ()  # the numbers of the [[need]]s that name it
     exclusions: tuple[int, ...] = ()  # likewise
-    is_placeholder: bool = False  # pytest's, for a function that has no parameters here
 
     @property
     def has_stated_need(self) -> bool:
@@ -66,33 +65,43 @@ def requirements_of(
     `needs` has each [[need]]'s cases and markers, and `exclusions` each exclusion's cases.
     """
     names = Names(items)
-    covered = [names.covered_by(cases, markers) for cases, markers in needs]
-    excluded_by: dict[pytest.Item, list[int]] = defaultdict(list)
-    for number, cases in enumerate(exclusions):
-        for item in {item for glob in cases for item in names.matching(glob)}:
-            excluded_by[item].append(number)
-    by_markers: dict[object, Requirements] = {}
+    named_by = _matches(names, [cases for cases, _ in needs])
+    excluded_by = _matches(names, exclusions)
+    with_marker: dict[str, list[int]] = defaultdict(list)  # the needs that name no case
+    for number, (cases, markers) in enumerate(needs):
+        for marker in () if cases else markers:
+            with_marker[marker].append(number)
+    by_markers: dict[object, tuple[Requirements, set[str]]] = {}
     found = {}
     for item in items:
         # The cases of one function mostly share their markers, and there may be thousands.
         if (key := (id(item.parent), *map(id, item.own_markers))) not in by_markers:
-            by_markers[key] = read_markers(item)
-        found[item] = by_markers[key]
-        if needs or exclusions:
+            marked = {mark.name for mark in item.iter_markers()}
+            numbers = {number for name in marked for number in with_marker.get(name, ())}
+            by_markers[key] = read_markers(item)._replace(needs=tuple(sorted(numbers))), marked
+        found[item], marked = by_markers[key]
+        if item in named_by or item in excluded_by:
+            numbers = {n for n in named_by[item] if not needs[n][1] or marked & {*needs[n][1]}}
             found[item] = found[item]._replace(
-                needs=tuple(number for number, its in enumerate(covered) if item in its),
-                exclusions=tuple(excluded_by.get(item, ())),
+                needs=tuple(sorted(numbers.union(found[item].needs))),
+                exclusions=tuple(excluded_by[item]),
             )
     return found
+
+
+def _matches(names: Names, rules: Sequence[Globs]) -> dict[pytest.Item, list[int]]:
+    """Give the numbers of the rules whose globs match each case."""
+    numbers = defaultdict(list)
+    for number, globs in enumerate(rules):
+        for item in {item for glob in globs for item in names.matching(glob)}:
+            numbers[item].append(number)
+    return numbers
 
 
 def read_markers(item: pytest.Item) -> Requirements:
     """Give what the case's markers say, without the project's rules."""
     marks = list(item.iter_markers())
-    found = Requirements(
-        is_multi=any(mark.name == JAX_MARKER for mark in marks),
-        is_placeholder=any(map(_says_no_parameters, marks)),
-    )
+    found = Requirements(is_multi=any(mark.name == JAX_MARKER for mark in marks))
     if any(mark.name == OUR_MARKER for mark in marks):
         try:
             need = reduce(Need.over, map(_need_in, _ours_nearest_first(item)), UNSTATED)
@@ -120,7 +129,3 @@ def _need_in(mark: pytest.Mark) -> Need:
         raise Error(f"the accelerator marker takes only {keys}", "remove the rest")
     settings = {k.replace("_", "-"): v for k, v in mark.kwargs.items() if v is not None}
     return parse_need(settings, lambda key: f"the accelerator marker's {key.replace('-', '_')}")
-
-
-def _says_no_parameters(mark: pytest.Mark) -> bool:
-    return str(mark.kwargs.get("reason")).startswith("got empty parameter set")

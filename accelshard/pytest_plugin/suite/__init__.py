@@ -1,12 +1,12 @@
-"""`accelshard pytest`, inside pytest. A process cannot change its devices, so a need has a crew.
+"""`accelshard pytest`, inside pytest. A process cannot change its devices, so a need has a group.
 
-1. Workers start for the run's need. Each collects, and sends a `survey` of its cases.
-2. The `roll` lists every case that any worker found. The `judge` gives each to one of the `crews`.
-3. `staffing` asks the pool for leases, in the scheduler's order, and retires who is in the way.
-4. A crew's `piles` say which case each of its workers runs next.
-5. `outcomes` and `departures` enter what workers report, and how they end, against the roll.
+1. One worker, the collector, sees every device. Its `collection` says what the suite is.
+2. The `registry` gives each case to one of the `groups`, whose `queues` share it out.
+3. The `policy` decides which workers start and retire, and `leasing` gets their devices.
+4. Each worker runs what it is sent in its `worker_loop`, and hands back what it skips or lacks.
+5. `outcomes` reports each case once, or has it tried again with every device.
 6. Workers mark their cases' `spans`, which give `footprints`. `attempts` acts on those.
 
-`takeover` hands pytest's main loop to the `controller`, which ends when the roll is accounted for.
-Only `nodes` knows how xdist and execnet start a process.
+`takeover` hands pytest's main loop to the `controller`, which ends when every case is accounted
+for. Only `nodes` and `worker_loop` reach into xdist, execnet, pluggy and pytest.
 """

@@ -1,92 +1,91 @@
-"""pytest's main loop under `accelshard pytest`: it hears workers out, and keeps them staffed."""
+"""pytest's main loop under `accelshard pytest`: it handles workers' events for the policy."""
 
 from __future__ import annotations
 
-import os
 import sys
 import time
-from pathlib import Path
 from queue import Empty
+from typing import Any, cast
 
 import pytest
 
 from accelshard.base.errors import Error
-from accelshard.pool.capacity import cores
-from accelshard.pool.fit import Misfit
-from accelshard.pool.held import HeldLease
 from accelshard.pytest_driver.suite_settings import Capacity
-from accelshard.pytest_plugin import QUESTIONS
 from accelshard.pytest_plugin.reporting import reported
-from accelshard.pytest_plugin.suite import survey
 from accelshard.pytest_plugin.suite.attempts import Attempts
-from accelshard.pytest_plugin.suite.brief import Brief
-from accelshard.pytest_plugin.suite.crews import Crew, Worker
-from accelshard.pytest_plugin.suite.departures import Departures
+from accelshard.pytest_plugin.suite.collecting import WorkerInput
+from accelshard.pytest_plugin.suite.discovery import Discovery
+from accelshard.pytest_plugin.suite.environment import Environment
+from accelshard.pytest_plugin.suite.exits import Exits
 from accelshard.pytest_plugin.suite.footprints import Footprints
+from accelshard.pytest_plugin.suite.groups import Group
+from accelshard.pytest_plugin.suite.leasing import Leasing
 from accelshard.pytest_plugin.suite.nodes import Event, Node, Nodes
 from accelshard.pytest_plugin.suite.outcomes import Outcomes
-from accelshard.pytest_plugin.suite.reports import Reports
-from accelshard.pytest_plugin.suite.roll import Roll
-from accelshard.pytest_plugin.suite.staffing import Staffing
-from accelshard.results.estimates import Estimates
-from accelshard.shards.split import Case
-from accelshard.wrapper.environment import rival_of_torch_cap
+from accelshard.pytest_plugin.suite.policy import Policy, Worker
+from accelshard.pytest_plugin.suite.queues import QueuedCase
+from accelshard.pytest_plugin.suite.registry import Registry, SuiteCase
+from accelshard.pytest_plugin.suite.run import Run
+from accelshard.results.journal import Remark
+from accelshard.wrapper.leasing import label_for
 
-_REVIEW_SECONDS, _SCOUTING_REVIEW_SECONDS = 0.25, 0.05
+_REVIEW_SECONDS, _COLLECTING_REVIEW_SECONDS = 0.25, 0.05
+_ASKS_A_SECOND = 40  # of the sampler, by all workers together
 
 
 class Controller:
-    def __init__(self, config: pytest.Config, brief: Brief) -> None:
-        self._config, self._brief, self._crews = config, brief, brief.crews
-        self._nodes = Nodes(config, Path(brief.order.folder))
-        self._footprints = Footprints(brief)
-        self._attempts = Attempts(brief, self._footprints)
+    def __init__(self, run: Run, environment: Environment) -> None:
+        self._run, self._environment, self._hook = run, environment, run.config.hook
+        self._input = WorkerInput.of(run.config, run.settings)
+        self._nodes = Nodes(run.config, run.folder)
+        self._policy = Policy(run.groups.all, run.cap.number, self)
+        self._leasing = Leasing(run)
+        self._footprints = Footprints(run)
+        self._attempts = Attempts(run, self._footprints, self._nodes, self._policy)
         for plugin in (self._nodes, self._footprints, self._attempts):
-            config.pluginmanager.register(plugin)
-        self._reports = Reports(config)
-        self._staffing = Staffing(brief.pool, brief.crews, brief.cap.number, self)
-        self._workers: dict[Node, Worker] = {}
-        self._needs_in_use: set[int] = set()
-        self._cores = cores(brief.settings.pool.sysroot)
-        self._startup_seconds = 0.0
+            run.config.pluginmanager.register(plugin)
         self._review_due = 0.0
         self._stop: BaseException | None = None  # raised once the workers have gone
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self._session = session
-        brief = self._brief
+        run, self._session = self._run, session
         with reported():
-            self._roll = Roll(self._config, brief.settings, brief.runner, self._crews, self._refuse)
-        self._outcomes = Outcomes(
-            self._config, self._roll, self._reports, self._attempts, brief.journaling
-        )
-        self._departures = Departures(session, self._roll, self._outcomes, self._reports)
+            self._registry = registry = Registry(run)
+            self._outcomes = outcomes = Outcomes(run, registry, self._attempts)
+            self._discovery = Discovery(run, registry, outcomes, self._policy, self._leasing)
+        self._exits = Exits(run, session, registry, outcomes)
+        run.config.pluginmanager.register(self._discovery)
+        if names := run.settings.need().count and self._environment.withheld():
+            run.say(
+                f"warning: pytest's main process sees no device here, so workers do not inherit "
+                f"{', '.join(sorted(names))} from its hooks; pass them in `workerinput`"
+            )
         try:
-            if names := brief.variables_set_here():
-                self._reports.warn(
-                    f"workers inherit {', '.join(names)} from pytest's main process, which sees no "
-                    "device; set what depends on the devices only in workers"
-                )
-            if brief.settings.strict_memory and (warning := rival_of_torch_cap(dict(os.environ))):
-                self._reports.warn(warning)
             self._review()
-            self._roll.estimates = Estimates.load(Path(brief.order.estimates))
-            while self._workers or (not self._stop and any(map(self._wanted, self._crews.all))):
+            run.first_lease.end()  # only now, so that no neighbour comes before the collector
+            self._review()
+            while self._policy.workers or (self._policy.has_work and not self._stop):
                 self._step()
+        except KeyboardInterrupt as interrupt:
+            self._stop = interrupt
         finally:
-            self._staffing.leave_queues()
-            self._see_workers_out()
+            self._leasing.leave_other_queues()
+            self._nodes.see_out()
             self._footprints.close()
         self._close()
         return True
 
     def _step(self) -> None:
-        if event := self._next_event():
-            try:
-                self._handle(event)
-            except Error as error:
-                self._give_up(error)
+        try:
+            self._leasing.mind_the_wait(any(not w.is_idle for w in self._policy.workers))
+            self._handle(
+                self._nodes.events.get(timeout=max(0, self._review_due - time.monotonic()))
+            )
+        except Empty:
+            pass
+        except Error as error:
+            self._give_up(error)
         if self._session.shouldfail:
             self._stop_with(self._session.Failed(self._session.shouldfail))
         elif self._session.shouldstop:
@@ -94,188 +93,177 @@ class Controller:
         if time.monotonic() >= self._review_due:
             self._review()
 
-    def _next_event(self) -> Event | None:
-        try:
-            return self._nodes.events.get(timeout=max(0, self._review_due - time.monotonic()))
-        except Empty:
-            return None
-
     def _review(self) -> None:
-        self._tend_workers()
-        if not self._stop:
-            try:
-                self._staffing.review(self._wanted)
-            except Error as error:
-                self._give_up(error)
-        if self._workers and not self._roll.first:
-            self._review_due = time.monotonic() + _SCOUTING_REVIEW_SECONDS
-
-    def _tend_workers(self) -> None:
-        self._review_due = time.monotonic() + _REVIEW_SECONDS
-        for node, worker in self._workers.items():
-            node.kill_if_overdue()
-            if worker.lease:
-                worker.lease.renew()
-
-    def _wanted(self, crew: Crew) -> int:
-        if crew.is_abandoned or (crew.false_starts and crew.coming):
-            return 0
-        if self._roll.first:
-            return crew.vacancies or int(crew.could_use_help(self._startup_seconds))
-        # The suite may need other workers than these, so they must not slow the first one down.
-        busy = sum(worker.node.wants_a_core for worker in crew.workers)
-        return max(0, min(crew.seats - len(crew.workers), self._cores - busy))
+        policy, now = self._policy, time.monotonic()
+        is_known = self._discovery.collection
+        self._review_due = now + (_REVIEW_SECONDS if is_known else _COLLECTING_REVIEW_SECONDS)
+        self._nodes.tend()
+        if self._stop:
+            return
+        try:
+            for group in self._run.groups.all:
+                if self._exits.is_failing(group) and group.queues and not group.queues.members:
+                    self._exits.give_up_on(group)
+            policy.review(now, self._discovery.unasked_workers(self._nodes, now))
+            self._leasing.leave_other_queues()
+            if self._discovery.stop_waiting():
+                self._review()
+            for worker in policy.workers:
+                if worker.is_idle and self._leasing.is_in_the_way(worker.shares):
+                    policy.retire(worker)
+        except OSError as error:
+            self._give_up(self._run.pool.ledger.state.unusable(error))
+        except Error as error:
+            self._give_up(error)
 
     def _stop_with(self, reason: BaseException) -> None:
-        self._stop = self._stop or reason
-        self._staffing.leave_queues()
-        for worker in self._workers.values():
-            worker.retire()
+        if not self._stop:
+            self._stop = reason
+            self._leasing.leave_other_queues()
+            for worker, node in self._nodes.live.items():
+                node.command("stop")
+                self._policy.retire(worker)
 
     def _give_up(self, error: Error) -> None:
-        has_failed = self._session.testsfailed or self._attempts.put_off
+        has_failed = self._session.testsfailed or self._attempts.has_put_off
         status = pytest.ExitCode.TESTS_FAILED if has_failed else error.status
         self._stop_with(pytest.exit.Exception(f"accelshard: {error}", status))
 
-    # What staffing and the roll ask for.
+    # What the policy asks for.
 
-    def next_label(self) -> str:
-        return f"{self._brief.label} {self._nodes.next_name}"
+    def lease(self, group: Group, rank: int) -> Worker | None:
+        if self._exits.is_failing(group):
+            return None
+        lease, name = None, self._nodes.name_for(group)
+        if group.ticket:
+            label = f"{label_for(['pytest'], self._run.settings)} {name}"
+            # Inside another lease, one worker is always let in, and more only if they fit.
+            only_if_free = any(not worker.is_idle for worker in self._policy.workers)
+            try:
+                if not (lease := self._leasing.attempt(group, rank, label, only_if_free)):
+                    return None
+            except Error as error:  # a device was lost during the run
+                if group.must_collect:
+                    raise
+                if not group.queues.members:
+                    self._outcomes.abandon(group, error.cause)
+                return None
+        return self._nodes.add(name, group, lease)
 
-    def hire(self, crew: Crew, lease: HeldLease | None) -> None:
-        if lease and len(lease.devices) == len(crew.base.candidates):
-            lease.rotate(crew.hired)
-        first = self._roll.first
-        questions = self._brief.questions._replace(
-            file=str(self._nodes.survey_file(self._nodes.next_name)),
-            ignores_last_failed=bool(first and not first.is_retry),
-            samples=self._footprints.start_sampler() if lease else "",
+    def start(self, worker: Worker) -> None:
+        node, paths = self._nodes.live[worker], self._discovery.paths_of(worker.queue.files)
+        node.is_partial = paths is not None
+        given = self._input._replace(
+            is_collector=worker.is_collector,
+            paths=paths,
+            samples=self._footprints.start_sampler() if node.lease else "",
+            asks_a_second=_ASKS_A_SECOND / self._run.cap.number,
         )
-        charge = self._brief.charge(crew.need, lease)
-        node = self._nodes.start(charge, {QUESTIONS: tuple(questions)})
-        self._workers[node] = Worker(crew, lease, node)
-        crew.workers.append(self._workers[node])
-        crew.hired += 1
+        settings = self._environment.for_worker(worker.group.need, node.lease, self._run.settings)
+        node.start(settings, tuple(given))
 
-    def abandon(self, crew: Crew, reason: str) -> None:
-        if not crew.piles.unclaimed:
-            self._reports.trouble(crew.describe(), f"cases may be missing, since {reason}")
-        self._roll.abandon(crew, reason)
+    def send(self, worker: Worker, cases: list[QueuedCase]) -> None:
+        assignments = [tuple(self._registry.assignment(cast(SuiteCase, case))) for case in cases]
+        self._nodes.live[worker].command("run", cases=assignments)
 
-    def say(self, text: str) -> None:
-        self._reports.say(text)
-
-    def _refuse(self, case: Case, refusal: Misfit) -> None:
-        self._reports.refuse(case, refusal, self._brief.settings.require_all)
+    def shut_down(self, worker: Worker) -> None:
+        self._nodes.live[worker].command("shutdown")
 
     # What workers say.
 
     def _handle(self, event: Event) -> None:
-        if not (worker := self._workers.get(event.node)):
-            return
-        hook, details, node = self._config.hook, event.details, event.node
+        node, details, now = event.node, event.details, time.monotonic()
+        worker = node.worker
+        sent = cast("list[SuiteCase]", worker.queue.sent)
         match event.name:
-            case "testreport":
-                self._outcomes.report(worker, details["rep"])
             case "logstart":
-                worker.is_in_case = True
-                hook.pytest_runtest_logstart(**details)
-            case "logfinish":
-                self._outcomes.finish(worker, details)
-            case "runtest_protocol_complete":
-                worker.is_in_case = False
-                self._outcomes.completion(worker, details["duration"])
+                node.is_in_case = True
+                self._outcomes.start(sent[0], details["location"])
+            case "testreport":
+                self._note_report(node, details["rep"], sent[0] if sent else None)
+            case "asks":
+                worker.is_asking = True
+                self._feed(worker, now)
+            case "completed":
+                node.is_in_case = worker.is_asking = False
+                case = worker.group.queues.finish(worker.queue, details["seconds"], now)
+                self._outcomes.complete(node, cast(SuiteCase, case), details["seconds"])
                 _mind_session_timeout(self._session)
-                if not (self._session.shouldfail or self._session.shouldstop):
-                    worker.feed()
+                self._feed(worker, now)
+            case "lacks":
+                lacked = next(case for case in sent if case.name == details["case"])
+                sent.remove(lacked)
+                self._outcomes.lack(node, lacked)
+                self._feed(worker, now)
+            case "ready":
+                self._ready(node, details, now)
             case "warning_recorded":
-                hook.pytest_warning_recorded.call_historic(kwargs=details)
-            case "started":
-                if worker.lease:
-                    worker.lease.assign(node.parents_pid)
-                node.set_up()
-            case "workerready":
-                node.introduce(details["workerinfo"])
-            case "collectreport":
-                self._outcomes.collector(worker, details["rep"])
-            case "collectionfinish":
-                self._collected(worker, details["ids"])
+                self._hook.pytest_warning_recorded.call_historic(kwargs=details)
             case "internal_error":
-                self._reports.trouble(node.name, details["formatted_error"])
+                node.error = details["formatted_error"]
+            case "exits":
+                if error := self._exits.exits(node, details["reason"], details["status"]):
+                    self._stop_with(error)
             case "workerfinished":
-                worker.retire()
-                node.close()
-                if error := self._departures.finished(worker):
+                self._policy.retire(worker)
+                if error := self._exits.finished(node):
                     self._stop_with(error)
             case "errordown":
-                worker.error = worker.error or str(details["error"])
-                worker.retire()
-                node.close()
+                node.error = node.error or str(details["error"])
+                self._policy.retire(worker)
             case "gone":
-                del self._workers[node]
-                worker.peak = self._footprints.of_worker(worker.lease) if worker.lease else 0
-                self._departures.gone(worker, details["status"], is_stopping=bool(self._stop))
+                self._policy.retire(worker)
+                has_failed = self._exits.gone(node, details["status"])
+                self._policy.remove(worker)
+                node.release(has_failed, self._footprints.of_worker(node.lease))
+                if worker.is_collector and not worker.is_ready:
+                    self._stop_with(self._session.Failed("the suite could not be collected"))
                 self._review_due = 0
+            case _:
+                node.handle(event)
 
-    def _collected(self, worker: Worker, node_ids: list[str]) -> None:
-        found = survey.read(worker.node.survey_file, node_ids)
-        self._startup_seconds = time.monotonic() - worker.hired_at
-        self._needs_in_use.update(found.needs_in_use)
-        is_first = not self._roll.first
-        refusals = self._roll.enter(found, worker)
-        self._session.testscollected = len(self._roll.listed)
-        if is_first:
-            for line in self._brief.plan(len(self._roll.listed)):
-                self.say(line)
-        for name in found.rewritten_masks:
-            self._reports.warn(f"the suite changes {name}, so cases may not see their own devices")
-        for case, refusal in refusals:
-            self._roll.refuse(case, refusal)
-        self._outcomes.collection(worker, found)
-        self._config.hook.pytest_xdist_node_collection_finished(
-            node=worker.node.xdists, ids=list(map(survey.node_id_of, self._roll.listed))
-        )
+    def _note_report(self, node: Node, report: Any, running: SuiteCase | None) -> None:
+        report.node = node.xdists
+        if running and node.is_in_case:
+            node.reports.append(report)
+        else:
+            self._hook.pytest_runtest_logreport(report=report)
+
+    def _feed(self, worker: Worker, now: float) -> None:
         if not (self._session.shouldfail or self._session.shouldstop):
-            self._review()  # first, since it may be in the way of a crew that it has just revealed
-            worker.seat(found.places)
-            worker.feed()
+            self._policy.feed(worker, now)
+            if not worker.queue.sent:  # its seat is free, or it was the last that others waited for
+                self._policy.feed_all(now)
 
-    def _see_workers_out(self) -> None:
-        """After an interrupt or an error. A lease is freed only when its worker has gone."""
-        for node in self._workers:
-            node.shut_down()
-            node.close()
-        while self._workers:
-            self._tend_workers()
-            if (event := self._next_event()) and event.node in self._workers:
-                if event.name == "gone":
-                    self._workers.pop(event.node).leave(has_failed=True)
-                else:
-                    event.node.close()
+    def _ready(self, node: Node, details: dict[str, Any], now: float) -> None:
+        node.worker.is_ready = True
+        self._exits.ready(node.worker.group)
+        for name in details["rewritten_masks"]:
+            self._run.say(
+                f"warning: the suite changes {name}, so cases may not see their own devices"
+            )
+        if node.worker.is_collector:
+            self._discovery.enter(node, details["collection"], now)
+            self._session.testscollected = len(self._registry.cases)
+        if self._discovery.collection:
+            names = self._registry.names(self._registry.cases.values())
+            self._hook.pytest_xdist_node_collection_finished(node=node.xdists, ids=names)
+        self._review_due = 0
 
     def _close(self) -> None:
-        brief = self._brief
-        self._outcomes.close_collectors(brief.settings.require_all)
-        self._outcomes.close_cases(was_stopped=bool(self._stop))
-        if not self._stop:
-            for line in brief.unused_needs(self._needs_in_use):
-                self._reports.warn(line)
-        crews = [crew for crew in self._crews.all if crew.size]
-        capacity = Capacity(
-            devices=len({device.id for crew in crews for device in crew.candidates}),
-            jobs=brief.cap.number,
-            overflowed=self._footprints.overflowed,
+        run = self._run
+        self._discovery.close(was_stopped=bool(self._stop))
+        self._outcomes.close(was_stopped=bool(self._stop))
+        remarks = [*self._outcomes.remarks(), *self._discovery.remarks()]
+        devices = {device.id for group in self._registry.sizes() for device in group.candidates}
+        overflowed = self._footprints.overflowed
+        run.journaling.add(
+            *(Remark(text=text) for text in remarks),
+            Capacity(devices=len(devices), jobs=run.cap.number, overflowed=overflowed),
         )
-        brief.journaling.add(capacity)
-        brief.journaling.is_early = False
+        run.journaling.is_early = False
         if self._stop:
             raise self._stop
-
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        has_cases = hasattr(self, "_roll") and self._roll.collectors
-        is_shard = self._brief.runner.total_shards > 1
-        if has_cases and is_shard and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
-            session.exitstatus = pytest.ExitCode.OK  # they are all in other shards
 
 
 def _mind_session_timeout(session: pytest.Session) -> None:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from contextlib import ExitStack
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from accelshard.base.errors import counted, printable
 from accelshard.memory import advice
 from accelshard.memory.judgement import Judgement, judge
 from accelshard.memory.sampling import sampling
-from accelshard.memory.trace import Neighbour, Series, Trace
+from accelshard.memory.trace import MAIN, Neighbour, Series, Trace
 from accelshard.needs import Need
 from accelshard.pool.held import HeldLease
-from accelshard.pytest_plugin.suite.brief import Brief
+from accelshard.pytest_plugin.suite.run import Run
 from accelshard.pytest_plugin.suite.spans import Span
 
 
@@ -41,8 +41,8 @@ def _own_peak(series: Series, span: Span, first_start: int) -> int:
 
 
 class Footprints:
-    def __init__(self, brief: Brief) -> None:
-        self._brief = brief
+    def __init__(self, run: Run) -> None:
+        self._run = run
         self._stack = ExitStack()
         self._folder: str | None = None
         self._trace = Trace("")
@@ -55,10 +55,10 @@ class Footprints:
     def start_sampler(self) -> str:
         """Gives its folder. There is one for the run, from its first lease on."""
         if self._folder is None:
-            brief = self._brief
-            devices = [device for device in brief.crews.devices if device.usable]
-            folder = Path(brief.order.folder, "memory")
-            self._folder = self._stack.enter_context(sampling(devices, brief.pool.settings, folder))
+            run, folder = self._run, self._run.folder / "memory"
+            devices = [device for device in run.groups.devices if device.usable]
+            sampler = sampling(devices, run.pool.settings, folder, main=os.getpid())
+            self._folder = self._stack.enter_context(sampler)
             self._trace = Trace(self._folder)
         return self._folder
 
@@ -68,8 +68,8 @@ class Footprints:
             self._trace.await_look_after(last_victim.span.end)
         self._stack.close()
 
-    def of_worker(self, lease: HeldLease) -> int:
-        trace, name = self._trace, lease.own.name
+    def of_worker(self, lease: HeldLease | None) -> int:
+        trace, name = self._trace, lease.own.name if lease else ""
         trace.catch_up()
         return trace.peak(name) if trace.has_watched_since(trace.came(name)) else 0
 
@@ -122,6 +122,11 @@ class Footprints:
         for victim, lease in self._victims:
             notes = [self._blame(victim, lease), *self._lines.pop(victim.case, ())]
             lines += [f"{victim.case} {note}" for note in notes]
+        if held := self._trace.peak(MAIN):
+            lines.append(
+                f"pytest's main process held {advice.size(held)}, outside any lease; let conftests "
+                "use a device only in workers, which have `config.workerinput`"
+            )
         if self._unchecked:
             unchecked = counted(self._unchecked, "case")
             lines.append(f"warning: --strict-memory has no peak for {unchecked}")

@@ -1,188 +1,241 @@
-"""What workers report: passed on to pytest, checked, and entered against the roll."""
+"""What workers report of cases. Each is passed on to pytest once, after its last try."""
 
 from __future__ import annotations
 
-import time
-from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import pytest
 
-from accelshard.base.errors import counted
-from accelshard.pool.fit import HARDWARE, Misfit
+from accelshard.base.errors import counted, some
+from accelshard.pool.fit import Misfit
 from accelshard.pytest_plugin.cases.keep_together import AWAITED
-from accelshard.pytest_plugin.journaling import Journaling, believable, now, outcome_of
+from accelshard.pytest_plugin.journaling import LEFT_OUT, believable, now, outcome_of
+from accelshard.pytest_plugin.skipping import objection_to
 from accelshard.pytest_plugin.suite.attempts import Attempts
-from accelshard.pytest_plugin.suite.crews import Role, Worker
-from accelshard.pytest_plugin.suite.reports import Reports
-from accelshard.pytest_plugin.suite.roll import Roll
-from accelshard.pytest_plugin.suite.survey import Survey, node_id_of
-from accelshard.results.journal import LeftOut
-from accelshard.results.outcome import ERROR, FAILED, Outcome, arch_of
+from accelshard.pytest_plugin.suite.collection import node_id_of
+from accelshard.pytest_plugin.suite.groups import Group, Role
+from accelshard.pytest_plugin.suite.nodes import Node
+from accelshard.pytest_plugin.suite.registry import Registry, SuiteCase
+from accelshard.pytest_plugin.suite.run import Run
+from accelshard.pytest_plugin.suite.worker_loop import DEVICES, MEMORY, WANTS
+from accelshard.results.outcome import ERROR, FAILED, PASSED, SKIPPED, Outcome, arch_of
 
+_FILES = "files"  # what a case wants that a worker which collected only some did not have
 _MOST_NAMED = 5
+Reports = list[pytest.TestReport]
+
+
+class Attempt(NamedTuple):
+    node: Node
+    reports: Reports  # none if the worker did not have the case
+    wants: str  # what another try should give it, if there is to be one
+    measures: Outcome = Outcome()
 
 
 class Outcomes:
-    def __init__(
-        self,
-        config: pytest.Config,
-        roll: Roll,
-        reports: Reports,
-        attempts: Attempts,
-        journal: Journaling,
-    ) -> None:
-        self.config = config  # pytest-rerunfailures reads it, as of one of xdist's schedulers
-        self._journal = journal
-        self._roll, self._reports, self._attempts = roll, reports, attempts
-        self._running: dict[Worker, list[pytest.TestReport]] = {}  # the reports of its case
-        self._collecting: dict[Worker, list[pytest.CollectReport]] = defaultdict(list)
-        self._skipped_collectors: dict[str, pytest.CollectReport] = {}
-        self._pairings: dict[tuple[str, str], str] = {}  # by function and its parameters
-        self._with_needs: set[str] = set()  # of the skipped collectors
+    def __init__(self, run: Run, registry: Registry, attempts: Attempts) -> None:
+        self.config = run.config  # pytest-rerunfailures reads it, as of one of xdist's schedulers
+        self._run, self._hook = run, run.config.hook
+        self._registry, self._attempts = registry, attempts
+        self._not_passed: set[str] = set()
+        self._needed_more: dict[str, list[str]] = {DEVICES: [], MEMORY: []}
         self._must_run_again = False
 
-    def collector(self, worker: Worker, report: pytest.CollectReport) -> None:
-        self._collecting[worker].append(report)
+    def start(self, case: SuiteCase, location: Any) -> None:
+        if case.is_confirmed and case.is_open and not case.has_started:
+            case.has_started = True
+            self._hook.pytest_runtest_logstart(nodeid=node_id_of(case.name), location=location)
 
-    def collection(self, worker: Worker, survey: Survey | None) -> None:
-        self._with_needs.update(survey.skipped_with_needs if survey else ())
-        for report in self._collecting.pop(worker, ()):
-            if report.skipped:  # a worker with other devices may yet collect it
-                self._skipped_collectors.setdefault(report.nodeid, report)
-            elif not self._is_excused(worker, report.nodeid):
-                self._reports.collected(report)
-
-    def _is_excused(self, worker: Worker, collector: str) -> bool:
-        """A worker on the CPU need not be able to import the files that others run."""
-        return (
-            not worker.lease
-            and self._roll.scouts not in (None, worker.crew)
-            and not self._roll.has_cases_for(worker.crew, collector)
-        )
-
-    def report(self, worker: Worker, report: Any) -> None:
-        report.node = worker.node.xdists
-        awaited = getattr(report, AWAITED, None)
-        if awaited and awaited not in self._roll.refused:
-            report.outcome = "failed"
-            report.longrepr = (
-                f"accelshard: it depends on {awaited}, which did not run in this worker; give both "
-                "one need, and declare the dependency in a `dependency` marker"
-            )
-        sent = worker.hand.sent if worker.hand else ()
-        if is_its_case := sent and report.nodeid == node_id_of(sent[0].case.name):
-            self._running.setdefault(worker, []).append(report)
-        if not (is_its_case and self._attempts.holds_back):
-            self.config.hook.pytest_runtest_logreport(report=report)
-
-    def finish(self, worker: Worker, details: dict[str, Any]) -> None:
-        if not (worker in self._running and self._attempts.holds_back):
-            self.config.hook.pytest_runtest_logfinish(**details)
-
-    def let_through(self, worker: Worker) -> None:
-        """Whatever was held back of a case that did not come to its end."""
-        self._release(self._running.pop(worker, []))
-
-    def _release(self, reports: list[pytest.TestReport]) -> None:
-        if reports and self._attempts.holds_back:
-            hook, last = self.config.hook, reports[-1]
-            for report in reports:
-                hook.pytest_runtest_logreport(report=report)
-            hook.pytest_runtest_logfinish(nodeid=last.nodeid, location=last.location)
-
-    def completion(self, worker: Worker, seconds: float) -> None:
-        assert worker.hand
-        seconds = believable(seconds)
-        card = worker.crew.piles.finish(worker.hand, seconds, time.monotonic())
-        case = card.case
-        if not (reports := self._running.pop(worker, None)):
+    def complete(self, node: Node, case: SuiteCase, seconds: float) -> None:
+        reports, node.reports = node.reports, []
+        if not (reports and case.is_open):
             reason = "its worker gave no report of it; look for a hook that drops or swaps cases"
-            self._roll.refuse(case, Misfit(cause=ERROR, reason=reason))
+            self.refuse(case, Misfit(cause=ERROR, reason=reason))
             return
-        traits = self._roll.listed[case.name].traits
-        reports, footprint = self._attempts.judge(worker, card, traits, reports)
-        put_off = Outcome(test=node_id_of(case.name), result=FAILED, is_final=False)
-        outcome = outcome_of(reports) if reports else put_off
+        measures = _measures(node, seconds)
+        wants = {getattr(report, WANTS) for report in reports if hasattr(report, WANTS)}
+        if any(r.failed and r.when != "teardown" and not hasattr(r, WANTS) for r in reports):
+            wants.clear()
+        reports, footprint = self._attempts.judge(node, case, reports, bool(wants or case.misfit))
         if footprint:
-            outcome = outcome.replace(
+            measures = measures.replace(
                 peak=footprint.peak, cached=footprint.cached, is_measured=footprint.is_measured
             )
-        worker.has_failed |= outcome.has_failed
         if reports:
-            self._conclude(case.name, reports)
-        self._record(worker, outcome, seconds)
+            case.attempt = Attempt(node, reports, max(wants, default=""), measures)
+        else:  # --retry-oom has put it off
+            self._record(node, case, measures.replace(result=FAILED, is_final=False))
+            case.tied.remove(case)
+        self.settle(case)
 
-    def _record(self, worker: Worker, outcome: Outcome, seconds: float) -> None:
-        outcome = outcome.replace(
-            seconds=round(seconds, 6),
-            ended=round(now(), 3),
-            arch=arch_of(worker.devices),
-            allocation=worker.allocation,
-            is_retry=worker.crew.role is Role.RETRIES,
-        )
-        worker.outcomes.append(outcome)
-        self._journal.conclude(outcome)
+    def lack(self, node: Node, case: SuiteCase) -> None:
+        if not case.is_confirmed:
+            self._registry.withdraw([case])
+        elif case.is_open:
+            case.attempt = Attempt(node, [], _FILES if node.is_partial else DEVICES)
+            self.settle(case)
 
-    def _conclude(self, name: str, reports: list[pytest.TestReport]) -> None:
-        self._release(reports)
-        self._roll.open.remove(name)
-        if any(report.failed for report in reports):
-            self._roll.note_failure(name)
+    def settle(self, case: SuiteCase) -> None:
+        """Report a case, and those tied to it, unless one of them is to be tried again."""
+        if not case.is_confirmed:
+            return
+        attempt = case.attempt
+        if attempt and not attempt.wants and any(report.failed for report in attempt.reports):
+            self.conclude(case)
+        tied = case.tied or [case]
+        if any(each.is_open and not each.attempt for each in reversed(tied)):
+            return
+        block = [each for each in tied if each.attempt]
+        wants = {each.attempt.wants for each in block if each.attempt} - {""}
+        if _FILES in wants:
+            for each in block:
+                each.needs_all_files, each.attempt = True, None
+            self._registry.queue(block, block[0].group.base)
+        elif wants and (wider := self._run.groups.wider(block[0].group, MEMORY in wants)):
+            for each in block:
+                each.earlier, each.attempt = _with_teardown_of(each.earlier, each.attempt), None
+            self._registry.queue(block, wider)
+        else:
+            for each in block:
+                self.conclude(each)
 
-    def compare_parameters(self, digests: dict[str, list[str]]) -> None:
-        for function, (values, pairing) in digests.items():
-            if self._pairings.setdefault((function, values), pairing) != pairing:
-                self._reports.trouble(
-                    function,
-                    "workers have its parameters in different orders, so some ran twice and others "
-                    "never; sort them, or give them ids",
-                )
+    def conclude(self, case: SuiteCase) -> None:
+        """Report its last attempt."""
+        attempt = _with_teardown_of(case.earlier, case.attempt) if case.attempt else case.earlier
+        assert attempt
+        node, reports = attempt.node, attempt.reports
+        if not reports:
+            errors = [r.longreprtext for r in node.collect_reports if r.nodeid == case.file]
+            reason = (
+                f"it was collected, but a worker with {node.worker.group.describe()} does not have "
+                "it; give it an id and parameters that are the same, and in the same order, in "
+                "every process"
+            )
+            self.refuse(case, Misfit(cause=ERROR, reason="\n".join([reason, *errors])))
+            return
+        for report in reports:
+            self._check_dependency(report)
+        outcome = outcome_of(reports)
+        if case.attempt and case.earlier and case.earlier.wants and outcome.result != SKIPPED:
+            self._needed_more[case.earlier.wants].append(node_id_of(case.name))
+        self._report(case, reports)
+        fields = {name: getattr(outcome, name) for name in ("result", "message", "details")}
+        self._record(node, case, attempt.measures.replace(**fields))
 
-    def crash(self, worker: Worker, how: str) -> None:
-        assert worker.hand
-        case = worker.hand.sent[0].case
-        text = f"worker {worker.node.name!r} crashed while running {node_id_of(case.name)!r}: {how}"
-        seconds = time.monotonic() - worker.hand.since
+    def _check_dependency(self, report: pytest.TestReport) -> None:
+        awaited = self._registry.cases.get(getattr(report, AWAITED, ""))
+        if awaited and not (awaited.misfit or awaited.name in self._not_passed):
+            report.outcome = "failed"
+            report.longrepr = (
+                f"accelshard: it depends on {awaited.name}, which did not run in this worker; give "
+                "both one need, and declare the dependency in a `dependency` marker"
+            )
+
+    def _report(self, case: SuiteCase, reports: Reports, is_last: bool = True) -> None:
+        case.is_confirmed = True
+        self.start(case, reports[0].location)
+        for report in reports:
+            self._hook.pytest_runtest_logreport(report=report)
+        if is_last:
+            case.is_open, case.attempt, case.earlier, case.out_of_memory = False, None, None, None
+            self._hook.pytest_runtest_logfinish(nodeid=report.nodeid, location=report.location)
+            if not all(report.passed for report in reports):
+                self._not_passed.add(case.name)
+
+    def _record(self, node: Node, case: SuiteCase, outcome: Outcome) -> None:
+        outcome = outcome.replace(test=node_id_of(case.name))
+        node.outcomes.append(outcome)
+        self._run.journaling.conclude(outcome)
+
+    def refuse(self, case: SuiteCase, misfit: Misfit) -> None:
+        """Report a case that no worker can be sent."""
+        if not case.is_open:
+            return
+        # A case that is in error was not left out: it has failed.
+        extra = {} if misfit.cause == ERROR else {LEFT_OUT: (misfit.cause, misfit.reason)}
+        if objection := objection_to(misfit, self._run.settings.require_all):
+            setup = _made_up(case, "failed", f"accelshard: {objection}", "setup", **extra)
+        else:
+            why = str(self.config.rootpath / case.file), 1, f"Skipped: accelshard: {misfit.reason}"
+            setup = _made_up(case, "skipped", why, "setup", **extra)
+        self._report(case, [setup, _made_up(case, PASSED, None, "teardown")])
+        self.settle(case)
+
+    def crash(self, node: Node, case: SuiteCase, how: str, seconds: float) -> bool:
+        """Report it as xdist does. Say whether a plugin has asked for the case to run again."""
+        text = f"worker {node.name!r} crashed while running {node_id_of(case.name)!r}: {how}"
+        report = _made_up(case, "failed", text, "???", node=node.xdists)
         self._must_run_again = False
-        self._reports.crash(case, worker.node.xdists, text, self)
-        outcome = Outcome(test=node_id_of(case.name), result=ERROR, message=text)
-        self._record(worker, outcome.replace(is_final=not self._must_run_again), seconds)
-        if not self._must_run_again:
-            worker.hand.sent.popleft()
-            self._roll.open.remove(case.name)
-            self._roll.note_failure(case.name)
+        self._hook.pytest_handlecrashitem(crashitem=report.nodeid, report=report, sched=self)
+        is_final, reports, node.reports = not self._must_run_again, node.reports, []
+        self._report(case, [*reports, report], is_final)
+        outcome = _measures(node, seconds).replace(result=ERROR, message=text, is_final=is_final)
+        self._record(node, case, outcome)
+        self.settle(case)
+        return not is_final
 
     def mark_test_pending(self, _node_id: str) -> None:
-        """What a plugin calls on a scheduler to have a crashed case run again."""
+        """A plugin calls this on a scheduler to have a crashed case run again."""
         self._must_run_again = True
 
-    def close_collectors(self, require_all: bool) -> None:
-        """Report those that every worker skipped."""
-        skipped = [c for c in self._skipped_collectors if c not in self._roll.collectors]
-        for collector in skipped:
-            report = self._skipped_collectors[collector]
-            if require_all and collector in self._with_needs:
-                text = f"it skips cases with needs, and --require-all is set: {report.longreprtext}"
-                self._reports.trouble(collector, text)
+    def abandon(self, group: Group, reason: str) -> None:
+        for case in self._registry.take_queued(group):
+            if case.is_confirmed:
+                self.refuse(case, Misfit(cause=ERROR, reason=reason))
             else:
-                self._reports.collected(report)
-        if left_out := tuple(sorted(self._with_needs.intersection(skipped))):
-            reason = "it skips itself even with every device, and has cases that state needs"
-            self._journal.add(LeftOut(tests=left_out, cause=HARDWARE, reason=reason))
+                self._registry.withdraw([case])
 
-    def close_cases(self, was_stopped: bool) -> None:
-        for name, first_attempt in self._attempts.put_off.items():
-            if name in self._roll.open:  # the run stopped before its retry
-                self._conclude(name, first_attempt)
-                self._journal.conclude(outcome_of(first_attempt))
-        unrun = [each.case for name, each in self._roll.listed.items() if name in self._roll.open]
+    def close(self, was_stopped: bool) -> None:
+        """Report what was held back when the run stopped, and account for the rest."""
+        unrun = []
+        for case in [case for case in self._registry.cases.values() if case.is_open]:
+            if case.attempt and not case.attempt.wants:
+                self.conclude(case)
+            elif reports := case.out_of_memory:
+                self._report(case, reports)
+                self._run.journaling.conclude(outcome_of(reports))
+            elif case.is_confirmed:
+                unrun.append(case)
         if unrun and was_stopped:
-            names = [node_id_of(case.name) for case in unrun[:_MOST_NAMED]]
-            more = ", ..." if len(unrun) > _MOST_NAMED else ""
-            self._reports.say(
-                f"{counted(len(unrun), 'case')} did not run: {', '.join(names)}{more}"
-            )
-        elif unrun:
-            for case in unrun:
-                self._roll.refuse(case, Misfit(cause=ERROR, reason="no worker ran it"))
+            names = some(self._registry.names(unrun), _MOST_NAMED)
+            self._run.say(f"{counted(len(unrun), 'case')} did not run: {names}")
+        for case in () if was_stopped else unrun:
+            self.refuse(case, Misfit(cause=ERROR, reason="no worker ran it"))
+
+    def remarks(self) -> Iterator[str]:
+        for wants, setting in ((DEVICES, "gpus=N"), (MEMORY, 'memory="SIZE"')):
+            if names := sorted(self._needed_more[wants]):
+                yield (
+                    f"{counted(len(names), 'case')} needed more {wants}, and so ran one at a time "
+                    f"with every device: {some(names, 2)}. To run them side by side, write "
+                    f"@pytest.mark.accelerator({setting}), or a [[need]] in accelshard.toml"
+                )
+
+
+def _measures(node: Node, seconds: float) -> Outcome:
+    return Outcome(
+        seconds=round(believable(seconds), 6),
+        ended=round(now(), 3),
+        arch=arch_of(node.lease.devices if node.lease else []),
+        allocation=node.allocation,
+        is_retry=node.worker.group.role is Role.OUT_OF_MEMORY,
+    )
+
+
+def _with_teardown_of(earlier: Attempt | None, later: Attempt | None) -> Attempt:
+    """Keep an earlier try's failed teardown, which may be of a fixture that other cases used."""
+    assert later
+    last = earlier.reports[-1] if earlier and earlier.reports else None
+    has_failed = last and last.failed and last.when == "teardown"
+    if last and has_failed and later.reports and not later.reports[-1].failed:
+        return later._replace(reports=[*later.reports[:-1], last])
+    return later
+
+
+def _made_up(case: SuiteCase, result: Any, why: Any, when: Any, **extra: Any) -> pytest.TestReport:
+    _, owners_line, _, line, _ = case.collected.case.function
+    node_id = node_id_of(case.name)
+    title = node_id.partition("::")[2].replace("::", ".")
+    location = case.file, int(line or owners_line or 1) - 1, title
+    return pytest.TestReport(node_id, location, {}, result, why, when, **extra)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import os
+import time
 from collections.abc import Generator
 from typing import Any
 
@@ -12,45 +13,64 @@ import pytest
 
 from accelshard.base.errors import Error, say
 from accelshard.pool import Pool
+from accelshard.pytest_driver.first_lease import collection_need, narrowed_to_room
 from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, SuiteSettings
 from accelshard.pytest_plugin import leases, session
 from accelshard.pytest_plugin.journaling import ONLY_COLLECTS
 from accelshard.pytest_plugin.own_lease import lease_for_session
 from accelshard.pytest_plugin.reporting import reported
+from accelshard.pytest_plugin.suite.environment import Environment
+from accelshard.pytest_plugin.suite.groups import Group
 from accelshard.pytest_plugin.suite.preview import Preview
+from accelshard.pytest_plugin.suite.run import FirstLease, Run
+from accelshard.wrapper.environment import rival_of_torch_cap
 from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.leasing import announce_cpu
-from accelshard.wrapper.settings import Settings
+from accelshard.wrapper.settings import SETTING_VARIABLES, Settings, variable_for
 
 _EXEC = "use `accelshard exec -- pytest` for that"
 
 
 def take_over(config: pytest.Config) -> None:
     """Before any conftest is imported. Errors here have accelshard's exit statuses."""
-    order = SuiteSettings.decode(os.environ.pop(SUITE_VARIABLE))
+    environment = Environment()
+    suite = SuiteSettings.decode(os.environ.pop(SUITE_VARIABLE))
     own = InheritedLease.of(dict(os.environ)) or InheritedLease()
     leases.borrow_python(own)
-    environ = own.undo(dict(os.environ))
+    first_lease = FirstLease(suite.first_lease, own.root)
     options = vars(config.known_args_namespace)
+    config.pluginmanager.register(_OptionCheck(suite))
     try:
-        settings = order.settings(environ)
-        if any(map(options.get, ONLY_COLLECTS)):  # in this process, so it needs a worker's devices
-            for name in own.added:
-                os.environ.pop(name, None)
-            os.environ.update(own.replaced)
-            lease_for_session(config, settings)
-            config.pluginmanager.register(Preview(settings, session.begin(config)[0]))
+        settings = suite.settings(own.undo(dict(os.environ)), str(config.rootpath))
+        if any(map(options.get, ONLY_COLLECTS)):
+            first_lease.end()
+            _collect_here(config, settings, own)
         _, journaling = session.begin(config)  # which hides a runner's variables
         journaling.in_suite = True
         if not journaling.runs_cases:
             return
         journaling.is_early = True  # until the controller has accounted for every case
         _load_xdist(config)
-        config.pluginmanager.register(_Takeover(order, settings, _pool_for(settings)))
+        environment.before_conftests()
+        takeover = _Takeover(suite, settings, _pool_for(settings), first_lease, environment)
+        config.pluginmanager.register(takeover)
     except Error as error:
         say(str(error))
         raise SystemExit(error.status) from None
     options["numprocesses"] = 1  # pytest-cov looks now whether there will be workers
+
+
+def _collect_here(config: pytest.Config, settings: Settings, own: InheritedLease) -> None:
+    """Give this process the devices that the collector would have."""
+    for name in own.added:
+        os.environ.pop(name, None)
+    os.environ.update(own.replaced)
+    pool = _pool_for(settings)
+    devices = pool.devices() if settings.need().count else []
+    need = collection_need(settings, pool, devices)
+    need = need if settings.total_shards else narrowed_to_room(need, pool, devices)
+    lease_for_session(config, settings.replace(option=need.replace(exclusive=False)))
+    config.pluginmanager.register(Preview(settings, session.begin(config)[0]))
 
 
 def _load_xdist(config: pytest.Config) -> None:
@@ -75,32 +95,60 @@ def _pool_for(settings: Settings) -> Pool:
     pool, need = Pool(settings.pool), settings.need()
     devices = pool.devices_for_test() if need.count or settings.pool.min_devices else []
     if not need.runs_on_cpu(devices):
-        pool.ticket(need, devices)
+        pool.ticket(need.replace(gpus=min(need.count, settings.max_gpus or need.count)), devices)
     elif need.count and not settings.require_all:  # which fails each case that wants a device
         announce_cpu(devices, settings)
     return pool
 
 
+class _OptionCheck:
+    """Refuses an option that accelshard took from the line, if the suite has one of its name."""
+
+    def __init__(self, suite: SuiteSettings) -> None:
+        self._names = [] if suite.has_separator else list(suite.options)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, None]:
+        for name in self._names:
+            if config.getoption(f"--{name}", self) is not self:
+                variable = variable_for(name)
+                also = f", or set {variable}" * (variable in SETTING_VARIABLES)
+                raise pytest.UsageError(
+                    f"accelshard: both accelshard and this suite have an option --{name}; for the "
+                    f"suite's, put it after `--`, and for accelshard's, put it before a `--`{also}"
+                )
+        yield
+
+
+@dataclasses.dataclass(eq=False)
 class _Takeover:
-    def __init__(self, order: SuiteSettings, settings: Settings, pool: Pool) -> None:
-        self._order, self._settings, self._pool = order, settings, pool
-        self._before_conftests = dict(os.environ)
+    suite: SuiteSettings
+    settings: Settings
+    pool: Pool
+    first_lease: FirstLease
+    environment: Environment
+    began: float = dataclasses.field(default_factory=time.monotonic)
 
     @pytest.hookimpl(hookwrapper=True)  # before xdist reads its options
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, None]:
-        from accelshard.pytest_plugin.suite.brief import Brief
+        import_seconds = time.monotonic() - self.began
         from accelshard.pytest_plugin.suite.controller import Controller
 
+        self.environment.before_hooks()
         with reported():
             _check_options(config.option)
-            brief = Brief(config, self._order, self._settings, self._pool, self._before_conftests)
-            brief.crews.serving(self._settings.need())
-            config.option.numprocesses = max(crew.seats for crew in brief.crews.all)
+            run = Run(
+                config, self.suite, self.settings, self.pool, self.first_lease, import_seconds
+            )
+            default = run.groups.default
+            config.option.numprocesses = run.seats(default) if isinstance(default, Group) else 1
             _give_workers(config, "-n", str(config.option.numprocesses))
             if config.getoption("cov_source", None):
                 # Or pytest-cov in a new worker would erase what earlier ones have measured.
                 _give_workers(config, "--cov-append")
-            config.pluginmanager.register(Controller(config, brief))
+            config.pluginmanager.register(Controller(run, self.environment))
+        if self.settings.strict_memory and (warning := rival_of_torch_cap(dict(os.environ))):
+            say(f"warning: {warning}")
         yield
 
 

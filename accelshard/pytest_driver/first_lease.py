@@ -1,0 +1,62 @@
+"""The devices that a suite is collected with: a slot on each that has room.
+
+pytest's main process starts under such a lease, so that conftests see what they would under xdist.
+"""
+
+from __future__ import annotations
+
+from accelshard.devices import Device
+from accelshard.needs import ALL, WHOLE, Need
+from accelshard.pool import GaveUpError, Hint, Pool
+from accelshard.pool.fit import fit
+from accelshard.pool.held import HeldLease
+from accelshard.pool.placement import Ticket, widest
+from accelshard.pool.schedule import Lease, loads_of
+from accelshard.results import history
+from accelshard.wrapper.leasing import label_for
+from accelshard.wrapper.settings import Settings
+
+
+def collection_need(settings: Settings, pool: Pool, devices: list[Device]) -> Need:
+    """Give a slot on each device that the run may see. It is for no device if there is none."""
+    own = settings.need()
+    need = own.replace(gpus=ALL, memory_bytes=0, memory_share=0, exclusive=None)
+    if own.count and isinstance(ticket := fit(need, devices, pool.ticket), Ticket):
+        return need.replace(gpus=min(ticket.count, settings.max_gpus or ticket.count))
+    return Need(gpus=0)
+
+
+def count_with_room(ticket: Ticket, devices: list[Device], leases: list[Lease]) -> int:
+    """Count the most devices, up to the ticket's own number, that it could have beside `leases`."""
+    loads = loads_of(leases)
+    roomy = [
+        device
+        for device in ticket.candidates(devices)
+        if loads.get(device.id, 0) + ticket.acceptable[device.id] <= WHOLE
+    ]
+    return min(widest(roomy), ticket.count)
+
+
+def narrowed_to_room(need: Need, pool: Pool, devices: list[Device], ignoring: str = "") -> Need:
+    """Lower a need to the devices that have room now, apart from the lease named `ignoring`."""
+    if not need.count or pool.scope(devices).within:  # inside a lease, a slot is never waited for
+        return need
+    leases = [lease for lease in pool.view(devices).leases() if lease.name != ignoring]
+    return need.replace(gpus=count_with_room(pool.ticket(need, devices), devices, leases) or 1)
+
+
+def take_first_lease(settings: Settings) -> HeldLease | None:
+    """Give None if the main process must see no device, which it might keep from the workers."""
+    if not settings.need().count:
+        return None
+    pool = Pool(settings.pool)
+    devices = pool.devices_for_test()
+    need = collection_need(settings, pool, devices)
+    if not need.count or any(device.one_process for device in devices if device.usable):
+        return None
+    label, hint = label_for(["pytest"], settings), Hint(run=settings.pool.run)
+    try:
+        return pool.lease(narrowed_to_room(need, pool, devices), label, devices, hint)
+    except GaveUpError as error:
+        history.record_wait(error)
+        raise

@@ -1,0 +1,162 @@
+"""In a worker: collecting the whole suite and describing it, or collecting only some files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from accelshard.pytest_plugin.cases import parameters
+from accelshard.pytest_plugin.cases.description import cases_of, xdist_mode
+from accelshard.pytest_plugin.cases.digest import digest
+from accelshard.pytest_plugin.cases.requirements import (
+    JAX_MARKER,
+    OUR_MARKER,
+    Requirements,
+    requirements_of,
+)
+from accelshard.pytest_plugin.journaling import now
+from accelshard.pytest_plugin.sharding import is_retry
+from accelshard.pytest_plugin.suite.collection import (
+    CollectedCase,
+    Collection,
+    case_exclusions,
+    unique_names,
+)
+from accelshard.rules.globs import glob_matches
+from accelshard.wrapper.settings import Settings
+
+
+class WorkerInput(NamedTuple):
+    xdist_mode: str
+    needs: list[tuple[tuple[str, ...], tuple[str, ...]]]  # each [[need]]'s cases and markers
+    exclusions: list[tuple[str, ...]]  # each one's cases
+    require_all: bool
+    may_retry: bool  # so that only the main process knows which failures count
+    is_collector: bool = True
+    paths: list[str] | None = None  # the files to collect, if not all
+    samples: str = ""  # the sampler's folder
+    asks_a_second: float = 0.0
+
+    @staticmethod
+    def of(config: pytest.Config, settings: Settings) -> WorkerInput:
+        needs = [(rule.cases, rule.markers) for rule in settings.rules.case_needs]
+        exclusions = [exclusion.cases for exclusion in case_exclusions(settings)]
+        mode = xdist_mode(config)
+        return WorkerInput(mode, needs, exclusions, settings.require_all, settings.retry_oom)
+
+
+def fingerprint(item: pytest.Item) -> str:
+    """Tell apart cases of one name, such as a mesh0 that is another mesh with more devices."""
+    xfails = [mark for mark in item.iter_markers("xfail") if _holds(mark)]
+    text = parameters.described(item) + "xfail" * len(xfails)
+    return text and digest([text])[:16]
+
+
+def _holds(mark: pytest.Mark) -> bool:
+    """Say whether a mark is sure to apply. Evaluating any other condition is left to pytest."""
+    conditions = [mark.kwargs["condition"]] if "condition" in mark.kwargs else mark.args
+    return not conditions or any(condition is True for condition in conditions)
+
+
+def _skips(item: pytest.Item) -> tuple[str, ...]:
+    reasons = []
+    for mark in item.iter_markers():
+        if mark.name == "skip" or (mark.name == "skipif" and _holds(mark)):
+            positional = mark.args[0] if mark.args and mark.name == "skip" else "unconditional skip"
+            reasons.append(mark.kwargs.get("reason", positional))
+    for name in ("cls", "function"):
+        reasons.append(getattr(getattr(item, name, None), "__unittest_skip_why__", None))
+    return tuple(reason for reason in reasons if isinstance(reason, str))
+
+
+class OwnFiles:
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = {*map(Path, paths), *(up for path in paths for up in Path(path).parents)}
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        """Name files in place of cases, since pytest stops at a node id that it cannot find."""
+        config, arguments = session.config, []
+        for argument in config.args:
+            typed = argument.partition("::")[0]
+            path = Path(os.path.abspath(config.invocation_params.dir / typed))
+            is_repeated = typed != argument and typed in arguments
+            if not is_repeated and (path in self._paths or not path.exists()):
+                arguments.append(typed)
+        config.args = arguments or config.args
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        # pytest 7 finds a package by its __init__.py.
+        return (
+            None if collection_path in self._paths or collection_path.stem == "__init__" else True
+        )
+
+
+class Collector:
+    def __init__(self, config: pytest.Config, given: WorkerInput) -> None:
+        self._config, self._given = config, given
+        self._unfiltered: list[pytest.Item] = []
+        self._seconds: dict[str, float] = {}
+        self._skipped_with_needs: list[str] = []
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
+        began = now()
+        report = (yield).get_result()
+        path = collector.path
+        if isinstance(collector, (pytest.File, pytest.Class)) and path.stem != "__init__":
+            self._seconds[str(path)] = self._seconds.get(str(path), 0) + round(now() - began, 4)
+        is_for_import = report.skipped and "could not import" in report.longreprtext
+        if report.skipped and not is_for_import and self._states_needs(report.nodeid, path):
+            self._skipped_with_needs.append(report.nodeid)
+
+    def _states_needs(self, node_id: str, path: Path) -> bool:
+        needs, file = self._given.needs, node_id.partition("::")[0]
+        globs = [glob.partition("::")[0] for cases, _ in needs for glob in cases if "::" in glob]
+        names = [OUR_MARKER, JAX_MARKER, *(name for _, names in needs for name in names)]
+        source = path.read_text(errors="replace") if path.is_file() else ""
+        is_named = any(glob_matches(glob, file) for glob in globs)
+        return is_named or any(f"mark.{name}" in source for name in names)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, None]:
+        self._unfiltered = list(items)
+        yield
+
+    def _wanted(self, dropped: dict[pytest.Item, Requirements]) -> list[pytest.Item]:
+        """List the dropped cases that state needs, and pass -k, -m and --deselect."""
+        items = [item for item, stated in dropped.items() if stated.says_anything]
+        for name in ("mark", "main") if items else ():
+            filters: Any = self._config.pluginmanager.get_plugin(name)
+            filters.pytest_collection_modifyitems(items=items, config=self._config)
+        return items
+
+    def describe(self, kept: list[pytest.Item]) -> Collection:
+        given, is_rerun = self._given, is_retry(self._config, kept)
+        stated = requirements_of(kept, given.needs, given.exclusions)
+        others = [item for item in self._unfiltered if item not in stated]
+        dropped = requirements_of(others, given.needs, given.exclusions)
+        items = kept + ([] if is_rerun else self._wanted(dropped))
+        stated |= dropped
+        unordered = parameters.unordered_functions(items)  # each of which stays in one worker
+        names = unique_names([item.nodeid for item in items])
+        cases = [
+            CollectedCase(
+                case._replace(name=name),
+                stated[item],
+                None if parameters.function_of(item) in unordered else fingerprint(item),
+                _skips(item),
+                item in dropped,
+            )
+            for item, case, name in zip(
+                items, cases_of(items, given.xdist_mode), names, strict=True
+            )
+        ]
+        paths = {each.case.file: str(item.path) for each, item in zip(cases, items, strict=True)}
+        in_use = sorted({number for each in set(stated.values()) for number in each.needs})
+        return Collection(cases, paths, self._seconds, self._skipped_with_needs, in_use, is_rerun)

@@ -1,0 +1,191 @@
+"""Finding out what the suite is: with which devices, what runs meanwhile, and what is said."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pytest
+
+from accelshard.base.errors import counted
+from accelshard.pool.capacity import cores
+from accelshard.pool.fit import HARDWARE
+from accelshard.pool.placement import widest
+from accelshard.pytest_driver.first_lease import collection_need, narrowed_to_room
+from accelshard.pytest_plugin.suite.collection import Collection, LastCollection
+from accelshard.pytest_plugin.suite.groups import Group, Role, has_more
+from accelshard.pytest_plugin.suite.leasing import Leasing
+from accelshard.pytest_plugin.suite.nodes import Node, Nodes
+from accelshard.pytest_plugin.suite.outcomes import Outcomes
+from accelshard.pytest_plugin.suite.policy import Policy, StartCost
+from accelshard.pytest_plugin.suite.registry import Registry
+from accelshard.pytest_plugin.suite.run import Run
+from accelshard.results.journal import LeftOut
+
+# A suite is slow to start if its own imports take the first, or a whole start the second.
+_SLOW_IMPORTS, _SLOW_START = 0.5, 2.0
+
+
+class Discovery:
+    def __init__(
+        self, run: Run, registry: Registry, outcomes: Outcomes, policy: Policy, leasing: Leasing
+    ) -> None:
+        self.collection: Collection | None = None
+        self._run, self._registry, self._outcomes = run, registry, outcomes
+        self._policy, self._leasing = policy, leasing
+        settings, config = run.settings, run.config
+        self._devices = run.groups.devices if settings.need().count else []
+        self._need = collection_need(settings, run.pool, self._devices)
+        self._full = self._first = run.groups.for_collection(self._need)
+        self._full.must_collect = True
+        self._reports: list[pytest.CollectReport] = []
+        self._missed: set[str] = set()  # the cases that were tried again without a held device
+        if self._need.count and not (settings.require_all or run.is_shard):
+            leasing.note_neighbours()
+        # A worker that is up runs its cases, so none starts before the order of cases is known.
+        self._may_start_early = not (run.read_failures() or any("::" in a for a in config.args))
+        self._last = LastCollection(config, settings, run.estimates)
+        self._last_seen = self._last.load() if self._may_start_early and not run.is_shard else None
+        if self._last_seen:
+            policy.cost = _start_cost(*self._last_seen)
+            registry.guess(self._last_seen[0])
+
+    def unasked_workers(self, nodes: Nodes, now: float) -> dict[Group, int]:
+        """Count the workers to start, for the run's own need, while a slow suite is collected."""
+        run, default = self._run, self._run.groups.default
+        collector = next((node for node in nodes.live.values() if node.worker.is_collector), None)
+        if self.collection or not isinstance(default, Group):
+            return {}
+        if not collector and not run.is_shard:  # a split must be of the whole suite
+            need = narrowed_to_room(self._need, run.pool, self._devices, run.first_lease.name)
+            self._first.must_collect = False
+            self._first = run.groups.for_collection(need)
+            self._first.must_collect = True
+        is_wanted = self._may_start_early and not (self._last_seen or run.config.option.keyword)
+        if not (is_wanted and collector and self._is_slow(collector, now)):
+            return {}
+        # The suite may need other workers than these, so they must not slow the collector down.
+        busy = sum(node.wants_a_core for node in nodes.live.values())
+        return {default: max(0, cores(run.settings.pool.sysroot) - busy)}
+
+    def _is_slow(self, collector: Node, now: float) -> bool:
+        imports = self._run.import_seconds + now - (collector.collecting_since or now)
+        return imports > _SLOW_IMPORTS or now - collector.began > _SLOW_START
+
+    def enter(self, node: Node, text: str, now: float) -> None:
+        group, is_first = node.worker.group, not self.collection
+        self.collection, self._reports = Collection.decode(text), node.collect_reports
+        group.must_collect = False
+        self._policy.cost = _start_cost(self.collection, now - node.began)
+        unsendable = self._registry.enter(self.collection, group)
+        if is_first:
+            self._say_plan()
+            self._full.must_collect = group is not self._full
+        for case in unsendable:
+            assert case.misfit
+            self._outcomes.refuse(case, case.misfit)
+        for case in [case for case in self._registry.cases.values() if case.attempt]:
+            self._outcomes.settle(case)
+        if group is self._full or not is_first:
+            self._report_collectors()
+        if group is self._full and self._may_start_early and self._is_slow(node, now):
+            self._last.store(text, now - node.began)
+
+    def _say_plan(self) -> None:
+        run, sizes = self._run, self._registry.sizes()
+        if most := max(map(run.seats, sizes), default=0):
+            source = run.cap.source if most == run.cap.number else "the room on the devices"
+            cases = counted(len(self._registry.cases), "case")
+            run.say(f"{cases}; up to {counted(most, 'worker')}, set by {source}")
+        for group in sorted(sizes, key=lambda g: -g.count * g.share) if len(sizes) > 1 else ():
+            run.say(f"  {counted(sizes[group], 'case')} on {group.describe()}")
+
+    def paths_of(self, files: set[str] | None) -> list[str] | None:
+        """Give the paths that a worker must collect for these files, or None if that is all."""
+        known = self.collection or (self._last_seen and self._last_seen[0])
+        if not (files and known and files <= known.paths.keys()):
+            return None
+        paths = {known.paths[file] for file in files}
+        return None if self.collection and paths >= known.seconds.keys() else sorted(paths)
+
+    def stop_waiting(self) -> bool:
+        """At the end, do without the devices that a plain `exec` has held since the run began."""
+        groups, workers = self._run.groups, self._policy.workers
+        is_running = any(w.queue.sent or not (w.group.is_serial or w.is_leaving) for w in workers)
+        if (
+            is_running
+            or not self.collection
+            or any(g.queues and not g.is_serial for g in groups.all)
+        ):
+            return False
+        for group in groups.all:
+            if group.is_serial and group.role is not Role.OUT_OF_MEMORY:
+                count = self._leasing.count_without_long_held(group)
+                if count < group.count and (group.queues or group.must_collect):
+                    self._narrow(group, count)
+                    return True
+        return False
+
+    def _narrow(self, group: Group, count: int) -> None:
+        narrower = self._run.groups.for_need(group.need.replace(gpus=count), is_serial=True)
+        assert isinstance(narrower, Group)
+        narrower.must_collect |= group.must_collect and count > self._registry.seen_with
+        group.must_collect, moving = False, []
+        for case in self._registry.take_queued(group):
+            if case.earlier and case.earlier.wants:
+                self._missed.add(case.name)
+            if not case.earlier or (count and has_more(narrower, case.earlier.node.worker.group)):
+                moving.append(case)
+            else:
+                self._outcomes.conclude(case)
+        self._registry.queue(moving, narrower)
+
+    def _report_collectors(self) -> None:
+        run, reports, self._reports = self._run, self._reports, []
+        with_needs = self.collection.skipped_with_needs if self.collection else []
+        for report in reports:
+            if report.nodeid in with_needs:
+                reason = "it skips itself even with every device, and has cases that state needs"
+                run.journaling.add(LeftOut(tests=(report.nodeid,), cause=HARDWARE, reason=reason))
+            if report.nodeid in with_needs and run.settings.require_all:
+                run.fail(
+                    report.nodeid, f"{reason}, and --require-all is set: {report.longreprtext}"
+                )
+            else:
+                run.config.hook.pytest_collectreport(report=report)
+
+    def close(self, was_stopped: bool) -> None:
+        """A misspelt name would leave its cases on too little. A part of the suite proves none."""
+        self._report_collectors()
+        config, rules = self._run.config, self._run.settings.rules
+        is_part = was_stopped or config.option.file_or_dir or config.getoption("lf", False)
+        in_use = set(self.collection.needs_in_use if self.collection else ())
+        for number, rule in () if is_part else enumerate(rules.case_needs):
+            if number not in in_use:
+                names = ", ".join([*rule.cases, *rule.markers])
+                self._run.say(f"warning: {rules.path}: the [[need]] for {names} matches no case")
+
+    def remarks(self) -> Iterator[str]:
+        count = self._need.count
+        yield from self._leasing.remarks(len(self._missed), self._registry.seen_with == count)
+        usable = widest([device for device in self._devices if device.usable])
+        if count and count == self._run.settings.max_gpus < usable:
+            yield (
+                f"--max-gpus {count}: the suite was collected, and skips were tried again, with "
+                f"{count} of {usable} devices. Cases that need more, and state no count, "
+                "did not run"
+            )
+        for device in self._devices:
+            if device.faulty:
+                yield f"warning: {device.title} was left out as faulty: {device.reason}"
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        has_cases = self._run.is_shard and self.collection and self.collection.cases
+        if has_cases and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = pytest.ExitCode.OK  # they are all in other shards
+
+
+def _start_cost(collection: Collection, seconds: float) -> StartCost:
+    """The slowest file is taken to have paid for the imports that every worker needs."""
+    by_path = dict(sorted(collection.seconds.items(), key=lambda pair: pair[1])[:-1])
+    by_file = {file: by_path.get(path, 0) for file, path in collection.paths.items()}
+    return StartCost(max(0, seconds - sum(by_path.values())), by_file)

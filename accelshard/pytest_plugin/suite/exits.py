@@ -1,0 +1,136 @@
+"""What the end of a worker means: for its case, for its group and for the run."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from typing import Any, cast
+
+import pytest
+
+from accelshard.base.errors import counted, outcome
+from accelshard.pytest_plugin.suite.groups import Group
+from accelshard.pytest_plugin.suite.nodes import Node
+from accelshard.pytest_plugin.suite.outcomes import Outcomes
+from accelshard.pytest_plugin.suite.registry import Registry, SuiteCase
+from accelshard.pytest_plugin.suite.run import Run
+from accelshard.pytest_plugin.worker_exit import fault_in
+
+_MOST_FALSE_STARTS = 3
+
+
+class Exits:
+    def __init__(
+        self, run: Run, session: pytest.Session, registry: Registry, outcomes: Outcomes
+    ) -> None:
+        self._run, self._session = run, session
+        self._registry, self._outcomes = registry, outcomes
+        self._crashes = 0
+        self._false_starts: Counter[Group] = Counter()  # in a row
+        # A group's failures to start count once one of its workers has shown that it can.
+        self._untold: dict[Group, list[tuple[str, str]]] = defaultdict(list)
+        self._have_started: set[Group] = set()
+
+    def ready(self, group: Group) -> None:
+        self._have_started.add(group)
+        self._false_starts[group] = 0
+        self._tell(group)
+
+    def _tell(self, group: Group) -> None:
+        for name, text in self._untold.pop(group, ()):
+            self._run.fail(name, text)
+
+    def is_failing(self, group: Group) -> bool:
+        return self._false_starts[group] >= _MOST_FALSE_STARTS
+
+    # These two give what to end the run with, if anything.
+
+    def exits(self, node: Node, reason: str, status: int) -> BaseException | None:
+        """A worker has called pytest.exit. With 0, that would hide the cases that have not run."""
+        node.error = f"pytest.exit: {reason}"
+        if not _speaks_for_run(node):
+            return None
+        node.has_exited = bool(status) or not node.is_in_case
+        return pytest.exit.Exception(reason, status if node.has_exited else 1)
+
+    def finished(self, node: Node) -> BaseException | None:
+        self._run.config.hook.pytest_testnodedown(node=node.xdists, error=None)
+        session, output = self._session, cast(dict[str, Any], node.xdists.workeroutput)
+        status = output["exitstatus"]
+        if status == pytest.ExitCode.USAGE_ERROR:
+            unsaid = [f"{node.name} refused the arguments; add --collect-only to see why"]
+            node.error = "; ".join(messages := output.get("usage_error", unsaid))
+            node.has_exited = _speaks_for_run(node)
+            return pytest.UsageError(*messages) if node.has_exited else None
+        if not _speaks_for_run(node):
+            return None
+        if status == pytest.ExitCode.INTERNAL_ERROR:
+            return pytest.exit.Exception(f"internal error in {node.name}: {node.error}", status)
+        if reason := output.get("shouldfail"):
+            session.shouldfail = session.shouldfail or reason
+        elif (reason := output.get("shouldstop")) or status == pytest.ExitCode.INTERRUPTED:
+            session.shouldstop = reason or f"{node.name} was interrupted"
+        return None
+
+    def gone(self, node: Node, status: int | None) -> bool:
+        """Its process has ended, and so have those that it leaked. Say whether it failed."""
+        worker, has_finished = node.worker, hasattr(node.xdists, "workeroutput")
+        group, queue = worker.group, worker.queue
+        how = node.error or "pytest ended" if has_finished else _death(status, node.error)
+        if node.xdists and not has_finished:
+            self._run.config.hook.pytest_testnodedown(node=node.xdists, error=how)
+        has_crashed = (node.is_in_case or not has_finished) and not node.has_exited
+        fault = fault_in(node.exit_file, status, queue.has_run)
+        if not (worker.is_ready or node.has_exited):
+            self._false_starts[group] += 1
+            text = f"a worker on {group.describe()} ended before any case: {how}"
+            self._untold[group].append((node.name, text))
+            if worker.is_collector or group in self._have_started:
+                self._tell(group)
+        elif has_crashed and queue.sent:
+            case, seconds = cast(SuiteCase, queue.sent[0]), time.monotonic() - queue.free_at
+            if not self._outcomes.crash(node, case, how, seconds):
+                queue.sent.popleft()
+        elif has_crashed:
+            text = f"a worker on {group.describe()} ended after its last case: {how}"
+            self._run.fail(node.name, text)
+        elif fault and worker.is_ready:
+            self._run.fail(node.name, f"a worker failed as it was ending: {fault} {node.error}")
+        self._crashes += has_crashed
+        limit = self._run.config.option.maxworkerrestart
+        if limit is not None and self._crashes > int(limit):
+            crashed = counted(self._crashes, "worker")
+            self._session.shouldfail = f"{crashed} crashed, and --max-worker-restart is {limit}"
+        return has_crashed or bool(fault)
+
+    def give_up_on(self, group: Group) -> None:
+        """Deal with the cases of a group whose workers do not start."""
+        groups = self._run.groups
+        # A conftest may refuse to start with fewer devices than plain pytest would show it.
+        has_too_few = group.base is groups.default or not group.count
+        if (
+            has_too_few
+            and group not in self._have_started
+            and (wider := groups.wider(group, False))
+        ):
+            cause = "".join(text.strip().splitlines()[-1] for _, text in self._untold[group][:1])
+            self._run.say(
+                f"warning: no worker starts on {group.describe()}, so its cases run one at a time "
+                f"with every device: {cause}"
+            )
+            self._registry.queue(self._registry.take_queued(group), wider)
+        else:
+            self._tell(group)
+            self._outcomes.abandon(group, f"no worker could start on {group.describe()}")
+
+
+def _speaks_for_run(node: Node) -> bool:
+    """Until it has collected, any worker but the collector may only be short of devices."""
+    return node.worker.is_ready or node.worker.is_collector
+
+
+def _death(status: int | None, error: str) -> str:
+    """xdist's error is the traceback, if Python lived to send one."""
+    if status is None or "\n" in error or error.startswith("pytest.exit"):
+        return error
+    return outcome(status) if status else "exit 0"

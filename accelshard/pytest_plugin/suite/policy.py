@@ -1,0 +1,230 @@
+"""Which worker starts, runs a case, waits or retires. There is no I/O here, and no clock.
+
+1. Groups get workers in the order of their rank, as seats and room on the devices allow.
+2. A worker is added only if it will take over more work than its start costs.
+3. A worker keeps running its group's cases until none is left for it.
+4. A serial group's worker then stays for the cases that may yet come, unless it is in the way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from accelshard.needs import WHOLE
+from accelshard.pool.placement import place
+from accelshard.pool.schedule import Lease, loads_of, precedence
+from accelshard.pytest_plugin.suite.groups import Group, Role
+from accelshard.pytest_plugin.suite.queues import QueuedCase, WorkerQueue
+
+_SECONDS_FOR_SPARE_FILES = 1.0  # which a worker collects so that it can steal their cases
+
+
+@dataclass(eq=False)
+class Worker:
+    group: Group
+    shares: dict[str, int]
+    queue: WorkerQueue = field(default_factory=lambda: WorkerQueue(0))
+    is_collector: bool = False  # it says what the suite is
+    is_ready: bool = False  # it has collected
+    is_asking: bool = False  # its running case is ending, and it must know the next
+    is_leaving: bool = False
+
+    @property
+    def is_idle(self) -> bool:
+        is_staying = self.group.is_serial and self.is_ready and not self.is_leaving
+        return is_staying and not (self.queue.sent or self.group.queues)
+
+
+@dataclass
+class StartCost:
+    """What a worker takes to start, in seconds."""
+
+    fixed: float = 0.0
+    by_file: dict[str, float] = field(default_factory=dict)
+
+    def of_files(self, files: Iterable[str]) -> float:
+        return sum(self.by_file.get(file, 0) for file in files)
+
+
+class Host(Protocol):
+    def lease(self, group: Group, rank: int) -> Worker | None:
+        """Give a worker that has its devices, or else keep the group's place in the queue."""
+
+    def start(self, worker: Worker) -> None: ...
+
+    def send(self, worker: Worker, cases: list[QueuedCase]) -> None:
+        """With no cases, let it end its running one without knowing the next."""
+
+    def shut_down(self, worker: Worker) -> None:
+        """Let it exit once it has run all that it was sent."""
+
+
+class Policy:
+    def __init__(self, groups: list[Group], cap: int, host: Host) -> None:
+        self.workers: list[Worker] = []
+        self.cost = StartCost()
+        self._groups, self._cap, self._host = groups, cap, host
+
+    @property
+    def has_work(self) -> bool:
+        return any(group.queues or group.must_collect for group in self._groups)
+
+    def review(self, now: float, unasked: dict[Group, int] | None = None) -> None:
+        """Start the workers that are wanted, and `unasked` ones, which have no cases yet."""
+        promised: list[Worker] = []  # those whose room is being freed
+        longest = max(group.longest for group in self._groups)
+        for rank, group in enumerate(sorted(self._groups, key=lambda g: _rank(g, longest))):
+            added: list[Worker] = []
+            seats = self._free_seats(group, [*self._staying(), *promised])
+            for _ in range(
+                min(seats, (unasked or {}).get(group) or self._wanted(group, now, seats))
+            ):
+                present = [*self.workers, *promised]
+                if self._free_seats(group, present) and _room(group, present) is not None:
+                    if not (worker := self._host.lease(group, rank)):
+                        break
+                    self.workers.append(worker)
+                    added.append(worker)
+                elif (shares := _room(group, [*self._staying(), *promised])) is not None:
+                    self._make_room(group, promised)
+                    promised.append(Worker(group, shares))
+            self._start(group, added, now)
+        self.feed_all(now)
+
+    def _staying(self) -> list[Worker]:
+        gone_soon = (w for w in self.workers if w.is_idle or (w.is_leaving and not w.queue.sent))
+        return list(set(self.workers).difference(gone_soon))
+
+    def _free_seats(self, group: Group, workers: list[Worker]) -> int:
+        """A serial group's worker is mostly idle, so it takes a seat only while it runs a case."""
+        if group.is_serial:
+            return int(not any(worker.group is group for worker in workers))
+        return self._cap - sum(not worker.group.is_serial for worker in workers)
+
+    def _wanted(self, group: Group, now: float, most: int) -> int:
+        queues = group.queues
+        if self._lacks_collector(group):
+            return 1
+        if not (most and queues and _room(group, self._staying()) is not None):
+            return 0
+        if group.role is Role.OUT_OF_MEMORY:
+            return len({case.block for case in queues.unassigned})
+        files = {case.file for case in queues}
+        start = self.cost.fixed + self.cost.of_files(files) / (len(queues.members) + most)
+        wanted = queues.helpers_wanted(start, now, most)
+        if wanted and queues.has_work_for(WorkerQueue(now + start), now):
+            return wanted
+        return int(queues.has_orphans())
+
+    def _lacks_collector(self, group: Group) -> bool:
+        collectors = (w for w in self.workers if w.is_collector and not w.is_ready)
+        return group.must_collect and not any(collectors)
+
+    def _make_room(self, group: Group, promised: list[Worker]) -> None:
+        if (
+            _room(group, [*(w for w in self.workers if w.is_idle), *self._staying(), *promised])
+            is None
+        ):
+            for worker in self.workers:
+                if worker.is_idle:
+                    self.retire(worker)
+
+    def _start(self, group: Group, workers: list[Worker], now: float) -> None:
+        queues = group.queues
+        queues.members += [worker.queue for worker in workers]
+        for worker in workers:
+            worker.queue.free_at = now + self.cost.fixed
+        for worker in workers:
+            if self._lacks_collector(group):
+                worker.is_collector = True
+                worker.queue.free_at += self.cost.of_files(self.cost.by_file)
+            elif queues:
+                queues.refill(worker.queue, now, 1 if group.role is Role.OUT_OF_MEMORY else None)
+                worker.queue.files = self._files_for(worker)
+        for worker in workers:
+            self._host.start(worker)
+
+    def _files_for(self, worker: Worker) -> set[str] | None:
+        group, own = worker.group, worker.queue.waiting
+        if any(case.needs_all_files for case in own):
+            return None
+        if group.is_serial and group.share < WHOLE:  # any case that has yet to end may come
+            files = {case.file for other in self._groups for case in other.queues}
+            return files.union(case.file for other in self.workers for case in other.queue.sent)
+        files, all_files = {case.file for case in own}, {case.file for case in group.queues}
+        are_cheap = self.cost.of_files(all_files - files) <= _SECONDS_FOR_SPARE_FILES
+        return all_files if are_cheap or not own else files
+
+    def feed_all(self, now: float) -> None:
+        for worker in sorted(self.workers, key=lambda worker: not worker.group.is_serial):
+            self.feed(worker, now)
+
+    def feed(self, worker: Worker, now: float) -> None:
+        if worker.is_leaving or not worker.is_ready:
+            return
+        group, queue = worker.group, worker.queue
+        wants_one = len(queue.sent) <= worker.is_asking
+        was_asking, worker.is_asking = worker.is_asking and wants_one, False
+        has_seat = self._has_seat(worker)
+        cases = group.queues.deal(queue, now, wants_one) if has_seat else []
+        if cases:
+            self._host.send(worker, cases)
+        if cases or not has_seat or not wants_one:
+            is_done = not (group.is_serial or group.queues)
+        else:
+            is_done = not self._may_get_more(worker)
+        if is_done or (cases and group.role is Role.OUT_OF_MEMORY):  # each in a fresh worker
+            self.retire(worker)
+        elif was_asking and not cases:
+            self._host.send(worker, [])
+
+    def _has_seat(self, worker: Worker) -> bool:
+        """Say whether it may run a case. Serial cases go first, since they cannot be shared out."""
+        busy = [other for other in self.workers if other.queue.sent and other is not worker]
+        if worker.group.is_serial:
+            return len(busy) < self._cap and not any(other.group.is_serial for other in busy)
+        serial = [other for other in self.workers if other.group.is_serial and other.is_ready]
+        is_kept = any(o.queue.sent or (o.group.queues and not o.is_leaving) for o in serial)
+        return sum(not other.group.is_serial for other in busy) + is_kept < self._cap
+
+    def _may_get_more(self, worker: Worker) -> bool:
+        if not worker.group.is_serial:  # one that was started unasked waits to hear of the suite
+            is_collecting = any(other.is_collector and not other.is_ready for other in self.workers)
+            return is_collecting and worker.queue.files is None and not worker.queue.has_run
+        others_run = any(other.queue.sent for other in self.workers if other is not worker)
+        return not worker.group.queues and (others_run or self.has_work)
+
+    def retire(self, worker: Worker) -> None:
+        if not worker.is_leaving:
+            worker.is_leaving = True
+            if owed := worker.group.queues.close(worker.queue):
+                self._host.send(worker, owed)
+            self._host.shut_down(worker)
+
+    def remove(self, worker: Worker) -> None:
+        """Forget a worker that has gone. What it was sent, and did not run, goes to another."""
+        self.retire(worker)
+        self.workers.remove(worker)
+        worker.group.queues.add(list(worker.queue.sent))
+
+
+def _rank(group: Group, longest: float) -> tuple[int, tuple[int, float, int]]:
+    """Give the key by which groups get workers, lowest first."""
+    if group.must_collect or group.role is Role.FAILED_FIRST:
+        return -1 - group.must_collect, precedence(group.ticket, 0)
+    if group.role is Role.OUT_OF_MEMORY or (group.is_serial and group.share == WHOLE):
+        return 1, precedence(group.ticket, 0)  # more may come, and each start would stop the rest
+    # Among cases of about one length, large shares go first, since small ones fill their gaps.
+    seconds = float("inf") if group.is_serial else min(2 * group.longest, longest)
+    return 0, precedence(group.ticket, seconds)
+
+
+def _room(group: Group, workers: list[Worker]) -> dict[str, int] | None:
+    """Give the shares that another of the group's workers could have beside these, if any."""
+    if not group.ticket:
+        return {}
+    loads = loads_of([Lease(shares=worker.shares) for worker in workers])
+    chosen = place(group.ticket, group.candidates, loads)
+    return group.ticket.shares_on(chosen) if chosen else None

@@ -1,0 +1,104 @@
+"""What is settled before the first worker starts, and how the run speaks."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from accelshard.base import values
+from accelshard.merging.cache import FAILED_KEY
+from accelshard.pool import Pool
+from accelshard.pool.capacity import host_limit, workers_at_once
+from accelshard.pytest_driver.suite_settings import SuiteSettings
+from accelshard.pytest_plugin import session
+from accelshard.pytest_plugin.reporting import say_in
+from accelshard.pytest_plugin.suite.groups import Group, Groups
+from accelshard.wrapper.settings import Settings
+
+_XDISTS_VARIABLE = "PYTEST_XDIST_AUTO_NUM_WORKERS"
+
+
+class Cap(NamedTuple):
+    """The most workers at once."""
+
+    number: int
+    source: str
+
+
+def _cap(config: pytest.Config, settings: Settings) -> Cap:
+    option = config.option
+    if isinstance(option.numprocesses, int):
+        cap = Cap(option.numprocesses, "-n")
+    elif typed := os.environ.get(_XDISTS_VARIABLE, "").strip():
+        cap = Cap(values.parse(values.count, typed, _XDISTS_VARIABLE), _XDISTS_VARIABLE)
+    elif settings.rules.jobs:
+        cap = Cap(settings.rules.jobs, f"`jobs` in {os.path.basename(settings.rules.path)}")
+    else:
+        number, what = host_limit(settings.pool.sysroot)
+        cap = Cap(number, f"this host's {what}")
+    if 0 < (option.maxprocesses or 0) < cap.number:
+        return Cap(option.maxprocesses, "--maxprocesses")
+    return cap
+
+
+class FirstLease:
+    """The lease that the main process starts under. It lasts while this descriptor is open."""
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        self._descriptor, self.name = descriptor, name
+        if descriptor:  # a server that a conftest starts must not keep it
+            os.set_inheritable(descriptor, False)
+            os.register_at_fork(after_in_child=self.end)
+
+    def end(self) -> None:
+        if self._descriptor:
+            os.close(self._descriptor)
+            self._descriptor = 0
+
+
+class Run:
+    def __init__(
+        self,
+        config: pytest.Config,
+        suite: SuiteSettings,
+        settings: Settings,
+        pool: Pool,
+        first_lease: FirstLease,
+        import_seconds: float,
+    ) -> None:
+        self.config, self.settings, self.pool = config, settings, pool
+        self.first_lease = first_lease
+        self.import_seconds = import_seconds  # that the first conftests took
+        self.folder, self.estimates = Path(suite.folder), Path(suite.estimates)
+        self.runner, self.journaling = session.begin(config)
+        self.is_shard = self.runner.total_shards > 1 and not self.runner.is_taken
+        self.cap = _cap(config, settings)
+        self.groups = Groups(pool, settings)
+        self.failed_first: set[str] = set()
+        self._said: set[str] = set()
+
+    def read_failures(self) -> bool:
+        """Say whether the last run's failures choose or order this one's cases."""
+        cache = getattr(self.config, "cache", None)
+        failed = set(cache.get(FAILED_KEY, {})) if cache else set()
+        is_rerun = self.config.getoption("lf", False)
+        if self.config.getoption("failedfirst", False) and not is_rerun:
+            self.failed_first = failed
+        return bool(self.failed_first or (is_rerun and failed))
+
+    def seats(self, group: Group) -> int:
+        cap = self.cap.number
+        return workers_at_once(group.ticket, group.candidates, cap) if group.ticket else cap
+
+    def say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            say_in(self.config, text)
+
+    def fail(self, subject: str, text: str) -> None:
+        """Report an error that belongs to no case."""
+        report = pytest.CollectReport(subject, "failed", f"accelshard: {text}", [])
+        self.config.hook.pytest_collectreport(report=report)

@@ -1,0 +1,213 @@
+"""In a worker: running the cases that the main process names, in place of xdist's own loop.
+
+xdist's worker starts a case only once it has been sent the next. This one asks for the next as a
+case is torn down, so no case waits behind a long one, and the worker can be left idle.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import deque
+from collections.abc import Generator
+from contextlib import suppress
+from os import environ, getpid
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import pytest
+
+from accelshard.devices.masks import masks_in
+from accelshard.pool.fit import Misfit
+from accelshard.pytest_plugin.cases.keep_together import AwaitedCases
+from accelshard.pytest_plugin.cases.parameters import function_of
+from accelshard.pytest_plugin.cases.requirements import requirements_of
+from accelshard.pytest_plugin.journaling import now
+from accelshard.pytest_plugin.skipping import is_left_out, leave_out
+from accelshard.pytest_plugin.suite.collecting import Collector, OwnFiles, WorkerInput, fingerprint
+from accelshard.pytest_plugin.suite.collection import unique_names
+from accelshard.pytest_plugin.suite.spans import Spans
+from accelshard.wrapper.launch import original_environment
+
+EVENT = "accelshard"  # in xdist's channel
+WANTS = "accelshard_wants"  # on the report of a skip that may not stand: one of these two
+DEVICES, MEMORY = "devices", "memory"
+_SPEAKS_OF_MEMORY = re.compile(r"(?i)memory|(\b|_)(mem|v?ram|oom|hbm)(\b|_)|\d ?[GM]i?B\b")
+# The main process has done this once, and a late worker would wipe what earlier ones wrote.
+_ONLY_ONCE = {"cacheclear": False, "clean_alluredir": False, "log_file_mode": "a"}
+
+
+class Assignment(NamedTuple):
+    name: str
+    fingerprint: str | None
+    may_want: tuple[str, ...] = ()  # what another try could give it
+    skips: tuple[str, ...] = ()  # the reasons for which it is known to skip with every device
+    requirements: tuple[Any, ...] = ()  # as an earlier run saw them, if this one has yet to
+    misfit: tuple[str, ...] = ()  # the cause and the reason, if it is to be left out
+
+
+def register(config: pytest.Config, fields: tuple[Any, ...], name: str) -> None:
+    given = WorkerInput(*fields)
+    vars(config.option).update(_ONLY_ONCE)
+    if not given.is_collector:
+        config.option.lf = False  # the collector has chosen
+    for plugin in (
+        WorkerLoop(config, given),
+        given.paths and OwnFiles(given.paths),
+        given.samples and Spans(given.samples, name, given.asks_a_second),
+        "pytest_dependency" in sys.modules and AwaitedCases(),
+    ):
+        if plugin:
+            config.pluginmanager.register(plugin)
+
+
+class WorkerLoop:
+    def __init__(self, config: pytest.Config, given: WorkerInput) -> None:
+        self._config, self._given, self._pid = config, given, getpid()
+        plugins: Any = config.pluginmanager
+        [self._xdist] = [p for p in plugins.get_plugins() if type(p).__name__ == "WorkerInteractor"]
+        self._collector = Collector(config, given) if given.is_collector else None
+        if self._collector:
+            plugins.register(self._collector)
+        self._call_hook, plugins._inner_hookexec = plugins._inner_hookexec, self._intercept
+        self._commands: SimpleQueue[tuple[str, dict[str, Any]]] = SimpleQueue()
+        self._queue: deque[tuple[pytest.Item, Assignment]] = deque()
+        self._is_closed = False  # nothing more will be sent
+        self._assignment = Assignment("", None)
+        self._is_handed_back = False
+        # The case that pytest was told comes next, and the one that the teardown was done for.
+        self._guess: pytest.Item | None = None
+        self._next: pytest.Item | None = None
+        self._must_ask = False
+
+    def _tell(self, event: str, **details: Any) -> None:
+        self._xdist.sendevent(EVENT, event=event, **details)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self) -> None:
+        # Whether an error in collecting stops the run is for the main process to say.
+        self._maxfail, self._config.option.maxfail = self._config.option.maxfail, 0
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        if isinstance(error := excinfo.value, pytest.exit.Exception):
+            status = pytest.ExitCode.INTERRUPTED if error.returncode is None else error.returncode
+            self._tell("exits", reason=str(error.msg), status=int(status))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        self._config.option.maxfail = 0 if self._given.may_retry else self._maxfail
+        session.testsfailed = 0
+        self._items = items = session.items
+        self._places = {item: place for place, item in enumerate(items)}
+        self._by_name = dict(zip(unique_names([item.nodeid for item in items]), items, strict=True))
+        self._fingerprints = {item: fingerprint(item) for item in items}  # before a case has run
+        self._xdist.channel.setcallback(self._commands.put, endmarker=("stop", {}))
+        collection = self._collector.describe(items).encode() if self._collector else ""
+        self._tell("ready", collection=collection, rewritten_masks=_rewritten_masks())
+        last = None
+        while True:
+            item = None if session.shouldfail or session.shouldstop else self._await_next()
+            if last and item is not self._next:
+                _tear_down_rest(last, item)
+            if not (last := item):
+                return True
+            self._run(*self._queue.popleft())
+
+    def _run(self, item: pytest.Item, assignment: Assignment) -> None:
+        self._assignment, self._is_handed_back = assignment, False
+        self._xdist.item_index = place = self._places[item]
+        self._must_ask = not (self._queue or self._is_closed)
+        neighbour = self._items[place + 1 - len(self._items)]
+        guess = neighbour if self._must_ask and neighbour is not item else None
+        self._next = self._guess = self._queue[0][0] if self._queue else guess
+        began = now()
+        self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._guess)
+        self._must_ask = False
+        self._tell("completed", seconds=now() - began)
+
+    def _await_next(self, is_ending_one: bool = False) -> pytest.Item | None:
+        while not (self._commands.empty() and (self._queue or self._is_closed)):
+            if is_ending_one and self._commands.empty():
+                self._tell("asks")
+            command, details = self._commands.get()
+            self._is_closed |= command != "run"
+            if command == "stop":
+                self._queue.clear()
+            elif command == "run" and is_ending_one and not details["cases"]:
+                return self._guess
+            for fields in details.get("cases", ()):
+                if item := self._find(assignment := Assignment(*fields)):
+                    self._queue.append((item, assignment))
+                else:
+                    self._tell("lacks", case=assignment.name)
+        return self._queue[0][0] if self._queue else None
+
+    def _find(self, wanted: Assignment) -> pytest.Item | None:
+        if not (item := self._by_name.get(wanted.name)):
+            return None
+        if wanted.requirements:
+            stated = requirements_of([item], self._given.needs, self._given.exclusions)[item]
+            if stated != wanted.requirements:
+                return None
+        if wanted.fingerprint in (None, self._fingerprints[item]) or wanted.misfit:
+            return item
+        # With no wider worker to go to, its name will do, unless a sibling has its parameters.
+        alike = (other for other, its in self._fingerprints.items() if its == wanted.fingerprint)
+        is_shuffled = function_of(item) in map(function_of, alike)
+        return None if is_shuffled or DEVICES in wanted.may_want else item
+
+    def _intercept(self, hook: str, implementations: Any, arguments: Any, *rest: Any) -> Any:
+        """Tell teardowns which case really comes next, and keep a first skip from the plugins."""
+        if hook == "pytest_runtest_teardown" and arguments["nextitem"] is self._guess:
+            session = arguments["item"].session
+            if not (session.shouldfail or session.shouldstop) and getpid() == self._pid:
+                if self._must_ask:
+                    self._must_ask, self._next = False, self._await_next(is_ending_one=True)
+                arguments = {**arguments, "nextitem": self._next}
+        elif hook == "pytest_runtest_logreport" and hasattr(arguments["report"], WANTS):
+            self._is_handed_back = True
+            implementations = [each for each in implementations if each.plugin is self._xdist]
+        return self._call_hook(hook, implementations, arguments, *rest)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if misfit := self._assignment.misfit:
+            leave_out(item, Misfit(cause=misfit[0], reason=misfit[1]), self._given.require_all)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        # By its exception, since a hook may have turned the skip into a failure.
+        error = call.excinfo.value if call.excinfo else None
+        if isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception)):
+            reason = str(error.msg)
+        elif report.skipped and not hasattr(report, "wasxfail"):
+            reason = str(report.longrepr[2] if type(report.longrepr) is tuple else report.longrepr)
+        else:
+            return
+        wants = MEMORY if _SPEAKS_OF_MEMORY.search(reason) else DEVICES
+        stands = wants == DEVICES and reason in self._assignment.skips
+        is_own = call.when != "teardown" and not is_left_out(item)
+        if wants in self._assignment.may_want and is_own and not stands:
+            setattr(report, WANTS, wants)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        # Allure writes a result of its own in each worker, whatever reports it was shown.
+        if self._is_handed_back:
+            with suppress(AttributeError):
+                self._config.pluginmanager.get_plugin("allure_listener")._cache.pop(nodeid)  # type: ignore[union-attr]
+
+
+def _tear_down_rest(last: pytest.Item, following: pytest.Item | None) -> None:
+    """End the fixtures that were kept for a case which, after a pause, did not come."""
+    state = last.session._setupstate
+    call = pytest.CallInfo.from_call(lambda: state.teardown_exact(following), "teardown")
+    if call.excinfo:
+        last.ihook.pytest_runtest_logreport(report=pytest.TestReport.from_item_and_call(last, call))
+
+
+def _rewritten_masks() -> list[str]:
+    leased = masks_in(original_environment())
+    return [name for name, mask in leased.items() if mask and environ.get(name) != mask]
