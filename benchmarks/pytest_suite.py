@@ -1,6 +1,6 @@
 """`accelshard pytest` beside hand-written phases, a lower bound, and plain xdist.
 
-    python benchmarks/pytest_suite.py [slow-start] [mixed] [one-need] [many-needs]
+python benchmarks/pytest_suite.py [slow-start] [mixed] [one-need] [many-needs]
 """
 
 import random

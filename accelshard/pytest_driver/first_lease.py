@@ -5,6 +5,13 @@ pytest's main process starts under such a lease, so that conftests see what they
 
 from __future__ import annotations
 
+import os
+import threading
+from contextlib import suppress
+from functools import partial
+
+from accelshard.base.errors import Error
+from accelshard.base.statedir import keep_trying
 from accelshard.devices import Device
 from accelshard.needs import ALL, WHOLE, Need
 from accelshard.pool import GaveUpError, Hint, Pool
@@ -16,14 +23,25 @@ from accelshard.results import history
 from accelshard.wrapper.leasing import label_for
 from accelshard.wrapper.settings import Settings
 
+_HAS_STARTED = "has-started"  # a FIFO in the run folder
+_PATIENCE = 5.0
+
+
+def ticket_up_to(most: int, pool: Pool, need: Need, devices: list[Device]) -> Ticket:
+    """Give a need's ticket, for no more than `most` devices unless that is 0."""
+    count = pool.ticket(need, devices).count if need.gpus == ALL else need.count
+    for fewer in range(most, 1, -1) if 0 < most < count else ():
+        with suppress(Error):  # TPU chips come only in blocks
+            return pool.ticket(need.replace(gpus=fewer), devices)
+    return pool.ticket(need.replace(gpus=1 if 0 < most < count else count), devices)
+
 
 def collection_need(settings: Settings, pool: Pool, devices: list[Device]) -> Need:
     """Give a slot on each device that the run may see. It is for no device if there is none."""
     own = settings.need()
     need = own.replace(gpus=ALL, memory_bytes=0, memory_share=0, exclusive=None)
-    if own.count and isinstance(ticket := fit(need, devices, pool.ticket), Ticket):
-        return need.replace(gpus=min(ticket.count, settings.max_gpus or ticket.count))
-    return Need(gpus=0)
+    ticket = own.count and fit(need, devices, partial(ticket_up_to, settings.max_gpus, pool))
+    return need.replace(gpus=ticket.count) if isinstance(ticket, Ticket) else Need(gpus=0)
 
 
 def count_with_room(ticket: Ticket, devices: list[Device], leases: list[Lease]) -> int:
@@ -60,3 +78,24 @@ def take_first_lease(settings: Settings) -> HeldLease | None:
     except GaveUpError as error:
         history.record_wait(error)
         raise
+
+
+def hold_until_started(lease: HeldLease, folder: str) -> threading.Thread:
+    """Give a thread, yet to be started, that ends the lease when `end_first_lease` is called.
+
+    pytest is not given the lease itself, which a script around it or a conftest's child would keep.
+    """
+    os.mkfifo(f"{folder}/{_HAS_STARTED}")
+    fifo = os.open(f"{folder}/{_HAS_STARTED}", os.O_RDWR)
+
+    def release() -> None:
+        os.read(fifo, 1)
+        lease.release(has_failed=False)
+
+    return threading.Thread(target=release, daemon=True)
+
+
+def end_first_lease(folder: str, name: str, pool: Pool) -> None:
+    with suppress(OSError), open(f"{folder}/{_HAS_STARTED}", "r+b", buffering=0) as fifo:
+        fifo.write(b"1")
+        keep_trying(lambda: not pool.ledger.read(name), _PATIENCE)

@@ -10,7 +10,7 @@ from accelshard.base.run_folder import fill_closed_streams, run_folder
 from accelshard.base.values import for_shard
 from accelshard.needs import Need
 from accelshard.pool.held import HeldLease
-from accelshard.pytest_driver.first_lease import take_first_lease
+from accelshard.pytest_driver.first_lease import hold_until_started, take_first_lease
 from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, Capacity, SuiteSettings
 from accelshard.results import history
 from accelshard.results.estimates import learn, path_for
@@ -68,13 +68,14 @@ def _run(
         settings = settings.replace(journals=settings.journals or str(folder))
         only_informs = not _INFORMING_FLAGS.isdisjoint(arguments)
         lease = None if only_informs else take_first_lease(settings)
+        holder = lease and hold_until_started(lease, str(folder))
         supervisor = Supervisor()
         if not supervisor.fork():
             launch.become(
                 program, command, _main_environment(environ, suite, settings, lease), None
             )
-        if lease:
-            lease.release(has_failed=False)  # it lasts until pytest closes its own descriptor
+        if holder:
+            holder.start()
         import filelock  # noqa: F401 (learning needs it, and the time is free while pytest starts)
 
         status, _ = supervisor.wait(None)
@@ -106,9 +107,7 @@ def _find_pytest(environ: dict[str, str]) -> str:
 def _main_environment(
     environ: dict[str, str], suite: SuiteSettings, settings: Settings, lease: HeldLease | None
 ) -> dict[str, str]:
-    if lease:
-        os.set_inheritable(lease.own.fd, True)
-        suite = suite.replace(first_lease=lease.own.fd)
+    suite = suite.replace(first_lease=lease.own.name if lease else "")
     # Never as if it had whole devices, or a framework would take their memory for the whole run.
     need = Need(slots_per_device=2) if lease else Need(gpus=0)
     return {

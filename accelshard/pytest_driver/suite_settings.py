@@ -15,7 +15,7 @@ class SuiteSettings(Record):
     folder: str = ""  # the run folder
     estimates: str = ""
     run: str = ""  # its name in history
-    first_lease: int = 0  # the descriptor of the lease that pytest starts under, if it has one
+    first_lease: str = ""  # the name of the lease that pytest starts under, if it has one
 
     def settings(self, environ: dict[str, str], root: str = "") -> Settings:
         """`root` is pytest's root directory, once it is known."""

@@ -112,6 +112,18 @@ def test_a_case_that_others_wait_for_is_not_retried(suite):
     assert "was not retried, since other cases are tied" in suite.run("--retry-oom", status=1)
 
 
+def test_a_case_is_retried_apart_from_its_xdist_group(suite):
+    suite.write(
+        ONCE
+        + """
+    pytestmark = pytest.mark.xdist_group("server")
+    def test_first(): out_of_memory_once()
+    def test_second(): pass
+    """
+    )
+    assert "1 passed, 1 passed on retry" in suite.run("--retry-oom")
+
+
 def test_the_cases_of_a_fixture_that_failed_are_all_retried(suite):
     suite.write(
         ONCE

@@ -1,70 +1,146 @@
-"""Workers with different devices collect different cases, and none may be lost."""
+"""The suite is what is collected with every device, and workers collect no more than they must."""
+
+import json
 
 import pytest
+
+from support.machine import assert_refused
 
 PAIR = "@needs(gpus=2)\ndef test_pair(): pass\n"
 
 
+NOTES_IMPORT = "print(json.dumps([__name__, WORKER, DEVICES]), file=open('imports', 'a'))\n"
+
+
+def imports(machine):
+    """Gives the modules that each worker has imported since the last call, and its devices."""
+    log, found = machine.cwd / "imports", {}
+    for module, worker, devices in map(json.loads, log.read_text().splitlines()):
+        found.setdefault((worker, len(devices)), set()).add(module)
+    log.unlink()
+    return found
+
+
 @pytest.mark.oldest
-def test_a_case_that_only_a_wider_worker_collects_is_run_there(suite):
-    suite.write(PAIR + "@pytest.mark.parametrize('d', range(len(DEVICES)))\ndef test_each(d): pass")
-    assert "3 passed" in suite.run()
-    assert suite.counts() == {"test_pair": 2, "test_each[0]": 1, "test_each[1]": 2}
+def test_a_worker_on_whole_devices_collects_only_its_own_files(suite, machine):
+    whole = "@needs(gpus=2, exclusive=True)\ndef test_pair(): pass"
+    suite.write(NOTES_IMPORT + whole, "test_pair.py")
+    suite.write(NOTES_IMPORT + "def test_small(): pass", "test_small.py")
+    suite.write(NOTES_IMPORT, "other/conftest.py")
+    suite.write(NOTES_IMPORT + "def test_deep(): pass", "other/test_deep.py")
+    suite.run("-n", "1", "--import-mode=importlib")
+    assert [seen for (_, count), seen in imports(machine).items() if count == 2] == [{"test_pair"}]
 
 
-def test_a_case_that_its_own_workers_lack_fails_the_run_by_name(suite):
-    suite.write(
-        "@needs(gpus=2)\n@pytest.mark.parametrize('n', [len(DEVICES)])\ndef test_n(n): pass"
-    )
-    output = suite.run(status=1)
-    assert suite.outcomes() == {"test_n[1]": "error", "test_n[2]": "passed"}
-    assert "collected this case, but a worker with 50% of 2 devices did not" in output
-
-
-def test_ids_that_differ_in_every_worker_fail_the_run(suite):
+def test_a_worker_that_lacks_its_case_without_the_other_files_collects_them_all(suite):
+    suite.write("os.environ['MODELS'] = 'a b'", "test_a_registry.py")
     suite.write("""
-        @pytest.mark.parametrize("n", [f"{WORKER}-{n}" for n in range(6)])
-        def test_n(n): until(lambda: os.path.exists("refused"))
+        @needs(gpus=2)
+        @pytest.mark.parametrize("model", os.environ.get("MODELS", "").split())
+        def test_it(model): pass
     """)
-    suite.conftest("""
-        def pytest_runtest_logreport(report):
-            if report.failed: open("refused", "w").close()
-    """)
-    assert "give it an id that is the same in every worker" in suite.run("-n", "2", status=1)
+    suite.run("-n", "1")
+    assert suite.counts() == {"test_it[a]": 2, "test_it[b]": 2}
 
 
-def test_a_function_with_no_parameters_on_one_device_is_no_error(suite):
+@pytest.mark.parametrize("case", ["test_plain", "test_pair", "test_skips"])
+def test_a_case_named_by_its_id_is_imported_at_most_twice(suite, machine, case):
     suite.write(
-        "@needs(gpus=2)\n@pytest.mark.parametrize('n', DEVICES[1:2] and [7])\ndef test_n(n): 0"
+        f"{NOTES_IMPORT}time.sleep(0.6)\n{PAIR}def test_plain(): pass\n"
+        "@pytest.mark.skipif(len(DEVICES) < 2, reason='too few')\ndef test_skips(): pass"
     )
-    assert "1 passed, 1 skipped" in suite.run("--require-all")
+    assert "1 passed" in suite.run("-n", "8", f"test_it.py::{case}")
+    assert len(imports(machine)) == 2
 
 
-@pytest.mark.parametrize(
-    ("when", "how"),
-    [
-        ("", "items.remove(item)"),
-        ("trylast=True", "items.remove(item)"),
-        ("", "item.add_marker(pytest.mark.skip)"),
-    ],
-)
-def test_a_case_that_a_conftest_drops_for_lack_of_devices_is_run(suite, machine, when, how):
-    suite.write(PAIR + "def test_plain(): pass")
-    suite.conftest(f"""
-        @pytest.hookimpl({when})
-        def pytest_collection_modifyitems(items):
-            for item in list(items):
-                if item.get_closest_marker("accelerator") and len(DEVICES) < 2:
-                    {how}
+def test_workers_start_while_a_slow_suite_is_collected_and_then_run_their_cases(suite, machine):
+    suite.write(
+        NOTES_IMPORT
+        + "if len(DEVICES) > 1: until(lambda: 'gw0' in open('imports').read())\n"
+        + "def test_plain(): pass\n@needs(gpus=2, exclusive=True)\ndef test_whole(): pass"
+    )
+    suite.run("-n", "1")
+    assert [(call.name, call.worker) for call in suite.calls()] == [
+        ("test_plain", "gw0"),
+        ("test_whole", "gw2"),
+    ]
+    assert len(imports(machine)) == 3
+
+
+def test_the_last_collection_starts_cases_early_but_does_not_decide_what_runs(suite, machine):
+    cases = """
+        if len(DEVICES) == 4: {collector}
+        def test_early(): open("early", "w").close()
+        {marker}
+        def test_changed(): pass
+        if {exists}:
+            def test_gone(): assert len(DEVICES) == 4 or not os.path.exists("edited")
+    """
+    machine.env["ACCELSHARD_ESTIMATES"] = "estimates.json"
+    suite.write(cases.format(collector="time.sleep(0.6)", marker="", exists="True"))
+    suite.run("-n", "1")
+    machine.write("edited", "")
+    waits = "until(lambda: os.path.exists('ran') and 'test_gone' in open('ran').read())"
+    edited = cases.format(collector=waits, marker="@needs(gpus=2)", exists="len(DEVICES) == 1")
+    suite.write(edited + "    def test_new(): pass")
+    suite.run("-n", "1")
+    assert suite.outcomes() == dict.fromkeys(["test_early", "test_changed", "test_new"], "passed")
+    assert suite.counts()["test_changed"] == 2
+
+    stored = machine.cwd / "estimates.json.collection"
+    stored.write_text(stored.read_text()[:-9])
+    suite.write("def test_other(): pass")
+    assert "1 passed" in suite.run("-n", "1")
+
+
+def test_ids_that_differ_in_every_worker_run_in_the_collector_or_fail_the_run(suite):
+    suite.write("@pytest.mark.parametrize('n', [WORKER])\ndef test_n(n): pass")
+    suite.run("-n", "1")
+    assert suite.counts() == {"test_n[gw1]": 4}
+    assert "give it an id and parameters" in suite.run("-n", "1", "--exclusive", status=1)
+
+
+def test_parameters_in_another_order_in_each_worker_still_run_once_each(suite):
+    suite.write("""
+        configs = [{"size": 1}, {"size": 2}, {"size": 3}][:: 1 if WORKER == "gw0" else -1]
+        @pytest.mark.parametrize("config", configs)
+        def test_it(config): os.mkdir(f"size-{config['size']}")
     """)
-    suite.run()
-    assert suite.counts() == {"test_pair": 2, "test_plain": 1}
-    wide_workers = [run for run in machine.runs() if len(run["devices"]) == 2]
-    suite.run("-k", "plain")
-    assert [run for run in machine.runs() if len(run["devices"]) == 2] == wide_workers
+    assert "3 passed" in suite.run("-n", "2")
 
 
-def test_such_a_case_is_counted_when_the_host_cannot_serve_it(suite):
+def test_max_gpus_caps_what_is_collected_and_what_states_no_count(suite):
+    suite.write("""
+        @pytest.mark.parametrize("d", range(len(DEVICES)))
+        def test_each(d): pass
+        def test_three(): len(DEVICES) > 2 or pytest.skip("too few")
+        @pytest.mark.multiaccelerator
+        def test_jax(): pass
+        @needs(gpus=3)
+        def test_stated(): pass
+    """)
+    output = suite.run("-n", "1", ACCELSHARD_MAX_GPUS="2")
+    assert (
+        "--max-gpus 2: the suite was collected, and skips were tried again, with 2 of 4" in output
+    )
+    ran = {call.name: len(call.devices) for call in suite.calls()}
+    assert ran == {
+        "test_each[0]": 1,
+        "test_each[1]": 2,
+        "test_three": 2,
+        "test_jax": 2,
+        "test_stated": 3,
+    }
+    assert_refused(suite.machine.run("pytest", "--max-gpus", "0"), "--max-gpus")
+
+
+def test_a_run_on_no_gpu_takes_no_lease(suite, machine):
+    machine.hold("--gpus", "all", "--exclusive")
+    suite.write("def test_plain(): pass\ndef test_skips(): DEVICES or pytest.skip('no GPU')")
+    assert "1 passed, 1 skipped" in suite.run("--gpus", "0", "--wait", "0")
+
+
+def test_a_case_that_a_conftest_drops_is_counted_if_the_host_cannot_serve_it(suite):
     suite.write("@needs(gpus=8)\ndef test_wide(): pass\ndef test_plain(): pass")
     suite.conftest("""
         def pytest_collection_modifyitems(items):
@@ -75,82 +151,12 @@ def test_such_a_case_is_counted_when_the_host_cannot_serve_it(suite):
     suite.run("--require-all", status=1)
 
 
-@pytest.mark.oldest
-def test_a_module_that_skips_itself_on_one_device_is_run(suite):
-    skip = "if len(DEVICES) < 2: pytest.skip('one device', allow_module_level=True)\n"
-    suite.write(skip + PAIR)
-    suite.write("pytest.importorskip('not_installed')", "test_absent.py")
-    assert "1 passed, 1 skipped" in suite.run()
-    assert suite.counts() == {"test_pair": 2}
-
-
-def test_a_folder_that_skips_itself_on_one_device_is_run(suite):
-    skip = "if len(DEVICES) < 2: pytest.skip('too few', allow_module_level=True)"
-    suite.write(skip, "multi/conftest.py")
-    suite.write(PAIR, "multi/test_multi.py")
-    assert " 1 passed in " in suite.run("--import-mode=importlib")
-
-
 def test_a_marked_module_that_skips_itself_in_every_worker_lacks_hardware(suite):
     suite.write("def test_plain(): pass")
     skip = "if len(DEVICES) < 8: pytest.skip('too few', allow_module_level=True)"
     suite.write(f"{skip}\n@needs(gpus=8)\ndef test_wide(): pass", "test_wide.py")
     assert "2 cases: 1 skipped for lack of hardware" in suite.run()
     assert "too few" in suite.run("--require-all", status=1)
-
-
-def test_require_all_finds_cases_of_which_one_device_shows_no_sign(suite):
-    suite.write("def test_plain(): pass")
-    suite.write("@needs(gpus=2)\ndef test_pair(): assert False", "test_ignored.py")
-    suite.conftest("collect_ignore = ['test_ignored.py'] * (len(DEVICES) < 2)")
-    suite.run("--require-all", status=1)
-    assert suite.counts() == {"test_plain": 1, "test_pair": 2}
-
-
-def test_so_does_a_need_that_names_them(suite, machine):
-    suite.write("def test_plain(): pass\nif len(DEVICES) > 1:\n    def test_pair(): pass")
-    machine.write("accelshard.toml", "[[need]]\ncases = 'test_pair'\ngpus = 2")
-    assert "matches no case" not in suite.run()
-    assert suite.counts() == {"test_plain": 1, "test_pair": 2}
-
-
-def test_a_case_that_exists_only_with_more_than_it_asks_for_runs_there(suite):
-    each = "@needs(gpus=1)\n@pytest.mark.parametrize('d', range(len(DEVICES)))\ndef test_d(d): 0"
-    suite.write(PAIR + each)
-    suite.run()
-    assert suite.counts() == {"test_pair": 2, "test_d[0]": 1, "test_d[1]": 2}
-
-
-def test_what_a_crashed_worker_was_sent_goes_to_one_that_has_it(suite, machine):
-    machine.simulate("1xh100,1xl4", slots=1)
-    suite.write("""
-        if MASK == "0":
-            def test_crash():
-                open("begun", "w").close()
-                until(lambda: os.path.exists("collected-gw1"))
-                os._exit(1)
-            def test_fp8(): pass
-        else:
-            until(lambda: os.path.exists("begun"))
-        @pytest.mark.parametrize("n", range(6))
-        def test_common(n): pass
-    """)
-    suite.conftest("""
-        def pytest_xdist_node_collection_finished(node):
-            open(f"collected-{node.gateway.id}", "w").close()
-    """)
-    assert "1 failed, 7 passed" in suite.run("-n", "2", status=1)
-
-
-def test_a_case_that_one_kind_of_device_collects_runs_on_that_kind(suite, machine):
-    machine.simulate("1xh100,1xl4", slots=1)
-    suite.write("""
-        meet("room", 2)
-        @pytest.mark.parametrize("n", range(3))
-        @pytest.mark.parametrize("mask", [MASK])
-        def test_it(mask, n): assert mask == MASK
-    """)
-    assert "6 passed" in suite.run("-n", "2")
 
 
 def test_an_error_in_collecting_is_reported_once_and_the_rest_run(suite):
@@ -170,18 +176,8 @@ def test_a_worker_on_the_cpu_need_not_import_what_others_run(suite):
         @pytest.mark.parametrize("where", ["cuda" if DEVICES else "cpu"])
         def test_on(where): pass
     """)
-    assert "exists on no device, but not on 50% of 1 device" in suite.run("--import-mode=importlib")
+    assert "4 passed in" in suite.run("--import-mode=importlib")
     assert suite.counts() == {"test_deep": 1, "test_gpu": 1, "test_host": 0, "test_on[cuda]": 1}
-    suite.run("--import-mode=importlib", "-k", "host")
-
-
-def test_parameters_in_another_order_in_each_worker_fail_the_run(suite):
-    suite.write("""
-        configs = [{"size": 1}, {"size": 2}][:: 1 if WORKER == "gw0" else -1]
-        @pytest.mark.parametrize("config", configs)
-        def test_it(config): meet("room", 2)
-    """)
-    assert "different orders" in suite.run("-n", "2", status=1)
 
 
 def test_cases_with_one_node_id_each_run(suite):

@@ -16,7 +16,6 @@ OTHERS = "@pytest.mark.parametrize('n', range(5))\ndef test_other(n): pass\n"
     [
         ("os.kill(os.getpid(), 9)", "signal 9"),
         ("os._exit(0)", "exit 0"),
-        ("pytest.exit('done', returncode=0)", "pytest.exit"),
     ],
 )
 def test_a_crashed_workers_case_is_named_and_the_rest_run(suite, machine, death, said):
@@ -24,7 +23,24 @@ def test_a_crashed_workers_case_is_named_and_the_rest_run(suite, machine, death,
     output = suite.run("-n", "1", status=1)
     assert f"crashed while running 'test_it.py::test_dies': {said}" in output
     assert "1 failed, 5 passed" in output
-    assert sorted(run["status"] for run in machine.runs()) == [0, 1]
+    assert sorted(run["status"] for run in machine.runs()) == [0, 0, 1]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(("given", "status"), [(77, 77), (None, 2), (0, 1)])
+def test_pytest_exit_stops_the_run_and_is_no_pass(suite, given, status):
+    suite.write(f"def test_exits(): pytest.exit('too old a driver', returncode={given})\n{OTHERS}")
+    assert "Exit: too old a driver" in suite.run("-n", "1", status=status)
+    assert list(suite.ran()) == ["test_exits"]
+
+
+def test_a_failure_is_reported_although_its_teardown_exits(suite):
+    suite.write("""
+        @pytest.fixture
+        def fatal(): yield; pytest.exit("no more")
+        def test_it(fatal): assert False
+    """)
+    assert "1 failed" in suite.run(status=2)
 
 
 def test_crashes_have_no_limit_but_the_users(suite):
@@ -42,6 +58,20 @@ def test_a_need_whose_workers_cannot_start_fails_its_cases(suite, death):
     output = suite.run(status=1)
     assert suite.outcomes().items() >= {"test_plain": "passed", "test_pair": "error"}.items()
     assert ("ZeroDivisionError" in output) == (death == "1 / 0")
+
+
+@pytest.mark.parametrize("refusal", ["pytest.exit('two GPUs wanted')", "1 / 0"])
+def test_a_suite_that_does_not_start_on_one_device_runs_on_all(suite, refusal):
+    suite.write(OTHERS)
+    suite.conftest(f"def pytest_sessionstart(): len(DEVICES) > 1 or {refusal}")
+    assert "warning: no worker starts on 50% of 1 device" in suite.run("-n", "3")
+    assert list(suite.counts().values()) == [4] * 5
+
+
+def test_one_worker_that_does_not_start_fails_the_run(suite):
+    suite.write(OTHERS)
+    suite.conftest("assert WORKER != 'gw0'")
+    assert "5 passed, 1 error" in suite.run("-n", "1", status=1)
 
 
 def test_a_run_in_which_no_worker_starts_fails(suite):
@@ -72,6 +102,20 @@ def test_a_failure_as_a_worker_ends_fails_the_run_as_under_plain_pytest(suite, c
     output = suite.run(status=1)
     assert "a worker failed as it was ending" in output
     assert said in output
+
+
+@pytest.mark.parametrize("command", [["pytest"], ["exec", "--", "pytest"]])
+def test_a_clean_up_that_outlasts_execnets_patience_is_not_cut_off(suite, machine, command):
+    machine.load_plugins()
+    suite.write("def test_it(): pass")
+    suite.conftest("""
+        def pytest_unconfigure():
+            if WORKER == "gw0":
+                time.sleep(5.5)
+                raise RuntimeError("the leak check failed")
+    """)
+    result = machine.run(*command, "-n", "1")
+    assert (result.returncode, "the leak check failed" in result.stdout) == (1, True)
 
 
 def test_a_hook_may_object_to_a_worker_that_ran_nothing(suite):
@@ -124,14 +168,14 @@ def test_next(): assert not os.path.exists("/proc/" + open("leaked").read())
     assert sum(run["leaks"] for run in machine.runs()) == 1
 
 
-def start_stuck(suite, machine):
+def start_stuck(suite, machine, *options):
     suite.write(f"""{LEAK}
 def test_stuck():
     leak()
     open("pids", "w").write(f"{{os.getpid()}} {{open('leaked').read()}}\\n")
     time.sleep(600)
 {OTHERS}""")
-    run = machine.start("pytest", "-n", "1")
+    run = machine.start("pytest", "-n", "1", *options)
     pids = machine.cwd / "pids"
     eventually(lambda: pids.exists() and pids.read_text().endswith("\n"))
     return run, list(map(int, pids.read_text().split()))
@@ -155,7 +199,7 @@ def test_a_signal_ends_every_process_and_lease(suite, machine, send, number, sta
 
 
 def test_a_lease_lasts_as_long_as_its_worker_if_the_rest_are_killed(suite, machine):
-    run, (worker, leaked) = start_stuck(suite, machine)
+    run, (worker, leaked) = start_stuck(suite, machine, "--max-gpus=1")
     [lease] = machine.status()["leases"]
     os.kill(worker, signal.SIGSTOP)
     for pid in (run.pid, lease["pid"]):

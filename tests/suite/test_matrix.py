@@ -45,28 +45,6 @@ def test_a_shard_whose_cases_are_all_elsewhere_passes(suite):
     suite.run("--shard=1/2", "-k", "nothing", status=5)
 
 
-@pytest.mark.parametrize("total", [2, 3])
-def test_cases_that_only_wider_workers_collect_run_once_too(suite, total):
-    suite.write("@needs(gpus=2)\ndef test_pair(): pass\ndef test_plain(): pass")
-    for n in range(4):
-        suite.write(f"if len(DEVICES) == 2:\n    def test_late_{n}(): pass", f"test_{n}.py")
-    late = [f"test_late_{n}" for n in range(4)]
-    assert names_in(by_shard(suite, total)) == [*late, "test_pair", "test_plain"]
-
-
-def test_modules_that_skip_themselves_run_once_too(suite):
-    for n in range(4):
-        skip = "if len(DEVICES) < 2: pytest.skip('one device', allow_module_level=True)"
-        suite.write(f"{skip}\n@needs(gpus=2)\ndef test_{n}(): pass", f"test_{n}.py")
-    assert names_in(by_shard(suite, 2)) == [f"test_{n}" for n in range(4)]
-
-
-def test_devices_that_collect_differently_cannot_be_sharded(suite, machine):
-    machine.simulate("1xh100,1xl4", slots=1)
-    suite.write("meet('room', 2)\n@pytest.mark.parametrize('m', [MASK])\ndef test_it(m): pass")
-    assert "the shards may disagree" in suite.run("--shard=0/2", "-n", "2", status=125)
-
-
 def test_each_job_can_have_a_report_of_its_own(suite, machine):
     suite.write(CASES)
     assert "warning" not in suite.run("--shard=1/2", "--junitxml=part-{shard}.xml")

@@ -3,6 +3,7 @@
 import pytest
 
 from support.machine import assert_refused
+from support.recorded_suite import FAILS_ON_SKIPS
 from support.stand_ins import LOST, UNKNOWN
 
 MIXED = """
@@ -131,6 +132,13 @@ def test_a_suite_is_given_needs_without_being_edited(suite, machine):
     assert "matches no case" not in suite.run("test_it.py::test_plain")
 
 
+def test_the_configuration_is_found_from_pytests_root(suite, machine):
+    settings = "[tool.pytest.ini_options]\n[[tool.accelshard.need]]\ncases = 'test_pair'\ngpus = 2"
+    machine.write("other/pyproject.toml", settings)
+    suite.write("def test_pair(): assert len(DEVICES) == 2", "other/tests/test_it.py")
+    assert "1 passed" in suite.run("other/tests")
+
+
 UNSERVABLE = """
 def test_plain(): pass
 @needs(gpus=8)
@@ -151,6 +159,12 @@ def test_a_case_that_the_host_cannot_serve_is_skipped_and_counted_last(suite):
         assert reason in output
     assert "4 cases: 3 skipped for lack of hardware" in output.splitlines()[-1]
     assert list(suite.outcomes().values()).count("skipped") == 3
+
+
+def test_the_suites_hooks_see_such_a_skip(suite):
+    suite.write(UNSERVABLE)
+    suite.conftest(FAILS_ON_SKIPS)
+    assert "1 passed, 3 errors" in suite.run(status=1)
 
 
 def test_require_all_fails_on_it_and_runs_the_rest(suite):
@@ -180,10 +194,11 @@ def test_a_faulty_device_fails_the_cases_that_it_would_have_served(suite, machin
     del machine.env["ACCELSHARD_SIMULATE"]
     machine.nvidia({}, {"no_handle": LOST})
     suite.write(MIXED + "@needs(gpus=3)\ndef test_three(): pass")
-    output = suite.run("-k", "plain or pair or jax or three", status=1)
+    output = suite.run("-k", "plain or pair or jax or three or test_all", status=1)
     assert suite.outcomes() == {
         "test_plain": "passed",
         "test_pair": "error",
+        "test_all": "error",
         "test_jax": "error",
         "test_three": "skipped",
     }

@@ -45,7 +45,7 @@ def test_one_junit_json_html_and_coverage_report(suite, machine):
 def test_k_selects_and_starts_no_worker_for_the_rest(suite, machine):
     suite.run("-k", "plain or pair")
     assert suite.outcomes().keys() == {"test_plain", "test_pair"}
-    assert max(len(run["devices"]) for run in machine.runs()) == 2
+    assert sorted(len(run["devices"]) for run in machine.runs()) == [1, 2, 4]  # 4: the collector
 
 
 @pytest.mark.oldest
@@ -64,20 +64,63 @@ def test_lf_runs_the_failure_on_its_devices(suite, machine):
     assert "4 passed" in suite.run("--lf")
 
 
-@pytest.mark.parametrize("also", ["", "def test_fails_too(): assert os.path.exists('mended')"])
-def test_lf_finds_a_failure_that_only_a_wider_worker_collects(suite, machine, also):
-    suite.write(f"""
-        @needs(gpus=2)
-        def test_pair(): pass
+@pytest.mark.oldest
+def test_lf_and_a_node_id_find_a_case_that_exists_only_with_more_devices(suite):
+    suite.write("""
         @pytest.mark.parametrize("d", range(len(DEVICES)))
-        def test_each(d): assert d == 0
-        {also}
+        def test_each(d): assert d != 3
+        def test_fails_too(): assert False
     """)
-    suite.run(status=1)
-    machine.write("mended", "")
-    suite.run("--lf", status=1)
-    assert suite.outcomes()["test_each[1]"] == "failure"
-    assert ("test_pair" in suite.ran()) == (not also)
+    suite.run("-n", "1", "test_it.py::test_each[3]", "test_it.py::test_fails_too", status=1)
+    assert suite.counts() == {"test_each[3]": 4, "test_fails_too": 1}
+    suite.run("-n", "1", "--lf", status=1)
+    assert suite.counts() == {"test_each[3]": 4, "test_fails_too": 1}
+
+
+def test_ff_runs_the_failure_first_whatever_the_needs_of_the_rest(suite):
+    suite.write("""
+        def test_sound(): pass
+        @needs(gpus=4, exclusive=True)
+        def test_wide(): pass
+        def test_broken(): assert False
+    """)
+    suite.run("-k", "broken", status=1)
+    suite.run("--ff", "-n", "1", status=1)
+    assert list(suite.ran()) == ["test_broken", "test_wide", "test_sound"]
+
+
+def test_a_late_worker_wipes_nothing_that_an_earlier_one_wrote(suite, machine):
+    suite.load("allure_pytest.plugin")
+    suite.write("""
+        import logging
+        @pytest.mark.parametrize("n", [pytest.param(n, marks=needs(gpus=n)) for n in (1, 2)])
+        def test_it(n, cache): logging.error("from %d", n); cache.set(f"from/{n}", n)
+        @pytest.mark.skipif(len(DEVICES) < 4, reason="too few")
+        def test_retried(): pass
+    """)
+    suite.run("-n1", "--alluredir=allure", "--clean-alluredir", "--cache-clear", "--log-file=log")
+    results = (machine.cwd / "allure").glob("*-result.json")
+    assert [json.loads(each.read_text())["status"] for each in results] == ["passed"] * 3
+    assert len(list((machine.cwd / ".pytest_cache/v/from").iterdir())) == 2
+    assert (machine.cwd / "log").read_text().count("from") == 2
+
+
+@pytest.mark.oldest
+def test_teardowns_are_told_which_case_really_comes_next(suite, machine):
+    suite.write("""
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(n): time.sleep(0.15)  # too slow to be sent in a batch
+        @needs(gpus=2)
+        def test_elsewhere(): pass
+        def test_last(): pass
+    """)
+    suite.conftest("""
+        def pytest_runtest_teardown(nextitem):
+            if len(DEVICES) == 1: print(nextitem and nextitem.name, file=open("next", "a"))
+    """)
+    suite.run("-n", "1")
+    told = (machine.cwd / "next").read_text().split()
+    assert told == ["test_it[1]", "test_it[2]", "test_last", "None"]
 
 
 @pytest.mark.parametrize("failure", ["assert False", "os._exit(1)"])
@@ -146,9 +189,11 @@ def test_options_that_run_no_case(suite, option):
     assert ("<Function test_wide>" in output) == (option == "--collect-only")
 
 
-def test_what_follows_two_dashes_is_pytests(suite):
+def test_an_option_that_the_suite_has_too_is_refused_unless_two_dashes_say_whose_it_is(suite):
     suite.conftest("def pytest_addoption(parser): parser.addoption('--gpus')")
-    suite.run("-k", "plain", "--gpus", "2", "--", "--gpus=3")
+    suite.write("def test_plain(pytestconfig): assert pytestconfig.getoption('--gpus') == '3'")
+    assert "put it after `--`, and for accelshard's" in suite.run("--gpus", "2", status=4)
+    suite.run("--gpus", "2", "--", "--gpus=3")
     assert suite.counts() == {"test_plain": 2}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections import Counter, defaultdict
 
 import pytest
@@ -25,9 +26,9 @@ def test_workers_fill_the_slots_and_have_their_masks_before_any_conftest(suite, 
     """)
     assert "up to 8 workers, set by the room on the devices" in suite.run("-n", "20")
     seen = dict(map(json.loads, (machine.cwd / "at-import").read_text().splitlines()))
-    assert seen.pop(None) == ""
+    assert seen.pop(None) == seen.pop("gw8") == "0,1,2,3"  # the main process and the collector
     assert Counter(seen.values()) == dict.fromkeys("0123", 2)
-    assert {call.env["ACCELSHARD_SLOT"] for call in suite.calls()} == set("01234567")
+    assert len({call.env["ACCELSHARD_SLOT"] for call in suite.calls()}) == 8
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,7 @@ def test_one_line_says_what_caps_them(suite, machine, arguments, configuration, 
     suite.write("@pytest.mark.parametrize('n', range(12))\ndef test_meet(n): meet('room', 3)")
     machine.write("accelshard.toml", configuration)
     assert f"12 cases; up to 3 workers, set by {source}\n" in suite.run(*arguments, **variables)
-    assert len(machine.runs()) == 3
+    assert len({call.worker for call in suite.calls()}) == 3
 
 
 def test_by_default_the_host_caps_them(suite, machine):
@@ -82,24 +83,6 @@ def test_the_cap_and_the_devices_hold_over_all_needs(suite, machine):
     assert "20 passed" in suite.run("-n", "5")
 
 
-def test_whole_devices_go_first_and_workers_make_room_for_them(suite):
-    suite.write("""
-        def test_small(): pass
-        @needs(gpus=2, exclusive=True)
-        def test_pair(): pass
-        @needs(gpus=4, exclusive=True)
-        def test_wide(): pass
-    """)
-    suite.run("-n", "1")
-    assert list(suite.ran()) == ["test_wide", "test_pair", "test_small"]
-
-
-def test_workers_on_two_devices_fill_the_slots_too(suite):
-    suite.write(meeting(4, "@needs(gpus=2)"))
-    assert "up to 4 workers" in suite.run("-n", "8")
-    assert Counter(d for call in suite.calls() for d in call.devices) == dict.fromkeys("0123", 2)
-
-
 def test_workers_that_share_all_devices_start_on_different_ones(suite, machine):
     machine.simulate("2xh100", slots=2)
     suite.write(meeting(2, "@needs(gpus='all')"))
@@ -112,19 +95,41 @@ def test_a_suite_that_rewrites_the_mask_is_warned_once(suite):
     assert suite.run("-n", "2").count("warning: the suite changes CUDA_VISIBLE_DEVICES") == 1
 
 
-def test_what_a_conftest_sets_for_want_of_a_device_does_not_reach_workers(suite):
+CONCLUDES = """
+    os.environ.setdefault("COUNT", str(len(DEVICES)))
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart():
+        os.environ.setdefault("SERVER", f"of {WORKER}")
+"""
+
+
+def test_workers_get_what_the_main_process_set_in_hooks_but_not_on_import(suite, machine):
+    suite.write("def test_it(): pass")
+    suite.write("os.environ.setdefault('EARLY', MASK)", "early.py")
+    suite.conftest(CONCLUDES)
+    machine.env["PYTHONPATH"] += f":{machine.cwd}"
+    assert "warning" not in suite.run("-p", "early")
+    [seen] = [call.env for call in suite.calls()]
+    assert (seen["COUNT"], len(seen["EARLY"]), seen["SERVER"]) == ("1", 1, "of None")
+
+
+def test_where_a_device_admits_one_process_nothing_that_the_main_one_concludes_is_passed_on(suite):
+    suite.machine.simulate("4xv6e")
     suite.write("def test_it(): pass")
     suite.conftest("""
-        if not DEVICES:
-            os.environ["JAX_PLATFORMS"] = "cpu"
-            del os.environ["USE_CUDA"]
-        @pytest.hookimpl(tryfirst=True)
-        def pytest_sessionstart():
-            os.environ.setdefault("SERVER", f"of {WORKER}")
+        def pytest_configure():
+            if os.environ.get("TPU_VISIBLE_CHIPS", "") in ("", "-1"): os.environ["ON_CPU"] = "1"
     """)
-    assert "warning: workers inherit SERVER from" in suite.run(USE_CUDA="1")
-    [seen] = [call.env for call in suite.calls()]
-    assert (seen.get("JAX_PLATFORMS"), seen["USE_CUDA"], seen["SERVER"]) == (None, "1", "of None")
+    assert "workers do not inherit ON_CPU" in suite.run()
+    assert "ON_CPU" not in suite.ran()["test_it"].env
+
+
+def test_the_first_lease_ends_although_a_script_and_a_server_outlive_it(suite, machine):
+    script = f'#!/bin/sh\n{sys.executable} -m pytest "$@"\n'
+    machine.write("bin/pytest", script, 0o755)
+    suite.write("@needs(gpus=4, exclusive=True)\ndef test_wide(): pass")
+    suite.conftest("if not (WORKER or os.fork()): time.sleep(600)")
+    assert "1 passed" in suite.run(PATH=f"{machine.cwd}/bin:{machine.env['PATH']}")
 
 
 def test_workers_join_when_a_neighbour_leaves(suite, machine):
@@ -135,26 +140,6 @@ def test_workers_join_when_a_neighbour_leaves(suite, machine):
     neighbour.release()
     assert run.wait(PATIENCE) == 0
     assert {device for call in suite.calls() for device in call.devices} == set("0123")
-
-
-def test_small_cases_run_while_a_wide_one_waits_and_then_give_way(suite, machine):
-    neighbour = machine.simulate("2xh100", slots=1).hold()
-    suite.write("""
-        @pytest.mark.parametrize("n", range(10))
-        def test_small(n):
-            until(lambda: os.path.exists("go"))
-            time.sleep(0 if os.path.exists("wide") else 0.5)
-        @needs(gpus=2)
-        def test_wide(): open("wide", "w").close()
-    """)
-    run = machine.start("pytest", "-n", "2")
-    eventually(suite.calls)
-    assert 2 in [waiter["gpus"] for waiter in machine.status()["waiting"]]
-    neighbour.release()
-    machine.write("go", "")
-    assert run.wait(PATIENCE) == 0
-    assert len(suite.ran()) == 11
-    assert suite.calls()[-1].name != "test_wide"
 
 
 def test_waiting_spends_no_timeout(suite, machine):
@@ -211,15 +196,6 @@ def files_by_worker(suite):
     return workers
 
 
-def test_a_files_cases_stay_in_one_worker(suite, machine):
-    for n in range(4):
-        cases = f"@pytest.mark.parametrize('n', range(10))\ndef test_{n}(n, model): pass"
-        suite.write(f"@pytest.fixture(scope='module')\ndef model(): pass\n{cases}", f"test_{n}.py")
-    suite.run("-n", "2")
-    assert [len(workers) for workers in files_by_worker(suite).values()] == [1] * 4
-    assert len(machine.runs()) <= 2
-
-
 @pytest.mark.oldest
 def test_a_group_has_one_worker_with_enough_for_all_of_it(suite):
     suite.write("""
@@ -232,6 +208,22 @@ def test_a_group_has_one_worker_with_enough_for_all_of_it(suite):
     assert len(files_by_worker(suite)["test_grouped"]) == 1
     assert sorted(suite.counts().values()) == [1, 2, 2, 2]
     assert "CUPY_GPU_MEMORY_LIMIT" not in suite.ran()["test_grouped[0]"].env
+
+
+def test_a_group_has_enough_bytes_for_each_case_on_unlike_devices(suite, machine):
+    machine.simulate("1xl4,1xh100")
+    suite.write("""
+        pytestmark = pytest.mark.xdist_group("models")
+        @needs(memory="20GiB")
+        def test_most_of_the_smaller_device(): pass
+        @needs(memory="30%")
+        def test_part(): pass
+        @needs(memory="40GiB")
+        def test_large(): pass
+    """)
+    suite.run()
+    limits = {(call.env["CUPY_GPU_MEMORY_LIMIT"], *call.devices) for call in suite.calls()}
+    assert limits == {(str(40 << 30), "1")}
 
 
 def test_a_case_runs_after_the_one_that_it_depends_on(suite):

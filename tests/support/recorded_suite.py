@@ -33,6 +33,13 @@ def pytest_runtest_call(item):
     with open("ran", "a") as log:
         print(json.dumps([item.name, WORKER, DEVICES, dict(os.environ)]), file=log)
 """
+FAILS_ON_SKIPS = """
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport():
+    report = (yield).get_result()
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", "no skips on this runner"
+"""
 
 
 class Suite:

@@ -74,8 +74,14 @@ def _skips(item: pytest.Item) -> tuple[str, ...]:
 
 
 class OwnFiles:
+    """Limits a worker's collection to `paths`, if there are any."""
+
     def __init__(self, paths: list[str]) -> None:
         self._paths = {*map(Path, paths), *(up for path in paths for up in Path(path).parents)}
+
+    def _is_own(self, path: Path) -> bool:
+        # pytest 7 finds a package by its __init__.py.
+        return not self._paths or path in self._paths or path.name == "__init__.py"
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -85,16 +91,13 @@ class OwnFiles:
             typed = argument.partition("::")[0]
             path = Path(os.path.abspath(config.invocation_params.dir / typed))
             is_repeated = typed != argument and typed in arguments
-            if not is_repeated and (path in self._paths or not path.exists()):
+            if not is_repeated and (self._is_own(path) or not path.exists()):
                 arguments.append(typed)
         config.args = arguments or config.args
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        # pytest 7 finds a package by its __init__.py.
-        return (
-            None if collection_path in self._paths or collection_path.stem == "__init__" else True
-        )
+        return None if self._is_own(collection_path) else True
 
 
 class Collector:
@@ -141,7 +144,8 @@ class Collector:
         stated = requirements_of(kept, given.needs, given.exclusions)
         others = [item for item in self._unfiltered if item not in stated]
         dropped = requirements_of(others, given.needs, given.exclusions)
-        items = kept + ([] if is_rerun else self._wanted(dropped))
+        is_run = hasattr(self._config, "workerinput")
+        items = kept + ([] if is_rerun or not is_run else self._wanted(dropped))
         stated |= dropped
         unordered = parameters.unordered_functions(items)  # each of which stays in one worker
         names = unique_names([item.nodeid for item in items])

@@ -82,17 +82,13 @@ def shards_of(
     collection: Collection, known: dict[str, float], settings: Settings, total: int, unit: str
 ) -> dict[str, int]:
     """Split by device time. `known` are recorded durations; estimates differ between hosts."""
-    weights = {
-        each: _weight(each.need(settings.rules.case_needs, settings.need())[0])
-        for each in {collected.requirements for collected in collection.cases}
-    }
+    kept = [each for each in collection.cases if not each.is_dropped]
+    rules, own = settings.rules.case_needs, settings.need()
+    weights = {each: _weight(each.need(rules, own)[0]) for each in {k.requirements for k in kept}}
     if len(set(weights.values())) > 1:
         mean = sum(known.values()) / len(known) if known else 1.0
-        known = {
-            each.case.name: known.get(each.case.name, mean) * weights[each.requirements]
-            for each in collection.cases
-        }
-    return split([each.case for each in collection.cases], known, total, unit)
+        known = {k.case.name: known.get(k.case.name, mean) * weights[k.requirements] for k in kept}
+    return split([each.case for each in kept], known, total, unit)
 
 
 def _weight(need: Need) -> int:

@@ -10,10 +10,12 @@ from typing import Any, cast
 import pytest
 
 from accelshard.base.errors import Error
+from accelshard.pytest_driver.first_lease import end_first_lease
 from accelshard.pytest_driver.suite_settings import Capacity
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite.attempts import Attempts
 from accelshard.pytest_plugin.suite.collecting import WorkerInput
+from accelshard.pytest_plugin.suite.collection import node_id_of
 from accelshard.pytest_plugin.suite.discovery import Discovery
 from accelshard.pytest_plugin.suite.environment import Environment
 from accelshard.pytest_plugin.suite.exits import Exits
@@ -56,19 +58,17 @@ class Controller:
             self._discovery = Discovery(run, registry, outcomes, self._policy, self._leasing)
         self._exits = Exits(run, session, registry, outcomes)
         run.config.pluginmanager.register(self._discovery)
-        if names := run.settings.need().count and self._environment.withheld():
-            run.say(
-                f"warning: pytest's main process sees no device here, so workers do not inherit "
-                f"{', '.join(sorted(names))} from its hooks; pass them in `workerinput`"
-            )
         try:
             self._review()
-            run.first_lease.end()  # only now, so that no neighbour comes before the collector
+            # Only now, so that no neighbour comes before the collector.
+            end_first_lease(str(run.folder), run.first_lease, run.pool)
             self._review()
             while self._policy.workers or (self._policy.has_work and not self._stop):
                 self._step()
         except KeyboardInterrupt as interrupt:
             self._stop = interrupt
+            for node in self._nodes.live.values():
+                outcomes.interrupt(node)
         finally:
             self._leasing.leave_other_queues()
             self._nodes.see_out()
@@ -151,8 +151,13 @@ class Controller:
         return self._nodes.add(name, group, lease)
 
     def start(self, worker: Worker) -> None:
-        node, paths = self._nodes.live[worker], self._discovery.paths_of(worker.queue.files)
-        node.is_partial = paths is not None
+        node = self._nodes.live[worker]
+        paths, node.is_partial = self._discovery.paths_of(worker.queue.files)
+        if node.lease and (names := self._environment.withheld()):
+            self._run.say(
+                "warning: pytest's main process sees no device here, so workers do not inherit "
+                f"{', '.join(sorted(names))} from its hooks; pass them in `workerinput`"
+            )
         given = self._input._replace(
             is_collector=worker.is_collector,
             paths=paths,
@@ -176,11 +181,15 @@ class Controller:
         worker = node.worker
         sent = cast("list[SuiteCase]", worker.queue.sent)
         match event.name:
-            case "logstart":
+            case "logstart" if sent:
                 node.is_in_case = True
                 self._outcomes.start(sent[0], details["location"])
             case "testreport":
-                self._note_report(node, details["rep"], sent[0] if sent else None)
+                (report := details["rep"]).node = node.xdists
+                if sent and report.nodeid == node_id_of(sent[0].name):
+                    node.reports.append(report)
+                else:
+                    self._hook.pytest_runtest_logreport(report=report)
             case "asks":
                 worker.is_asking = True
                 self._feed(worker, now)
@@ -214,6 +223,7 @@ class Controller:
             case "gone":
                 self._policy.retire(worker)
                 has_failed = self._exits.gone(node, details["status"])
+                self._outcomes.interrupt(node)
                 self._policy.remove(worker)
                 node.release(has_failed, self._footprints.of_worker(node.lease))
                 if worker.is_collector and not worker.is_ready:
@@ -221,13 +231,6 @@ class Controller:
                 self._review_due = 0
             case _:
                 node.handle(event)
-
-    def _note_report(self, node: Node, report: Any, running: SuiteCase | None) -> None:
-        report.node = node.xdists
-        if running and node.is_in_case:
-            node.reports.append(report)
-        else:
-            self._hook.pytest_runtest_logreport(report=report)
 
     def _feed(self, worker: Worker, now: float) -> None:
         if not (self._session.shouldfail or self._session.shouldstop):

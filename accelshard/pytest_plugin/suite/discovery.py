@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import cast
 
 import pytest
 
@@ -17,7 +18,7 @@ from accelshard.pytest_plugin.suite.leasing import Leasing
 from accelshard.pytest_plugin.suite.nodes import Node, Nodes
 from accelshard.pytest_plugin.suite.outcomes import Outcomes
 from accelshard.pytest_plugin.suite.policy import Policy, StartCost
-from accelshard.pytest_plugin.suite.registry import Registry
+from accelshard.pytest_plugin.suite.registry import Registry, SuiteCase
 from accelshard.pytest_plugin.suite.run import Run
 from accelshard.results.journal import LeftOut
 
@@ -56,7 +57,7 @@ class Discovery:
         if self.collection or not isinstance(default, Group):
             return {}
         if not collector and not run.is_shard:  # a split must be of the whole suite
-            need = narrowed_to_room(self._need, run.pool, self._devices, run.first_lease.name)
+            need = narrowed_to_room(self._need, run.pool, self._devices, run.first_lease)
             self._first.must_collect = False
             self._first = run.groups.for_collection(need)
             self._first.must_collect = True
@@ -99,13 +100,13 @@ class Discovery:
         for group in sorted(sizes, key=lambda g: -g.count * g.share) if len(sizes) > 1 else ():
             run.say(f"  {counted(sizes[group], 'case')} on {group.describe()}")
 
-    def paths_of(self, files: set[str] | None) -> list[str] | None:
-        """Give the paths that a worker must collect for these files, or None if that is all."""
+    def paths_of(self, files: set[str] | None) -> tuple[list[str] | None, bool]:
+        """Give the paths that a worker must collect for these files, and whether there are more."""
         known = self.collection or (self._last_seen and self._last_seen[0])
         if not (files and known and files <= known.paths.keys()):
-            return None
+            return None, False
         paths = {known.paths[file] for file in files}
-        return None if self.collection and paths >= known.seconds.keys() else sorted(paths)
+        return sorted(paths), not paths >= known.seconds.keys()
 
     def stop_waiting(self) -> bool:
         """At the end, do without the devices that a plain `exec` has held since the run began."""
@@ -120,7 +121,8 @@ class Discovery:
         for group in groups.all:
             if group.is_serial and group.role is not Role.OUT_OF_MEMORY:
                 count = self._leasing.count_without_long_held(group)
-                if count < group.count and (group.queues or group.must_collect):
+                have_skipped = all(cast(SuiteCase, case).earlier for case in group.queues)
+                if count < group.count and (count or have_skipped):
                     self._narrow(group, count)
                     return True
         return False
@@ -130,10 +132,11 @@ class Discovery:
         assert isinstance(narrower, Group)
         narrower.must_collect |= group.must_collect and count > self._registry.seen_with
         group.must_collect, moving = False, []
+        self._leasing.leave_other_queues()
         for case in self._registry.take_queued(group):
             if case.earlier and case.earlier.wants:
                 self._missed.add(case.name)
-            if not case.earlier or (count and has_more(narrower, case.earlier.node.worker.group)):
+            if not case.earlier or has_more(narrower, case.earlier.node.worker.group):
                 moving.append(case)
             else:
                 self._outcomes.conclude(case)

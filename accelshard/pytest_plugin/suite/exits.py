@@ -80,7 +80,7 @@ class Exits:
         if node.xdists and not has_finished:
             self._run.config.hook.pytest_testnodedown(node=node.xdists, error=how)
         has_crashed = (node.is_in_case or not has_finished) and not node.has_exited
-        fault = fault_in(node.exit_file, status, queue.has_run)
+        fault = fault_in(node.exit_file, status, node.has_run)
         if not (worker.is_ready or node.has_exited):
             self._false_starts[group] += 1
             text = f"a worker on {group.describe()} ended before any case: {how}"

@@ -13,6 +13,7 @@ from accelshard.pool import Pool
 from accelshard.pool.fit import CHOICE, FAULT, Misfit, fit
 from accelshard.pool.placement import Ticket, raised
 from accelshard.pool.reserve import EVERYTHING, reserve_for
+from accelshard.pytest_driver.first_lease import ticket_up_to
 from accelshard.pytest_plugin.cases.requirements import Requirements
 from accelshard.pytest_plugin.suite.collection import case_exclusions
 from accelshard.pytest_plugin.suite.queues import Queues
@@ -105,10 +106,8 @@ class Groups:
         self, need: Need, fewest: int = 1, most: int = 0, is_serial: bool = False
     ) -> Group | Misfit:
         def ticket_of(need: Need, devices: list[Device]) -> Ticket:
-            count = self._pool.ticket(need, devices).count if need.gpus == ALL else need.count
-            return self._pool.ticket(
-                need.replace(gpus=max(min(count, most or count), fewest)), devices
-            )
+            ticket = ticket_up_to(most, self._pool, need, devices)
+            return self._pool.ticket(need.replace(gpus=max(ticket.count, fewest)), devices)
 
         if (asked := (need, fewest, most, is_serial)) not in self._known:
             ticket = fit(need, self.devices if need.count else [], ticket_of)
@@ -202,4 +201,4 @@ class Groups:
 
 def has_more(group: Group, other: Group) -> bool:
     """Say whether a group has more devices than another, or has whole what the other shared."""
-    return group.count > other.count or group.share == WHOLE > other.share > 0
+    return (group.count, group.share == WHOLE) > (other.count, other.share == WHOLE)

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Iterator
 
-from accelshard.base.errors import counted
 from accelshard.needs import WHOLE
 from accelshard.pool import GaveUpError, Hint, Waiter
 from accelshard.pool.held import HeldLease
@@ -102,6 +101,6 @@ class Leasing:
             unseen = "" if was_collected else ", and the suite was collected without it"
             yield (
                 f"warning: held since this run began, and not waited for: {devices}. "
-                f"{counted(retries, 'retry').replace('retrys', 'retries')} of a case that skipped "
-                f"missed it{unseen}; --require-all would wait"
+                f"{retries} {'retry' if retries == 1 else 'retries'} of skipped cases missed "
+                f"it{unseen}; --require-all would wait"
             )

@@ -114,6 +114,7 @@ class Node:
         self.began = self.collecting_since = 0.0
         self.is_partial = False  # it collects only some of the files
         self.is_in_case = False
+        self.has_run = False  # a case that it did not hand back
         self.has_exited = False  # by pytest.exit
         self.error = ""  # why it was lost
         self.reports: list[pytest.TestReport] = []  # of its running case

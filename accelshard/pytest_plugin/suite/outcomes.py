@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import pytest
 
@@ -16,7 +16,7 @@ from accelshard.pytest_plugin.suite.attempts import Attempts
 from accelshard.pytest_plugin.suite.collection import node_id_of
 from accelshard.pytest_plugin.suite.groups import Group, Role
 from accelshard.pytest_plugin.suite.nodes import Node
-from accelshard.pytest_plugin.suite.registry import Registry, SuiteCase
+from accelshard.pytest_plugin.suite.registry import Attempt, Registry, SuiteCase
 from accelshard.pytest_plugin.suite.run import Run
 from accelshard.pytest_plugin.suite.worker_loop import DEVICES, MEMORY, WANTS
 from accelshard.results.outcome import ERROR, FAILED, PASSED, SKIPPED, Outcome, arch_of
@@ -24,13 +24,6 @@ from accelshard.results.outcome import ERROR, FAILED, PASSED, SKIPPED, Outcome, 
 _FILES = "files"  # what a case wants that a worker which collected only some did not have
 _MOST_NAMED = 5
 Reports = list[pytest.TestReport]
-
-
-class Attempt(NamedTuple):
-    node: Node
-    reports: Reports  # none if the worker did not have the case
-    wants: str  # what another try should give it, if there is to be one
-    measures: Outcome = Outcome()
 
 
 class Outcomes:
@@ -63,11 +56,19 @@ class Outcomes:
                 peak=footprint.peak, cached=footprint.cached, is_measured=footprint.is_measured
             )
         if reports:
+            node.has_run |= not wants
             case.attempt = Attempt(node, reports, max(wants, default=""), measures)
         else:  # --retry-oom has put it off
             self._record(node, case, measures.replace(result=FAILED, is_final=False))
             case.tied.remove(case)
+            case.tied, case = [], next(iter(case.tied), case)
         self.settle(case)
+
+    def interrupt(self, node: Node) -> None:
+        """Keep the failure of a case that did not come to its end, for `close` to report."""
+        if any(report.failed and not hasattr(report, WANTS) for report in node.reports):
+            case = cast(SuiteCase, node.worker.queue.sent[0])
+            case.attempt = Attempt(node, node.reports, "", _measures(node, 0))
 
     def lack(self, node: Node, case: SuiteCase) -> None:
         if not case.is_confirmed:
@@ -91,7 +92,7 @@ class Outcomes:
         if _FILES in wants:
             for each in block:
                 each.needs_all_files, each.attempt = True, None
-            self._registry.queue(block, block[0].group.base)
+            block[0].group.queues.add([*block])
         elif wants and (wider := self._run.groups.wider(block[0].group, MEMORY in wants)):
             for each in block:
                 each.earlier, each.attempt = _with_teardown_of(each.earlier, each.attempt), None

@@ -32,5 +32,5 @@ class Preview:
             with reported():
                 known = recorded_durations(config)
             shards = shards_of(collection, known, self._settings, runner.total_shards, unit)
-            names = [each.case.name for each in collection.cases if not each.is_dropped]
-            deselect(config, session.items, [shards[name] == runner.shard_index for name in names])
+            keep = [shards[each.case.name] == runner.shard_index for each in collection.cases]
+            deselect(config, session.items, keep)

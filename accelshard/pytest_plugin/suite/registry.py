@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import NamedTuple, cast
 
 import pytest
 
@@ -18,15 +18,20 @@ from accelshard.pytest_plugin.suite.collection import (
     shards_of,
 )
 from accelshard.pytest_plugin.suite.groups import Group, Role
+from accelshard.pytest_plugin.suite.nodes import Node
 from accelshard.pytest_plugin.suite.queues import QueuedCase
 from accelshard.pytest_plugin.suite.run import Run
 from accelshard.pytest_plugin.suite.worker_loop import DEVICES, MEMORY, Assignment
 from accelshard.results.estimates import Estimates
-from accelshard.results.outcome import CPU
+from accelshard.results.outcome import CPU, Outcome
 from accelshard.shards.split import blocks_of
 
-if TYPE_CHECKING:
-    from accelshard.pytest_plugin.suite.outcomes import Attempt
+
+class Attempt(NamedTuple):
+    node: Node
+    reports: list[pytest.TestReport]  # none if the worker did not have the case
+    wants: str  # what another try should give it, if there is to be one
+    measures: Outcome = Outcome()
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -69,7 +74,11 @@ class Registry:
         if self._run.is_shard and not collection.is_retry:  # of failures that no other shard knows
             settings, total = self._run.settings, runner.total_shards
             shards = shards_of(collection, self._recorded, settings, total, self._unit)
-            found = {name: its for name, its in found.items() if shards[name] == runner.shard_index}
+            found = {
+                name: its
+                for name, its in found.items()
+                if shards.get(name, 0) == runner.shard_index
+            }
         stale = []
         for name, case in self.cases.items():
             if name in found and _identity(found[name][1]) == _identity(case.collected):
@@ -179,7 +188,7 @@ class Registry:
             yield [by_name[each.name] for each in block]
 
     def take_queued(self, group: Group) -> list[SuiteCase]:
-        cases = [self.cases[case.name] for case in group.queues]
+        cases = cast(list[SuiteCase], list(group.queues))
         self._unqueue(cases)
         return cases
 

@@ -44,34 +44,13 @@ def _cap(config: pytest.Config, settings: Settings) -> Cap:
     return cap
 
 
-class FirstLease:
-    """The lease that the main process starts under. It lasts while this descriptor is open."""
-
-    def __init__(self, descriptor: int, name: str) -> None:
-        self._descriptor, self.name = descriptor, name
-        if descriptor:  # a server that a conftest starts must not keep it
-            os.set_inheritable(descriptor, False)
-            os.register_at_fork(after_in_child=self.end)
-
-    def end(self) -> None:
-        if self._descriptor:
-            os.close(self._descriptor)
-            self._descriptor = 0
-
-
 class Run:
     def __init__(
-        self,
-        config: pytest.Config,
-        suite: SuiteSettings,
-        settings: Settings,
-        pool: Pool,
-        first_lease: FirstLease,
-        import_seconds: float,
+        self, config: pytest.Config, suite: SuiteSettings, settings: Settings, pool: Pool
     ) -> None:
         self.config, self.settings, self.pool = config, settings, pool
-        self.first_lease = first_lease
-        self.import_seconds = import_seconds  # that the first conftests took
+        self.first_lease = suite.first_lease
+        self.import_seconds = 0.0  # that the first conftests took
         self.folder, self.estimates = Path(suite.folder), Path(suite.estimates)
         self.runner, self.journaling = session.begin(config)
         self.is_shard = self.runner.total_shards > 1 and not self.runner.is_taken

@@ -13,7 +13,12 @@ import pytest
 
 from accelshard.base.errors import Error, say
 from accelshard.pool import Pool
-from accelshard.pytest_driver.first_lease import collection_need, narrowed_to_room
+from accelshard.pytest_driver.first_lease import (
+    collection_need,
+    end_first_lease,
+    narrowed_to_room,
+    ticket_up_to,
+)
 from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, SuiteSettings
 from accelshard.pytest_plugin import leases, session
 from accelshard.pytest_plugin.journaling import ONLY_COLLECTS
@@ -22,7 +27,7 @@ from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite.environment import Environment
 from accelshard.pytest_plugin.suite.groups import Group
 from accelshard.pytest_plugin.suite.preview import Preview
-from accelshard.pytest_plugin.suite.run import FirstLease, Run
+from accelshard.pytest_plugin.suite.run import Run
 from accelshard.wrapper.environment import rival_of_torch_cap
 from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.leasing import announce_cpu
@@ -37,14 +42,12 @@ def take_over(config: pytest.Config) -> None:
     suite = SuiteSettings.decode(os.environ.pop(SUITE_VARIABLE))
     own = InheritedLease.of(dict(os.environ)) or InheritedLease()
     leases.borrow_python(own)
-    first_lease = FirstLease(suite.first_lease, own.root)
     options = vars(config.known_args_namespace)
     config.pluginmanager.register(_OptionCheck(suite))
     try:
         settings = suite.settings(own.undo(dict(os.environ)), str(config.rootpath))
         if any(map(options.get, ONLY_COLLECTS)):
-            first_lease.end()
-            _collect_here(config, settings, own)
+            _collect_here(config, suite, settings, own)
         _, journaling = session.begin(config)  # which hides a runner's variables
         journaling.in_suite = True
         if not journaling.runs_cases:
@@ -52,7 +55,7 @@ def take_over(config: pytest.Config) -> None:
         journaling.is_early = True  # until the controller has accounted for every case
         _load_xdist(config)
         environment.before_conftests()
-        takeover = _Takeover(suite, settings, _pool_for(settings), first_lease, environment)
+        takeover = _Takeover(suite, settings, _pool_for(settings), environment)
         config.pluginmanager.register(takeover)
     except Error as error:
         say(str(error))
@@ -60,12 +63,15 @@ def take_over(config: pytest.Config) -> None:
     options["numprocesses"] = 1  # pytest-cov looks now whether there will be workers
 
 
-def _collect_here(config: pytest.Config, settings: Settings, own: InheritedLease) -> None:
+def _collect_here(
+    config: pytest.Config, suite: SuiteSettings, settings: Settings, own: InheritedLease
+) -> None:
     """Give this process the devices that the collector would have."""
     for name in own.added:
         os.environ.pop(name, None)
     os.environ.update(own.replaced)
     pool = _pool_for(settings)
+    end_first_lease(suite.folder, suite.first_lease, pool)
     devices = pool.devices() if settings.need().count else []
     need = collection_need(settings, pool, devices)
     need = need if settings.total_shards else narrowed_to_room(need, pool, devices)
@@ -95,7 +101,7 @@ def _pool_for(settings: Settings) -> Pool:
     pool, need = Pool(settings.pool), settings.need()
     devices = pool.devices_for_test() if need.count or settings.pool.min_devices else []
     if not need.runs_on_cpu(devices):
-        pool.ticket(need.replace(gpus=min(need.count, settings.max_gpus or need.count)), devices)
+        ticket_up_to(settings.max_gpus, pool, need, devices)
     elif need.count and not settings.require_all:  # which fails each case that wants a device
         announce_cpu(devices, settings)
     return pool
@@ -125,7 +131,6 @@ class _Takeover:
     suite: SuiteSettings
     settings: Settings
     pool: Pool
-    first_lease: FirstLease
     environment: Environment
     began: float = dataclasses.field(default_factory=time.monotonic)
 
@@ -137,9 +142,8 @@ class _Takeover:
         self.environment.before_hooks()
         with reported():
             _check_options(config.option)
-            run = Run(
-                config, self.suite, self.settings, self.pool, self.first_lease, import_seconds
-            )
+            run = Run(config, self.suite, self.settings, self.pool)
+            run.import_seconds = import_seconds
             default = run.groups.default
             config.option.numprocesses = run.seats(default) if isinstance(default, Group) else 1
             _give_workers(config, "-n", str(config.option.numprocesses))

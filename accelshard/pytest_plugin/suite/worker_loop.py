@@ -53,7 +53,7 @@ def register(config: pytest.Config, fields: tuple[Any, ...], name: str) -> None:
         config.option.lf = False  # the collector has chosen
     for plugin in (
         WorkerLoop(config, given),
-        given.paths and OwnFiles(given.paths),
+        not given.is_collector and OwnFiles(given.paths or []),
         given.samples and Spans(given.samples, name, given.asks_a_second),
         "pytest_dependency" in sys.modules and AwaitedCases(),
     ):
@@ -73,6 +73,7 @@ class WorkerLoop:
         self._commands: SimpleQueue[tuple[str, dict[str, Any]]] = SimpleQueue()
         self._queue: deque[tuple[pytest.Item, Assignment]] = deque()
         self._is_closed = False  # nothing more will be sent
+        self._is_stopped = False
         self._assignment = Assignment("", None)
         self._is_handed_back = False
         # The case that pytest was told comes next, and the one that the teardown was done for.
@@ -131,16 +132,15 @@ class WorkerLoop:
                 self._tell("asks")
             command, details = self._commands.get()
             self._is_closed |= command != "run"
-            if command == "stop":
-                self._queue.clear()
-            elif command == "run" and is_ending_one and not details["cases"]:
+            self._is_stopped |= command == "stop"
+            if command == "run" and is_ending_one and not details["cases"]:
                 return self._guess
             for fields in details.get("cases", ()):
                 if item := self._find(assignment := Assignment(*fields)):
                     self._queue.append((item, assignment))
                 else:
                     self._tell("lacks", case=assignment.name)
-        return self._queue[0][0] if self._queue else None
+        return self._queue[0][0] if self._queue and not self._is_stopped else None
 
     def _find(self, wanted: Assignment) -> pytest.Item | None:
         if not (item := self._by_name.get(wanted.name)):
