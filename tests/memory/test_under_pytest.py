@@ -327,8 +327,9 @@ def test_a_worker_that_is_starting_is_not_charged_with_its_siblings_memory(suite
     assert gpus.peaks()["pytest gw2"] == 100
 
 
-def test_what_the_main_process_holds_is_named(suite):
-    suite.conftest("import vram\nWORKER or vram.allocate(12000)")
+def test_what_the_main_process_holds_is_named(suite, gpus):
+    path = f"sys.path.append({str(gpus.folder)!r})"
+    suite.conftest(f"{path}\nimport vram\nWORKER or vram.allocate(12000)")
     suite.write("import vram\ndef test_victim(): vram.seen(); vram.allocate(6000)")
     blame, held = said(suite.run(status=1))
     assert blame.endswith("beside pytest's main process, which held 11.7 GiB")
