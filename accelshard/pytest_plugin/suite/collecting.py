@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,13 +22,16 @@ from accelshard.pytest_plugin.cases.requirements import (
 from accelshard.pytest_plugin.journaling import now
 from accelshard.pytest_plugin.sharding import is_retry
 from accelshard.pytest_plugin.suite.collection import (
+    XFAIL,
     CollectedCase,
     Collection,
     case_exclusions,
-    unique_names,
+    repeats,
 )
 from accelshard.rules.globs import glob_matches
 from accelshard.wrapper.settings import Settings
+
+_MOST_DEVICES = 64
 
 
 class WorkerInput(NamedTuple):
@@ -37,7 +41,8 @@ class WorkerInput(NamedTuple):
     require_all: bool
     may_retry: bool  # so that only the main process knows which failures count
     is_collector: bool = True
-    paths: list[str] | None = None  # the files to collect, if not all
+    paths: Sequence[str] = ()  # the files to collect, if not all
+    late_variables: tuple[tuple[str, str], ...] = ()  # to set unless its own hooks do
     samples: str = ""  # the sampler's folder
     asks_a_second: float = 0.0
 
@@ -51,19 +56,36 @@ class WorkerInput(NamedTuple):
 
 def fingerprint(item: pytest.Item) -> str:
     """Tell apart cases of one name, such as a mesh0 that is another mesh with more devices."""
-    xfails = [mark for mark in item.iter_markers("xfail") if _holds(mark)]
-    text = parameters.described(item) + "xfail" * len(xfails)
+    counts = _counts_in(cls) if (cls := getattr(item, "cls", None)) else ""
+    text = parameters.described(item) + counts + XFAIL * _is_expected_to_fail(item)
     return text and digest([text])[:16]
+
+
+@cache
+def _counts_in(cls: type) -> str:
+    """Describe the attributes of a class that may be numbers of devices, such as a world_size."""
+    found = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
+    listed = {n: v if type(v) in (list, tuple) else [v] for n, v in found.items() if n[0] != "_"}
+    return "".join(
+        f"{name}{values}"
+        for name, values in listed.items()
+        if values and all(type(value) is int and 0 < value <= _MOST_DEVICES for value in values)
+    )
+
+
+def _is_expected_to_fail(item: pytest.Item) -> bool:
+    by_unittest = getattr(getattr(item, "function", None), "__unittest_expecting_failure__", False)
+    return by_unittest is True or any(map(_holds, item.iter_markers("xfail")))
 
 
 def _holds(mark: pytest.Mark) -> bool:
     """Say whether a mark is sure to apply. Evaluating any other condition is left to pytest."""
     conditions = [mark.kwargs["condition"]] if "condition" in mark.kwargs else mark.args
-    return not conditions or any(condition is True for condition in conditions)
+    return not conditions or any(isinstance(each, int) and each for each in conditions)
 
 
 def _skips(item: pytest.Item) -> tuple[str, ...]:
-    reasons = []
+    reasons: list[object] = [XFAIL] * _is_expected_to_fail(item)
     for mark in item.iter_markers():
         if mark.name == "skip" or (mark.name == "skipif" and _holds(mark)):
             positional = mark.args[0] if mark.args and mark.name == "skip" else "unconditional skip"
@@ -76,7 +98,7 @@ def _skips(item: pytest.Item) -> tuple[str, ...]:
 class OwnFiles:
     """Limits a worker's collection to `paths`, if there are any."""
 
-    def __init__(self, paths: list[str]) -> None:
+    def __init__(self, paths: Sequence[str]) -> None:
         self._paths = {*map(Path, paths), *(up for path in paths for up in Path(path).parents)}
 
     def _is_own(self, path: Path) -> bool:
@@ -148,19 +170,21 @@ class Collector:
         items = kept + ([] if is_rerun or not is_run else self._wanted(dropped))
         stated |= dropped
         unordered = parameters.unordered_functions(items)  # each of which stays in one worker
-        names = unique_names([item.nodeid for item in items])
+        places = [(str(item.path), item.nodeid) for item in items]
+        numbers = repeats(item.nodeid for item in items), repeats(places)
         cases = [
             CollectedCase(
-                case._replace(name=name),
+                case._replace(name=f"{case.name}\0{number}") if number else case,
                 stated[item],
+                str(item.path),
+                repeat,
                 None if parameters.function_of(item) in unordered else fingerprint(item),
                 _skips(item),
                 item in dropped,
             )
-            for item, case, name in zip(
-                items, cases_of(items, given.xdist_mode), names, strict=True
+            for item, case, number, repeat in zip(
+                items, cases_of(items, given.xdist_mode), *numbers, strict=True
             )
         ]
-        paths = {each.case.file: str(item.path) for each, item in zip(cases, items, strict=True)}
         in_use = sorted({number for each in set(stated.values()) for number in each.needs})
-        return Collection(cases, paths, self._seconds, self._skipped_with_needs, in_use, is_rerun)
+        return Collection(cases, self._seconds, self._skipped_with_needs, in_use, is_rerun)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,20 +23,23 @@ from accelshard.wrapper.settings import Settings
 
 # Every host of a matrix must reach one split, so these stand for what its devices would say.
 _TYPICAL_SLOTS, _TYPICAL_DEVICES = 8, 4
-_SELECTING_OPTIONS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob")
+XFAIL = "xfail"
 
 
 class CollectedCase(NamedTuple):
     case: Case
     requirements: Requirements
+    path: str
+    repeat: int  # among the cases of one path and node id, as with --keep-duplicates
     fingerprint: str | None  # tells it from another case of the same name; None if nothing can
-    skips: tuple[str, ...]  # the reasons of the skip marks that hold here
+    skips: tuple[
+        str, ...
+    ]  # the reasons of the skip marks that hold here, and XFAIL if one of those does
     is_dropped: bool  # by a hook, perhaps for want of the devices that it states
 
 
 class Collection(NamedTuple):
     cases: list[CollectedCase]
-    paths: dict[str, str]  # by the file's name in node ids
     seconds: dict[str, float]  # by path, of every file that was collected
     skipped_with_needs: list[str]  # modules that skipped themselves, and seem to state needs
     needs_in_use: list[int]
@@ -64,17 +68,16 @@ def case_exclusions(settings: Settings) -> list[Exclusion]:
     return [each for each in rules.exclusions if each.cases and each.covers(settings.target)]
 
 
-def unique_names(node_ids: list[str]) -> list[str]:
-    """pytest lets two cases have one node id, as with --keep-duplicates."""
-    seen: Counter[str] = Counter()
-    names = []
-    for node_id in node_ids:
-        names.append(f"{node_id}\0{seen[node_id]}" if seen[node_id] else node_id)
-        seen[node_id] += 1
-    return names
+def repeats(keys: Iterable[object]) -> Iterator[int]:
+    """Count, for each key, how often it has come before."""
+    seen: Counter[object] = Counter()
+    for key in keys:
+        yield seen[key]
+        seen[key] += 1
 
 
 def node_id_of(name: str) -> str:
+    """pytest lets two cases have one node id, so a name may have a number after it."""
     return name.partition("\0")[0]
 
 
@@ -101,12 +104,12 @@ class LastCollection:
 
     def __init__(self, config: pytest.Config, settings: Settings, estimates: Path) -> None:
         self._file = None if files.is_stream(estimates) else Path(f"{estimates}.collection")
-        selection = [config.args, *(config.getoption(name, None) for name in _SELECTING_OPTIONS)]
-        place = str(config.invocation_params.dir)
-        self._key = ascii([accelshard.__version__, place, selection, settings.rules])
+        given = config.invocation_params  # any option may be a plugin's that selects cases
+        options = given.args, os.environ.get("PYTEST_ADDOPTS"), config.getini("addopts")
+        self._key = ascii([accelshard.__version__, str(given.dir), options, settings.rules])
 
     def load(self) -> tuple[Collection, float] | None:
-        """Give it and its collector's start in seconds, if it was of the same selection."""
+        """Give it and its collector's start in seconds, if it was by the same command."""
         with suppress(OSError, ValueError):
             check, seconds, text = (self._file.read_text() if self._file else "").split(" ", 2)
             if check == digest([self._key, seconds, text]):

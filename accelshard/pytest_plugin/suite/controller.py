@@ -152,19 +152,23 @@ class Controller:
 
     def start(self, worker: Worker) -> None:
         node = self._nodes.live[worker]
-        paths, node.is_partial = self._discovery.paths_of(worker.queue.files)
+        node.is_partial = self._discovery.is_part(files := worker.queue.files)
+        node.is_tentative = worker.is_collector and self._discovery.is_tentative(worker.group)
         if node.lease and (names := self._environment.withheld()):
             self._run.say(
                 "warning: pytest's main process sees no device here, so workers do not inherit "
                 f"{', '.join(sorted(names))} from its hooks; pass them in `workerinput`"
             )
+        settings, late = self._environment.for_worker(
+            worker.group.need, node.lease, self._run.settings
+        )
         given = self._input._replace(
             is_collector=worker.is_collector,
-            paths=paths,
+            paths=sorted(files or ()),
+            late_variables=tuple(late.items()),
             samples=self._footprints.start_sampler() if node.lease else "",
             asks_a_second=_ASKS_A_SECOND / self._run.cap.number,
         )
-        settings = self._environment.for_worker(worker.group.need, node.lease, self._run.settings)
         node.start(settings, tuple(given))
 
     def send(self, worker: Worker, cases: list[QueuedCase]) -> None:
@@ -226,7 +230,9 @@ class Controller:
                 self._outcomes.interrupt(node)
                 self._policy.remove(worker)
                 node.release(has_failed, self._footprints.of_worker(node.lease))
-                if worker.is_collector and not worker.is_ready:
+                if node.is_tentative and not worker.is_ready:
+                    self._discovery.wait_for_all_devices()
+                elif worker.is_collector and not worker.is_ready:
                     self._stop_with(self._session.Failed("the suite could not be collected"))
                 self._review_due = 0
             case _:
@@ -255,6 +261,7 @@ class Controller:
 
     def _close(self) -> None:
         run = self._run
+        self._exits.announce()
         self._discovery.close(was_stopped=bool(self._stop))
         self._outcomes.close(was_stopped=bool(self._stop))
         remarks = [*self._outcomes.remarks(), *self._discovery.remarks()]

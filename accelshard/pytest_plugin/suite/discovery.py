@@ -20,6 +20,7 @@ from accelshard.pytest_plugin.suite.outcomes import Outcomes
 from accelshard.pytest_plugin.suite.policy import Policy, StartCost
 from accelshard.pytest_plugin.suite.registry import Registry, SuiteCase
 from accelshard.pytest_plugin.suite.run import Run
+from accelshard.pytest_plugin.suite.worker_loop import SPEAKS_OF_MEMORY
 from accelshard.results.journal import LeftOut
 
 # A suite is slow to start if its own imports take the first, or a whole start the second.
@@ -39,7 +40,7 @@ class Discovery:
         self._full = self._first = run.groups.for_collection(self._need)
         self._full.must_collect = True
         self._reports: list[pytest.CollectReport] = []
-        self._missed: set[str] = set()  # the cases that were tried again without a held device
+        self._may_start_narrow = not run.is_shard  # a split must be of the whole suite
         if self._need.count and not (settings.require_all or run.is_shard):
             leasing.note_neighbours()
         # A worker that is up runs its cases, so none starts before the order of cases is known.
@@ -56,7 +57,7 @@ class Discovery:
         collector = next((node for node in nodes.live.values() if node.worker.is_collector), None)
         if self.collection or not isinstance(default, Group):
             return {}
-        if not collector and not run.is_shard:  # a split must be of the whole suite
+        if not collector and self._may_start_narrow:
             need = narrowed_to_room(self._need, run.pool, self._devices, run.first_lease)
             self._first.must_collect = False
             self._first = run.groups.for_collection(need)
@@ -72,24 +73,42 @@ class Discovery:
         imports = self._run.import_seconds + now - (collector.collecting_since or now)
         return imports > _SLOW_IMPORTS or now - collector.began > _SLOW_START
 
+    def is_tentative(self, group: Group) -> bool:
+        """Say whether a collector has only the devices that had room, so that another follows."""
+        return self._may_start_narrow and group is not self._full
+
+    def wait_for_all_devices(self) -> None:
+        self._may_start_narrow = self._first.must_collect = False
+        self._full.must_collect = True
+
     def enter(self, node: Node, text: str, now: float) -> None:
-        group, is_first = node.worker.group, not self.collection
-        self.collection, self._reports = Collection.decode(text), node.collect_reports
-        group.must_collect = False
-        self._policy.cost = _start_cost(self.collection, now - node.began)
-        unsendable = self._registry.enter(self.collection, group)
+        group, collection = node.worker.group, Collection.decode(text)
+        skips = [r.longrepr[2] for r in node.collect_reports if type(r.longrepr) is tuple]
+        if group is self._full and any(map(SPEAKS_OF_MEMORY.search, skips)):
+            self._full = self._run.groups.wider(group, True) or group
+        elif group is self._full and self._may_start_early and self._is_slow(node, now):
+            self._last.store(text, now - node.began)
+        is_final = group is self._full or not (node.is_tentative or self._need.count == group.count)
+        group.must_collect, self._may_start_narrow = False, False
+        self._full.must_collect = not is_final
+        if is_final or not self._run.is_shard:
+            is_first, self.collection, self._seen_by = not self.collection, collection, group
+            self._reports = node.collect_reports
+            self._policy.cost = _start_cost(collection, now - node.began)
+            self._register(is_final, is_first)
+
+    def _register(self, is_final: bool, is_first: bool = False) -> None:
+        assert self.collection
+        unsendable = self._registry.enter(self.collection, self._seen_by, is_final)
         if is_first:
             self._say_plan()
-            self._full.must_collect = group is not self._full
         for case in unsendable:
             assert case.misfit
             self._outcomes.refuse(case, case.misfit)
         for case in [case for case in self._registry.cases.values() if case.attempt]:
             self._outcomes.settle(case)
-        if group is self._full or not is_first:
+        if is_final:
             self._report_collectors()
-        if group is self._full and self._may_start_early and self._is_slow(node, now):
-            self._last.store(text, now - node.began)
 
     def _say_plan(self) -> None:
         run, sizes = self._run, self._registry.sizes()
@@ -100,23 +119,16 @@ class Discovery:
         for group in sorted(sizes, key=lambda g: -g.count * g.share) if len(sizes) > 1 else ():
             run.say(f"  {counted(sizes[group], 'case')} on {group.describe()}")
 
-    def paths_of(self, files: set[str] | None) -> tuple[list[str] | None, bool]:
-        """Give the paths that a worker must collect for these files, and whether there are more."""
-        known = self.collection or (self._last_seen and self._last_seen[0])
-        if not (files and known and files <= known.paths.keys()):
-            return None, False
-        paths = {known.paths[file] for file in files}
-        return sorted(paths), not paths >= known.seconds.keys()
+    def is_part(self, files: set[str] | None) -> bool:
+        """Say whether a worker that collects these files leaves any out."""
+        return bool(files and not (self.collection and files >= self.collection.seconds.keys()))
 
     def stop_waiting(self) -> bool:
         """At the end, do without the devices that a plain `exec` has held since the run began."""
         groups, workers = self._run.groups, self._policy.workers
         is_running = any(w.queue.sent or not (w.group.is_serial or w.is_leaving) for w in workers)
-        if (
-            is_running
-            or not self.collection
-            or any(g.queues and not g.is_serial for g in groups.all)
-        ):
+        is_begun = self.collection or not self._may_start_narrow
+        if is_running or not is_begun or any(g.queues and not g.is_serial for g in groups.all):
             return False
         for group in groups.all:
             if group.is_serial and group.role is not Role.OUT_OF_MEMORY:
@@ -130,12 +142,15 @@ class Discovery:
     def _narrow(self, group: Group, count: int) -> None:
         narrower = self._run.groups.for_need(group.need.replace(gpus=count), is_serial=True)
         assert isinstance(narrower, Group)
-        narrower.must_collect |= group.must_collect and count > self._registry.seen_with
-        group.must_collect, moving = False, []
+        was_to_collect, group.must_collect, moving = group.must_collect, False, []
+        if was_to_collect and count > self._registry.seen_with:
+            narrower.must_collect = True
+        elif was_to_collect:
+            self._register(is_final=True)
         self._leasing.leave_other_queues()
         for case in self._registry.take_queued(group):
             if case.earlier and case.earlier.wants:
-                self._missed.add(case.name)
+                self._outcomes.missed.add(case)
             if not case.earlier or has_more(narrower, case.earlier.node.worker.group):
                 moving.append(case)
             else:
@@ -169,11 +184,13 @@ class Discovery:
 
     def remarks(self) -> Iterator[str]:
         count = self._need.count
-        yield from self._leasing.remarks(len(self._missed), self._registry.seen_with == count)
+        yield from self._leasing.remarks(
+            len(self._outcomes.missed), self._registry.seen_with == count
+        )
         usable = widest([device for device in self._devices if device.usable])
-        if count and count == self._run.settings.max_gpus < usable:
+        if 0 < count <= (most := self._run.settings.max_gpus) < usable:
             yield (
-                f"--max-gpus {count}: the suite was collected, and skips were tried again, with "
+                f"--max-gpus {most}: the suite was collected, and skips were tried again, with "
                 f"{count} of {usable} devices. Cases that need more, and state no count, "
                 "did not run"
             )
@@ -189,6 +206,5 @@ class Discovery:
 
 def _start_cost(collection: Collection, seconds: float) -> StartCost:
     """The slowest file is taken to have paid for the imports that every worker needs."""
-    by_path = dict(sorted(collection.seconds.items(), key=lambda pair: pair[1])[:-1])
-    by_file = {file: by_path.get(path, 0) for file, path in collection.paths.items()}
-    return StartCost(max(0, seconds - sum(by_path.values())), by_file)
+    by_file = dict(sorted(collection.seconds.items(), key=lambda pair: pair[1])[:-1])
+    return StartCost(max(0, seconds - sum(by_file.values())), by_file)

@@ -46,8 +46,18 @@ class Environment:
         changes = set() if self._own.devices else self._before_hooks.items() ^ os.environ.items()
         return {name for name, _ in changes if not name.startswith(_TOOLS_PREFIXES)}
 
-    def for_worker(self, need: Need, lease: HeldLease | None, settings: Settings) -> WorkerSettings:
+    def for_worker(
+        self, need: Need, lease: HeldLease | None, settings: Settings
+    ) -> tuple[WorkerSettings, Environ]:
+        """Also give what hooks may have counted here, for which the worker's own hooks go first."""
         withheld = self.withheld() if lease else set()
+        counts = {"true", "false", *map(str, range(len(self._own.devices) + 1))}
+        late = {
+            name: value
+            for name, value in _changed(self._before_hooks, dict(os.environ)).items()
+            if counts.issuperset(value.lower().split(",")) and name not in withheld
+        }
+        withheld |= late.keys()
         before, after = (
             {name: value for name, value in each.items() if name not in withheld}
             for each in (self._before_hooks, os.environ)
@@ -59,4 +69,4 @@ class Environment:
             unset=tuple(os.environ.keys() - environ.keys()),
             state_dir=settings.pool.state_dir,
             lease=lease.own.name if lease else "",
-        )
+        ), late

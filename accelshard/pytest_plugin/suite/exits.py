@@ -26,6 +26,8 @@ class Exits:
         self._run, self._session = run, session
         self._registry, self._outcomes = registry, outcomes
         self._crashes = 0
+        self._down: list[tuple[Node, str | None]] = []  # of which plugins have yet to hear
+        self._is_collector_down = False
         self._false_starts: Counter[Group] = Counter()  # in a row
         # A group's failures to start count once one of its workers has shown that it can.
         self._untold: dict[Group, list[tuple[str, str]]] = defaultdict(list)
@@ -43,6 +45,19 @@ class Exits:
     def is_failing(self, group: Group) -> bool:
         return self._false_starts[group] >= _MOST_FALSE_STARTS
 
+    def _note_down(self, node: Node, error: str | None) -> None:
+        """Plugins take the first worker to end for one that has the whole suite, as under xdist."""
+        is_collector = node.worker.is_collector and not node.is_tentative
+        self._down.insert(0 if is_collector else len(self._down), (node, error))
+        self._is_collector_down |= is_collector
+        if self._is_collector_down:
+            self.announce()
+
+    def announce(self) -> None:
+        while self._down:
+            node, error = self._down.pop(0)
+            self._run.config.hook.pytest_testnodedown(node=node.xdists, error=error)
+
     # These two give what to end the run with, if anything.
 
     def exits(self, node: Node, reason: str, status: int) -> BaseException | None:
@@ -54,7 +69,7 @@ class Exits:
         return pytest.exit.Exception(reason, status if node.has_exited else 1)
 
     def finished(self, node: Node) -> BaseException | None:
-        self._run.config.hook.pytest_testnodedown(node=node.xdists, error=None)
+        self._note_down(node, None)
         session, output = self._session, cast(dict[str, Any], node.xdists.workeroutput)
         status = output["exitstatus"]
         if status == pytest.ExitCode.USAGE_ERROR:
@@ -78,14 +93,16 @@ class Exits:
         group, queue = worker.group, worker.queue
         how = node.error or "pytest ended" if has_finished else _death(status, node.error)
         if node.xdists and not has_finished:
-            self._run.config.hook.pytest_testnodedown(node=node.xdists, error=how)
+            self._note_down(node, how)
         has_crashed = (node.is_in_case or not has_finished) and not node.has_exited
         fault = fault_in(node.exit_file, status, node.has_run)
+        if node.is_tentative and not worker.is_ready:
+            return True
         if not (worker.is_ready or node.has_exited):
             self._false_starts[group] += 1
             text = f"a worker on {group.describe()} ended before any case: {how}"
             self._untold[group].append((node.name, text))
-            if worker.is_collector or group in self._have_started:
+            if _speaks_for_run(node) or group in self._have_started:
                 self._tell(group)
         elif has_crashed and queue.sent:
             case, seconds = cast(SuiteCase, queue.sent[0]), time.monotonic() - queue.free_at
@@ -126,7 +143,7 @@ class Exits:
 
 def _speaks_for_run(node: Node) -> bool:
     """Until it has collected, any worker but the collector may only be short of devices."""
-    return node.worker.is_ready or node.worker.is_collector
+    return node.worker.is_ready or (node.worker.is_collector and not node.is_tentative)
 
 
 def _death(status: int | None, error: str) -> str:

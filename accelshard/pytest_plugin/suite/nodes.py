@@ -113,6 +113,7 @@ class Node:
         self.xdists: Any = None  # the node that xdist's hooks know
         self.began = self.collecting_since = 0.0
         self.is_partial = False  # it collects only some of the files
+        self.is_tentative = False  # it is a collector with only some of the devices
         self.is_in_case = False
         self.has_run = False  # a case that it did not hand back
         self.has_exited = False  # by pytest.exit

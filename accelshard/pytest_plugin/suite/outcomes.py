@@ -31,6 +31,7 @@ class Outcomes:
         self.config = run.config  # pytest-rerunfailures reads it, as of one of xdist's schedulers
         self._run, self._hook = run, run.config.hook
         self._registry, self._attempts = registry, attempts
+        self.missed: set[SuiteCase] = set()  # they were tried again without a held device
         self._not_passed: set[str] = set()
         self._needed_more: dict[str, list[str]] = {DEVICES: [], MEMORY: []}
         self._must_run_again = False
@@ -89,11 +90,12 @@ class Outcomes:
             return
         block = [each for each in tied if each.attempt]
         wants = {each.attempt.wants for each in block if each.attempt} - {""}
+        is_whole = MEMORY in wants or (DEVICES in wants and self._registry.was_seen_whole)
         if _FILES in wants:
             for each in block:
                 each.needs_all_files, each.attempt = True, None
             block[0].group.queues.add([*block])
-        elif wants and (wider := self._run.groups.wider(block[0].group, MEMORY in wants)):
+        elif wants and (wider := self._run.groups.wider(block[0].group, is_whole)):
             for each in block:
                 each.earlier, each.attempt = _with_teardown_of(each.earlier, each.attempt), None
             self._registry.queue(block, wider)
@@ -106,8 +108,11 @@ class Outcomes:
         attempt = _with_teardown_of(case.earlier, case.attempt) if case.attempt else case.earlier
         assert attempt
         node, reports = attempt.node, attempt.reports
+        if not reports and case in self.missed:
+            self.refuse(case, Misfit(reason="it exists only with a device that another job holds"))
+            return
         if not reports:
-            errors = [r.longreprtext for r in node.collect_reports if r.nodeid == case.file]
+            errors = [r.longreprtext for r in node.collect_reports if r.failed]
             reason = (
                 f"it was collected, but a worker with {node.worker.group.describe()} does not have "
                 "it; give it an id and parameters that are the same, and in the same order, in "
@@ -158,7 +163,7 @@ class Outcomes:
         if objection := objection_to(misfit, self._run.settings.require_all):
             setup = _made_up(case, "failed", f"accelshard: {objection}", "setup", **extra)
         else:
-            why = str(self.config.rootpath / case.file), 1, f"Skipped: accelshard: {misfit.reason}"
+            why = case.file, 1, f"Skipped: accelshard: {misfit.reason}"
             setup = _made_up(case, "skipped", why, "setup", **extra)
         self._report(case, [setup, _made_up(case, PASSED, None, "teardown")])
         self.settle(case)
@@ -228,7 +233,7 @@ def _with_teardown_of(earlier: Attempt | None, later: Attempt | None) -> Attempt
     """Keep an earlier try's failed teardown, which may be of a fixture that other cases used."""
     assert later
     last = earlier.reports[-1] if earlier and earlier.reports else None
-    has_failed = last and last.failed and last.when == "teardown"
+    has_failed = last and last.failed and last.when == "teardown" and not hasattr(last, WANTS)
     if last and has_failed and later.reports and not later.reports[-1].failed:
         return later._replace(reports=[*later.reports[:-1], last])
     return later
@@ -238,5 +243,5 @@ def _made_up(case: SuiteCase, result: Any, why: Any, when: Any, **extra: Any) ->
     _, owners_line, _, line, _ = case.collected.case.function
     node_id = node_id_of(case.name)
     title = node_id.partition("::")[2].replace("::", ".")
-    location = case.file, int(line or owners_line or 1) - 1, title
+    location = case.collected.case.file, int(line or owners_line or 1) - 1, title
     return pytest.TestReport(node_id, location, {}, result, why, when, **extra)

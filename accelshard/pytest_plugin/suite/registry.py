@@ -40,7 +40,7 @@ class SuiteCase(QueuedCase):
     group: Group
     misfit: Misfit | None = None  # why it is only to be skipped
     tied: list[SuiteCase] = field(default_factory=list)  # all of which move if one does
-    is_confirmed: bool = True  # if not, only an earlier run has collected it
+    is_confirmed: bool = True  # if not, the last collection may not have it
     is_open: bool = True
     has_started: bool = False  # as far as pytest's main process was told
     attempt: Attempt | None = None  # which has ended, and is held back
@@ -52,6 +52,7 @@ class Registry:
     def __init__(self, run: Run) -> None:
         self.cases: dict[str, SuiteCase] = {}
         self.seen_with = 0  # the number of devices that the suite was collected with
+        self.was_seen_whole = False
         self._run, self._groups = run, run.groups
         self._unit = run.config.option.accelshard_shard_by
         self._recorded = recorded_durations(run.config)
@@ -66,9 +67,9 @@ class Registry:
                 cases.append(self._add(each, place, group, is_confirmed=False))
         self._queue_by_group(cases)
 
-    def enter(self, collection: Collection, collector: Group) -> list[SuiteCase]:
+    def enter(self, collection: Collection, collector: Group, is_final: bool) -> list[SuiteCase]:
         """Make this the suite. Gives the cases that no worker can be sent, to be reported."""
-        self.seen_with = collector.count
+        self.seen_with, self.was_seen_whole = collector.count, bool(collector.need.exclusive)
         found = {each.case.name: (place, each) for place, each in enumerate(collection.cases)}
         runner = self._run.runner
         if self._run.is_shard and not collection.is_retry:  # of failures that no other shard knows
@@ -96,7 +97,10 @@ class Registry:
                 case = self._add(each, place, collector, misfit=verdict)
                 (unsendable if each.is_dropped or each.requirements.mistake else fresh).append(case)
             elif not each.is_dropped:
-                fresh.append(self._add(each, place, verdict))
+                # Only a worker with fewer devices can tell that its parameters depend on them.
+                is_sure = is_final or verdict.count < collector.count or not each.fingerprint
+                is_sure |= bool(each.case.keep_together)
+                fresh.append(self._add(each, place, verdict, is_confirmed=is_sure))
         self._join_tied([case for case in fresh if not case.misfit])
         self._queue_by_group(fresh)
         return unsendable
@@ -111,7 +115,7 @@ class Registry:
     ) -> SuiteCase:
         name = each.case.name
         self.cases[name] = SuiteCase(
-            *(name, each.case.file, place, name, None, each.case.fixtures),
+            *(name, each.path, place, name, None, each.case.fixtures),
             collected=each,
             group=group,
             misfit=misfit,
@@ -194,15 +198,17 @@ class Registry:
 
     def assignment(self, case: SuiteCase) -> Assignment:
         collected, group = case.collected, case.group
+        known = Assignment(case.name, collected.path, collected.repeat)
         if case.misfit:
-            return Assignment(case.name, None, misfit=(case.misfit.cause, case.misfit.reason))
+            return known._replace(misfit=(case.misfit.cause, case.misfit.reason))
         wider, whole = self._groups.wider(group, False), self._groups.wider(group, True)
         is_known = case.is_confirmed and wider and wider.count <= self.seen_with
-        return Assignment(
-            case.name,
-            collected.fingerprint,
+        return known._replace(
+            fingerprint=collected.fingerprint,
+            may_differ=not wider or collected.requirements.has_stated_need,
             may_want=(DEVICES,) * bool(wider) + (MEMORY,) * bool(whole) if group.count else (),
             skips=collected.skips if is_known else (),
+            tie=case.tied[0].name if len(case.tied) > 1 else "",
             requirements=() if case.is_confirmed else tuple(collected.requirements),
         )
 
@@ -214,4 +220,4 @@ class Registry:
 
 
 def _identity(each: CollectedCase) -> tuple[object, ...]:
-    return each.requirements, each.fingerprint, each.case.keep_together, each.is_dropped
+    return each.path, each.requirements, each.fingerprint, each.case.keep_together, each.is_dropped

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Generator
 from contextlib import suppress
 from os import environ, getpid
@@ -25,25 +25,29 @@ from accelshard.pytest_plugin.cases.requirements import requirements_of
 from accelshard.pytest_plugin.journaling import now
 from accelshard.pytest_plugin.skipping import is_left_out, leave_out
 from accelshard.pytest_plugin.suite.collecting import Collector, OwnFiles, WorkerInput, fingerprint
-from accelshard.pytest_plugin.suite.collection import unique_names
+from accelshard.pytest_plugin.suite.collection import XFAIL, node_id_of
 from accelshard.pytest_plugin.suite.spans import Spans
 from accelshard.wrapper.launch import original_environment
 
 EVENT = "accelshard"  # in xdist's channel
 WANTS = "accelshard_wants"  # on the report of a skip that may not stand: one of these two
 DEVICES, MEMORY = "devices", "memory"
-_SPEAKS_OF_MEMORY = re.compile(r"(?i)memory|(\b|_)(mem|v?ram|oom|hbm)(\b|_)|\d ?[GM]i?B\b")
+SPEAKS_OF_MEMORY = re.compile(r"(?i)memory|(\b|_)(mem|v?ram|oom|hbm)(\b|_)|\d ?[GM]i?B\b")
 # The main process has done this once, and a late worker would wipe what earlier ones wrote.
 _ONLY_ONCE = {"cacheclear": False, "clean_alluredir": False, "log_file_mode": "a"}
 
 
 class Assignment(NamedTuple):
     name: str
-    fingerprint: str | None
-    may_want: tuple[str, ...] = ()  # what another try could give it
-    skips: tuple[str, ...] = ()  # the reasons for which it is known to skip with every device
-    requirements: tuple[Any, ...] = ()  # as an earlier run saw them, if this one has yet to
+    path: str
+    repeat: int
     misfit: tuple[str, ...] = ()  # the cause and the reason, if it is to be left out
+    fingerprint: str | None = None
+    may_differ: bool = False  # from that fingerprint, unless a sibling has it
+    may_want: tuple[str, ...] = ()  # what another try could give it
+    skips: tuple[str, ...] = ()  # those that it is known to have with every device too
+    tie: str = ""  # names the cases that move together
+    requirements: tuple[Any, ...] = ()  # as an earlier run saw them, if this one has yet to
 
 
 def register(config: pytest.Config, fields: tuple[Any, ...], name: str) -> None:
@@ -53,7 +57,7 @@ def register(config: pytest.Config, fields: tuple[Any, ...], name: str) -> None:
         config.option.lf = False  # the collector has chosen
     for plugin in (
         WorkerLoop(config, given),
-        not given.is_collector and OwnFiles(given.paths or []),
+        not given.is_collector and OwnFiles(given.paths),
         given.samples and Spans(given.samples, name, given.asks_a_second),
         "pytest_dependency" in sys.modules and AwaitedCases(),
     ):
@@ -74,8 +78,10 @@ class WorkerLoop:
         self._queue: deque[tuple[pytest.Item, Assignment]] = deque()
         self._is_closed = False  # nothing more will be sent
         self._is_stopped = False
-        self._assignment = Assignment("", None)
-        self._is_handed_back = False
+        self._assignment = Assignment("", "", 0)
+        self._wants = ""  # of the running case, if it is handed back
+        self._moving: dict[str, str] = {}  # likewise, by tie
+        self._has_ended_shared_fixture = False
         # The case that pytest was told comes next, and the one that the teardown was done for.
         self._guess: pytest.Item | None = None
         self._next: pytest.Item | None = None
@@ -88,6 +94,7 @@ class WorkerLoop:
     def pytest_sessionstart(self) -> None:
         # Whether an error in collecting stops the run is for the main process to say.
         self._maxfail, self._config.option.maxfail = self._config.option.maxfail, 0
+        environ.update({k: v for k, v in self._given.late_variables if k not in environ})
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(error := excinfo.value, pytest.exit.Exception):
@@ -100,22 +107,25 @@ class WorkerLoop:
         session.testsfailed = 0
         self._items = items = session.items
         self._places = {item: place for place, item in enumerate(items)}
-        self._by_name = dict(zip(unique_names([item.nodeid for item in items]), items, strict=True))
+        self._by_id: dict[tuple[str, str], list[pytest.Item]] = defaultdict(list)
+        for item in items:
+            self._by_id[str(item.path), item.nodeid].append(item)
         self._fingerprints = {item: fingerprint(item) for item in items}  # before a case has run
         self._xdist.channel.setcallback(self._commands.put, endmarker=("stop", {}))
         collection = self._collector.describe(items).encode() if self._collector else ""
         self._tell("ready", collection=collection, rewritten_masks=_rewritten_masks())
         last = None
         while True:
-            item = None if session.shouldfail or session.shouldstop else self._await_next()
-            if last and item is not self._next:
-                _tear_down_rest(last, item)
-            if not (last := item):
+            coming = None if session.shouldfail or session.shouldstop else self._await_next()
+            if last and coming is not self._next:
+                _tear_down_rest(last, coming)
+            if not (last := coming):
                 return True
             self._run(*self._queue.popleft())
 
     def _run(self, item: pytest.Item, assignment: Assignment) -> None:
-        self._assignment, self._is_handed_back = assignment, False
+        self._assignment, self._wants = assignment, ""
+        self._has_ended_shared_fixture = False
         self._xdist.item_index = place = self._places[item]
         self._must_ask = not (self._queue or self._is_closed)
         neighbour = self._items[place + 1 - len(self._items)]
@@ -139,22 +149,23 @@ class WorkerLoop:
                 if item := self._find(assignment := Assignment(*fields)):
                     self._queue.append((item, assignment))
                 else:
+                    self._moving[assignment.tie] = DEVICES
                     self._tell("lacks", case=assignment.name)
         return self._queue[0][0] if self._queue and not self._is_stopped else None
 
     def _find(self, wanted: Assignment) -> pytest.Item | None:
-        if not (item := self._by_name.get(wanted.name)):
+        if len(items := self._by_id[wanted.path, node_id_of(wanted.name)]) <= wanted.repeat:
             return None
+        item = items[wanted.repeat]
         if wanted.requirements:
             stated = requirements_of([item], self._given.needs, self._given.exclusions)[item]
             if stated != wanted.requirements:
                 return None
-        if wanted.fingerprint in (None, self._fingerprints[item]) or wanted.misfit:
+        if wanted.fingerprint in (None, self._fingerprints[item]):
             return item
-        # With no wider worker to go to, its name will do, unless a sibling has its parameters.
         alike = (other for other, its in self._fingerprints.items() if its == wanted.fingerprint)
-        is_shuffled = function_of(item) in map(function_of, alike)
-        return None if is_shuffled or DEVICES in wanted.may_want else item
+        is_same = wanted.may_differ and function_of(item) not in map(function_of, alike)
+        return item if is_same else None
 
     def _intercept(self, hook: str, implementations: Any, arguments: Any, *rest: Any) -> Any:
         """Tell teardowns which case really comes next, and keep a first skip from the plugins."""
@@ -165,7 +176,6 @@ class WorkerLoop:
                     self._must_ask, self._next = False, self._await_next(is_ending_one=True)
                 arguments = {**arguments, "nextitem": self._next}
         elif hook == "pytest_runtest_logreport" and hasattr(arguments["report"], WANTS):
-            self._is_handed_back = True
             implementations = [each for each in implementations if each.plugin is self._xdist]
         return self._call_hook(hook, implementations, arguments, *rest)
 
@@ -178,26 +188,36 @@ class WorkerLoop:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, None]:
-        report = (yield).get_result()
-        # By its exception, since a hook may have turned the skip into a failure.
-        error = call.excinfo.value if call.excinfo else None
-        if isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception)):
-            reason = str(error.msg)
-        elif report.skipped and not hasattr(report, "wasxfail"):
-            reason = str(report.longrepr[2] if type(report.longrepr) is tuple else report.longrepr)
-        else:
-            return
-        wants = MEMORY if _SPEAKS_OF_MEMORY.search(reason) else DEVICES
-        stands = wants == DEVICES and reason in self._assignment.skips
-        is_own = call.when != "teardown" and not is_left_out(item)
-        if wants in self._assignment.may_want and is_own and not stands:
+        report, assignment = (yield).get_result(), self._assignment
+        if call.when == "teardown":  # a shared fixture's failure may be about another case
+            wants = self._wants * (report.failed and not self._has_ended_shared_fixture)
+        elif (reason := _skip_in(report, call)) is not None and not is_left_out(item):
+            wants = MEMORY if SPEAKS_OF_MEMORY.search(reason) else DEVICES
+            wants *= wants == MEMORY or reason not in assignment.skips
+        else:  # it may have failed for want of a case before it that was handed back
+            wants = self._moving.get(assignment.tie, "") * bool(report.failed and assignment.tie)
+        if wants in assignment.may_want:
+            self._wants = self._moving[assignment.tie] = wants
             setattr(report, WANTS, wants)
+
+    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
+        self._has_ended_shared_fixture |= fixturedef.scope != "function"
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         # Allure writes a result of its own in each worker, whatever reports it was shown.
-        if self._is_handed_back:
+        if self._wants:
             with suppress(AttributeError):
                 self._config.pluginmanager.get_plugin("allure_listener")._cache.pop(nodeid)  # type: ignore[union-attr]
+
+
+def _skip_in(report: pytest.TestReport, call: pytest.CallInfo[None]) -> str | None:
+    """Give the reason of a skip. The exception comes first, since a hook may make it a failure."""
+    error = call.excinfo.value if call.excinfo else None
+    if isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception)):
+        return str(error.msg)
+    if report.skipped and not hasattr(report, "wasxfail"):
+        return str(report.longrepr[2] if type(report.longrepr) is tuple else report.longrepr)
+    return XFAIL if report.skipped else None
 
 
 def _tear_down_rest(last: pytest.Item, following: pytest.Item | None) -> None:
