@@ -7,6 +7,7 @@ from pathlib import Path
 
 from accelshard.base.errors import NOT_FOUND, Error
 from accelshard.base.run_folder import fill_closed_streams, run_folder
+from accelshard.base.statedir import host_time
 from accelshard.base.values import for_shard
 from accelshard.needs import Need
 from accelshard.pool.held import HeldLease
@@ -107,7 +108,7 @@ def _find_pytest(environ: dict[str, str]) -> str:
 def _main_environment(
     environ: dict[str, str], suite: SuiteSettings, settings: Settings, lease: HeldLease | None
 ) -> dict[str, str]:
-    suite = suite.replace(first_lease=lease.own.name if lease else "")
+    suite = suite.replace(first_lease=lease.own.name if lease else "", began=host_time())
     # Never as if it had whole devices, or a framework would take their memory for the whole run.
     need = Need(slots_per_device=2) if lease else Need(gpus=0)
     return {

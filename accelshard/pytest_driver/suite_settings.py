@@ -15,6 +15,7 @@ class SuiteSettings(Record):
     folder: str = ""  # the run folder
     estimates: str = ""
     run: str = ""  # its name in history
+    began: float = 0.0  # when pytest was started, on the host's clock
     first_lease: str = ""  # the name of the lease that pytest starts under, if it has one
 
     def settings(self, environ: dict[str, str], root: str = "") -> Settings:

@@ -331,6 +331,6 @@ def test_what_the_main_process_holds_is_named(suite, gpus):
     path = f"sys.path.append({str(gpus.folder)!r})"
     suite.conftest(f"{path}\nimport vram\nWORKER or vram.allocate(12000)")
     suite.write("import vram\ndef test_victim(): vram.seen(); vram.allocate(6000)")
-    blame, held = said(suite.run(status=1))
+    blame, held = said(suite.run("-n1", status=1))
     assert blame.endswith("beside pytest's main process, which held 11.7 GiB")
     assert held.startswith("pytest's main process held 11.7 GiB, outside any lease")

@@ -82,3 +82,34 @@ def test_a_retry_for_memory_does_without_a_device_that_a_shell_shares(suite, mac
     """)
     assert "1 retry of skipped cases missed it; --require-all would wait" in suite.run()
     assert last_tries(suite) == {"test_large": 3}
+
+
+def test_what_only_a_narrow_view_has_is_not_reported(suite, machine):
+    shell = machine.hold("--gpus", "3", "--exclusive")
+    suite.write("""
+        @pytest.mark.parametrize("n", [len(DEVICES)], ids=["all"])
+        def test_mesh(n): assert n == 4
+        @pytest.mark.parametrize("n", [len(DEVICES)])
+        def test_world(n): pass
+    """)
+    run = machine.start("pytest", "-n", "1", "--require-all")
+    eventually(lambda: len(suite.calls()) == 2)
+    shell.release()
+    assert b" 2 passed in " in run.stdout.read()
+
+
+def test_a_node_id_that_the_free_devices_lack_is_waited_for(suite, machine):
+    shell = machine.hold("--exclusive")
+    suite.write(CASES.format(plain="pass"))
+    run = machine.start("pytest", "--require-all", "test_it.py::test_only_with_all")
+    assert any(b"waiting for 4 devices" in line for line in run.stdout)
+    shell.release()
+    assert b" 1 passed in " in run.stdout.read()
+
+
+def test_a_case_that_exists_only_with_a_held_device_lacks_hardware(suite, machine):
+    machine.hold()
+    suite.write(CASES.format(plain="pass"))
+    output = suite.run("--exclusive", "-k", "only_with_all")
+    assert "it exists only with a device that another job holds" in output
+    assert "1 skipped for lack of hardware" in output

@@ -77,7 +77,9 @@ def test_the_last_collection_starts_cases_early_but_does_not_decide_what_runs(su
             def test_gone(): assert len(DEVICES) == 4 or not os.path.exists("edited")
     """
     machine.env["ACCELSHARD_ESTIMATES"] = "estimates.json"
-    suite.write(cases.format(collector="time.sleep(0.6)", marker="", exists="True"))
+    is_slow = "until(lambda: os.path.exists('unasked'))"
+    suite.conftest("if WORKER == 'gw0': open('unasked', 'w').close()")
+    suite.write(cases.format(collector=is_slow, marker="", exists="True"))
     suite.run("-n", "1")
     machine.write("edited", "")
     waits = "until(lambda: os.path.exists('ran') and 'test_gone' in open('ran').read())"
@@ -107,6 +109,46 @@ def test_parameters_in_another_order_in_each_worker_still_run_once_each(suite):
         def test_it(config): os.mkdir(f"size-{config['size']}")
     """)
     assert "3 passed" in suite.run("-n", "2")
+
+
+def test_cases_of_one_node_id_in_two_files_each_run(suite, machine):
+    machine.write("ci/pytest.ini", "[pytest]")
+    suite.write("@needs(gpus=2)\ndef test_it(): assert False", "a/test_one.py")
+    suite.write("def test_it(): pass", "b/test_two.py")
+    files = "a/test_one.py", "b/test_two.py"
+    assert "1 failed, 1 passed" in suite.run("-c", "ci/pytest.ini", *files, status=1)
+
+
+def test_a_stated_need_holds_whatever_its_parameters_are_elsewhere(suite):
+    suite.write("@needs(gpus=2)\n@pytest.mark.parametrize('mesh', [DEVICES])\ndef test_it(mesh): 0")
+    suite.run()
+    assert suite.counts() == {"test_it[mesh0]": 2}
+
+
+def test_a_module_that_skips_itself_for_memory_is_collected_on_whole_devices(suite):
+    suite.write("def test_plain(): pass")
+    suite.write(
+        """
+        if "XLA_PYTHON_CLIENT_PREALLOCATE" in os.environ:
+            pytest.skip("needs 40GB free", allow_module_level=True)
+        def test_large(): pass
+        """,
+        "test_large.py",
+    )
+    assert " 2 passed in " in suite.run("-n", "1")
+
+
+def test_plugins_hear_first_of_the_end_of_a_worker_that_has_the_whole_suite(suite, machine):
+    suite.write("def test_plain(): pass")
+    suite.write(PAIR, "test_pair.py")
+    suite.conftest("""
+        def pytest_sessionfinish(session):
+            if WORKER: session.config.workeroutput["items"] = len(session.items)
+        def pytest_testnodedown(node):
+            print(node.workeroutput["items"], file=open("down", "a"))
+    """)
+    suite.run("-n", "1")
+    assert (machine.cwd / "down").read_text().split() == ["2", "1", "1"]
 
 
 def test_max_gpus_caps_what_is_collected_and_what_states_no_count(suite):

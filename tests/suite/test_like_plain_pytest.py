@@ -18,6 +18,10 @@ IDIOMS = [
     "def test_NAME():\n    if COUNT < NEED: pytest.xfail('too few')\n    BODY",
     "@pytest.mark.xfail(COUNT < NEED, reason='too few')\n"
     "def test_NAME(): assert COUNT >= NEED; BODY",
+    "@pytest.mark.xfail('COUNT < NEED', reason='too few')\n"
+    "def test_NAME(): assert COUNT >= NEED; BODY",
+    "class TestNAME:\n    sizes = [1, min(COUNT, NEED)]\n"
+    "    def test_it(self): assert self.sizes[1] == min(NEED, 4); BODY",
     "@pytest.fixture(scope='module')\ndef mesh_NAME():\n"
     "    if COUNT < NEED: pytest.skip('too few')\ndef test_NAME(mesh_NAME): BODY",
     "def test_NAME():\n"  # a child rank

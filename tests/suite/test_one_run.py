@@ -106,7 +106,7 @@ def test_a_late_worker_wipes_nothing_that_an_earlier_one_wrote(suite, machine):
 
 
 @pytest.mark.oldest
-def test_teardowns_are_told_which_case_really_comes_next(suite, machine):
+def test_a_workers_hooks_get_every_report_and_the_case_that_really_comes_next(suite, machine):
     suite.write("""
         @pytest.mark.parametrize("n", range(3))
         def test_it(n): time.sleep(0.15)  # too slow to be sent in a batch
@@ -117,10 +117,13 @@ def test_teardowns_are_told_which_case_really_comes_next(suite, machine):
     suite.conftest("""
         def pytest_runtest_teardown(nextitem):
             if len(DEVICES) == 1: print(nextitem and nextitem.name, file=open("next", "a"))
+        def pytest_runtest_logreport(report):
+            if len(DEVICES) == 1: print(report.when, file=open("phases", "a"))
     """)
     suite.run("-n", "1")
     told = (machine.cwd / "next").read_text().split()
     assert told == ["test_it[1]", "test_it[2]", "test_last", "None"]
+    assert (machine.cwd / "phases").read_text().split() == ["setup", "call", "teardown"] * 4
 
 
 @pytest.mark.parametrize("failure", ["assert False", "os._exit(1)"])

@@ -76,7 +76,7 @@ def test_a_first_skip_reaches_no_report_and_fails_nothing(suite, machine):
         FAILS_ON_SKIPS
         + """
 def pytest_runtest_logreport(report):
-    if not report.passed: open("seen", "w").close()
+    if len(DEVICES) == 1 or not report.passed: open("seen", "w").close()
 def pytest_runtest_logstart(nodeid):
     if not WORKER: os.mkdir(nodeid)
 """
@@ -154,6 +154,21 @@ def test_after_it(): pass
     )
     assert "1 failed, 2 passed, 1 skipped" in suite.run("-n", "1", status=1)
     assert tries(machine).items() >= {"test_train": "1 4", "test_broken": "1"}.items()
+
+
+def test_what_a_first_skip_makes_fail_is_tried_again_too(suite):
+    suite.write(
+        FEW
+        + """
+pytestmark = pytest.mark.xdist_group("model")
+STATE = []
+@pytest.fixture
+def checked(): yield; assert STATE
+def test_train(checked): len(DEVICES) > 1 or pytest.skip("too few"); STATE.append("model")
+def test_serve(): assert STATE
+"""
+    )
+    assert " 2 passed in " in suite.run("-x")
 
 
 def test_a_file_that_xdist_only_keeps_together_does_not_move(suite):

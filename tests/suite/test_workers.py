@@ -100,6 +100,8 @@ CONCLUDES = """
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart():
         os.environ.setdefault("SERVER", f"of {WORKER}")
+        os.environ.setdefault("WORLD_SIZE", str(len(DEVICES)))
+        if not WORKER: os.environ["IS_READY"] = "1"
 """
 
 
@@ -111,6 +113,7 @@ def test_workers_get_what_the_main_process_set_in_hooks_but_not_on_import(suite,
     assert "warning" not in suite.run("-p", "early")
     [seen] = [call.env for call in suite.calls()]
     assert (seen["COUNT"], len(seen["EARLY"]), seen["SERVER"]) == ("1", 1, "of None")
+    assert (seen["WORLD_SIZE"], seen["IS_READY"]) == ("1", "1")
 
 
 def test_where_a_device_admits_one_process_nothing_that_the_main_one_concludes_is_passed_on(suite):

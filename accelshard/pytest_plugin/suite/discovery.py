@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from typing import cast
 
@@ -23,8 +24,8 @@ from accelshard.pytest_plugin.suite.run import Run
 from accelshard.pytest_plugin.suite.worker_loop import SPEAKS_OF_MEMORY
 from accelshard.results.journal import LeftOut
 
-# A suite is slow to start if its own imports take the first, or a whole start the second.
-_SLOW_IMPORTS, _SLOW_START = 0.5, 2.0
+# A suite is slow if its imports take this long, and longer than pytest took to start on this host.
+_SLOW_SECONDS = 0.5
 
 
 class Discovery:
@@ -67,11 +68,14 @@ class Discovery:
             return {}
         # The suite may need other workers than these, so they must not slow the collector down.
         busy = sum(node.wants_a_core for node in nodes.live.values())
-        return {default: max(0, cores(run.settings.pool.sysroot) - busy)}
+        count = cores(run.settings.pool.sysroot) - busy
+        if all(map(os.path.isfile, run.config.args)):  # which may well hold only a few cases
+            count = min(count, len(run.config.args) - len(default.queues.members))
+        return {default: max(0, count)}
 
     def _is_slow(self, collector: Node, now: float) -> bool:
         imports = self._run.import_seconds + now - (collector.collecting_since or now)
-        return imports > _SLOW_IMPORTS or now - collector.began > _SLOW_START
+        return imports > max(_SLOW_SECONDS, self._run.start_seconds)
 
     def is_tentative(self, group: Group) -> bool:
         """Say whether a collector has only the devices that had room, so that another follows."""

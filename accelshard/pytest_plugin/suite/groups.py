@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cached_property
+from functools import cache, cached_property
 
 from accelshard.base.errors import counted
 from accelshard.devices import Device
@@ -62,8 +62,9 @@ class Groups:
         self.all: list[Group] = []
         self._pool, self._settings = pool, settings
         self._exclusions = case_exclusions(settings)
-        self._known: dict[object, Group | Misfit] = {}  # by what was asked, and by lease
-        self._wider: dict[tuple[Group, bool], Group | None] = {}
+        self._by_kind: dict[object, Group] = {}
+        # These two are asked for every case.
+        self.for_case, self.wider = cache(self._for_case), cache(self._wider)
 
     @cached_property
     def devices(self) -> list[Device]:
@@ -74,12 +75,7 @@ class Groups:
     def default(self) -> Group | Misfit:
         return self.for_need(self._settings.need(), most=self._settings.max_gpus)
 
-    def for_case(self, requirements: Requirements) -> Group | Misfit:
-        if requirements not in self._known:
-            self._known[requirements] = self._decide(requirements)
-        return self._known[requirements]
-
-    def _decide(self, requirements: Requirements) -> Group | Misfit:
+    def _for_case(self, requirements: Requirements) -> Group | Misfit:
         if requirements.mistake:
             return Misfit(cause=ERROR, reason=requirements.mistake)
         settings, rules = self._settings, self._settings.rules.case_needs
@@ -109,23 +105,20 @@ class Groups:
             ticket = ticket_up_to(most, self._pool, need, devices)
             return self._pool.ticket(need.replace(gpus=max(ticket.count, fewest)), devices)
 
-        if (asked := (need, fewest, most, is_serial)) not in self._known:
-            ticket = fit(need, self.devices if need.count else [], ticket_of)
-            found = ticket if isinstance(ticket, Misfit) else self._group(need, ticket, is_serial)
-            self._known[asked] = found
-        return self._known[asked]
+        ticket = fit(need, self.devices if need.count else [], ticket_of)
+        return ticket if isinstance(ticket, Misfit) else self._group(need, ticket, is_serial)
 
-    def _group(self, need: Need, ticket: Ticket | None, is_serial: bool) -> Group | Misfit:
+    def _group(self, need: Need, ticket: Ticket | None, is_serial: bool) -> Group:
         """Needs that come to the same lease and the same environment share their workers."""
         sizes = need.memory_bytes, need.memory_share, bool(need.exclusive)
         kind = ticket and (ticket.count, tuple(ticket.acceptable.items()), sizes, is_serial)
-        if kind not in self._known:
+        if kind not in self._by_kind:
             # As a number, so that a device which is lost later does not narrow `all`.
             need = need.replace(gpus=ticket.count) if ticket else need
             candidates = ticket.candidates(self.devices) if ticket else []
             self.all.append(Group(need, ticket, candidates, bool(ticket) and is_serial))
-            self._known[kind] = self.all[-1]
-        return self._known[kind]
+            self._by_kind[kind] = self.all[-1]
+        return self._by_kind[kind]
 
     def for_collection(self, need: Need) -> Group:
         """If the run's own need comes to the same, its first worker collects."""
@@ -134,13 +127,8 @@ class Groups:
         assert isinstance(group, Group)
         return group
 
-    def wider(self, group: Group, is_whole: bool) -> Group | None:
+    def _wider(self, group: Group, is_whole: bool) -> Group | None:
         """Give the group that has what `gpus="all"` would, unless this one has as much."""
-        if (group, is_whole) not in self._wider:
-            self._wider[group, is_whole] = self._find_wider(group, is_whole)
-        return self._wider[group, is_whole]
-
-    def _find_wider(self, group: Group, is_whole: bool) -> Group | None:
         if group.role is Role.OUT_OF_MEMORY or not (group.count or self._settings.need().count):
             return None
         need = group.need.replace(gpus=ALL, exclusive=is_whole or group.need.exclusive)

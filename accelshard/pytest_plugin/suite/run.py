@@ -50,7 +50,7 @@ class Run:
     ) -> None:
         self.config, self.settings, self.pool = config, settings, pool
         self.first_lease = suite.first_lease
-        self.import_seconds = 0.0  # that the first conftests took
+        self.start_seconds = self.import_seconds = 0.0  # of pytest, and of the first conftests
         self.folder, self.estimates = Path(suite.folder), Path(suite.estimates)
         self.runner, self.journaling = session.begin(config)
         self.is_shard = self.runner.total_shards > 1 and not self.runner.is_taken

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import os
-import time
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from accelshard.base.errors import Error, say
+from accelshard.base.statedir import host_time
 from accelshard.pool import Pool
 from accelshard.pytest_driver.first_lease import (
     collection_need,
@@ -132,18 +132,18 @@ class _Takeover:
     settings: Settings
     pool: Pool
     environment: Environment
-    began: float = dataclasses.field(default_factory=time.monotonic)
+    began: float = dataclasses.field(default_factory=host_time)
 
     @pytest.hookimpl(hookwrapper=True)  # before xdist reads its options
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, None]:
-        import_seconds = time.monotonic() - self.began
+        import_seconds = host_time() - self.began
         from accelshard.pytest_plugin.suite.controller import Controller
 
         self.environment.before_hooks()
         with reported():
             _check_options(config.option)
             run = Run(config, self.suite, self.settings, self.pool)
-            run.import_seconds = import_seconds
+            run.start_seconds, run.import_seconds = self.began - self.suite.began, import_seconds
             default = run.groups.default
             config.option.numprocesses = run.seats(default) if isinstance(default, Group) else 1
             _give_workers(config, "-n", str(config.option.numprocesses))

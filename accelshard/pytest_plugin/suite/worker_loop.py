@@ -9,8 +9,9 @@ from __future__ import annotations
 import re
 import sys
 from collections import defaultdict, deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
+from functools import partial
 from os import environ, getpid
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -82,6 +83,7 @@ class WorkerLoop:
         self._wants = ""  # of the running case, if it is handed back
         self._moving: dict[str, str] = {}  # likewise, by tie
         self._has_ended_shared_fixture = False
+        self._tell_of_setup: Callable[[], object] | None = None
         # The case that pytest was told comes next, and the one that the teardown was done for.
         self._guess: pytest.Item | None = None
         self._next: pytest.Item | None = None
@@ -125,7 +127,7 @@ class WorkerLoop:
 
     def _run(self, item: pytest.Item, assignment: Assignment) -> None:
         self._assignment, self._wants = assignment, ""
-        self._has_ended_shared_fixture = False
+        self._has_ended_shared_fixture, self._tell_of_setup = False, None
         self._xdist.item_index = place = self._places[item]
         self._must_ask = not (self._queue or self._is_closed)
         neighbour = self._items[place + 1 - len(self._items)]
@@ -175,8 +177,19 @@ class WorkerLoop:
                 if self._must_ask:
                     self._must_ask, self._next = False, self._await_next(is_ending_one=True)
                 arguments = {**arguments, "nextitem": self._next}
-        elif hook == "pytest_runtest_logreport" and hasattr(arguments["report"], WANTS):
-            implementations = [each for each in implementations if each.plugin is self._xdist]
+        elif hook == "pytest_runtest_logreport" and self._assignment.may_want:
+            report = arguments["report"]
+            self._wants = getattr(report, WANTS, self._wants)  # it may come from a forked child
+            ours = [i for i in implementations if isinstance(i.plugin, (type(self._xdist), Spans))]
+            if report.when == "setup" and report.passed:  # it waits, since the call may yet skip
+                others = [each for each in implementations if each not in ours]
+                self._tell_of_setup = partial(self._call_hook, hook, others, arguments, *rest)
+                implementations = ours
+            elif hasattr(report, WANTS) or (self._wants and report.passed):
+                implementations = ours
+            elif tell := self._tell_of_setup:
+                self._tell_of_setup = None
+                tell()
         return self._call_hook(hook, implementations, arguments, *rest)
 
     @pytest.hookimpl(tryfirst=True)
