@@ -3,7 +3,8 @@
 1. One worker, the collector, sees every device. Its `collection` says what the suite is.
 2. The `registry` gives each case to one of the `groups`, whose `queues` share it out.
 3. The `policy` decides which workers start and retire, and `leasing` gets their devices.
-4. Each worker runs what it is sent in its `worker_loop`, and hands back what it skips or lacks.
+4. Each worker runs what it is sent in its `worker_loop`, and hands back what it lacks, or
+   skips on its `first_try`.
 5. `outcomes` reports each case once, or has it tried again with every device.
 6. Workers mark their cases' `spans`, which give `footprints`. `attempts` acts on those.
 

@@ -14,6 +14,7 @@ from accelshard.pool.fit import HARDWARE
 from accelshard.pool.placement import widest
 from accelshard.pytest_driver.first_lease import collection_need, narrowed_to_room
 from accelshard.pytest_plugin.suite.collection import Collection, LastCollection
+from accelshard.pytest_plugin.suite.first_try import SPEAKS_OF_MEMORY
 from accelshard.pytest_plugin.suite.groups import Group, Role, has_more
 from accelshard.pytest_plugin.suite.leasing import Leasing
 from accelshard.pytest_plugin.suite.nodes import Node, Nodes
@@ -21,7 +22,6 @@ from accelshard.pytest_plugin.suite.outcomes import Outcomes
 from accelshard.pytest_plugin.suite.policy import Policy, StartCost
 from accelshard.pytest_plugin.suite.registry import Registry, SuiteCase
 from accelshard.pytest_plugin.suite.run import Run
-from accelshard.pytest_plugin.suite.worker_loop import SPEAKS_OF_MEMORY
 from accelshard.results.journal import LeftOut
 
 # A suite is slow if its imports take this long, and longer than pytest took to start on this host.

@@ -14,11 +14,11 @@ from accelshard.pytest_plugin.journaling import LEFT_OUT, believable, now, outco
 from accelshard.pytest_plugin.skipping import objection_to
 from accelshard.pytest_plugin.suite.attempts import Attempts
 from accelshard.pytest_plugin.suite.collection import node_id_of
+from accelshard.pytest_plugin.suite.first_try import DEVICES, MEMORY, WANTS
 from accelshard.pytest_plugin.suite.groups import Group, Role
 from accelshard.pytest_plugin.suite.nodes import Node
 from accelshard.pytest_plugin.suite.registry import Attempt, Registry, SuiteCase
 from accelshard.pytest_plugin.suite.run import Run
-from accelshard.pytest_plugin.suite.worker_loop import DEVICES, MEMORY, WANTS
 from accelshard.results.outcome import ERROR, FAILED, PASSED, SKIPPED, Outcome, arch_of
 
 _FILES = "files"  # what a case wants that a worker which collected only some did not have

@@ -17,11 +17,11 @@ from accelshard.pytest_plugin.suite.collection import (
     node_id_of,
     shards_of,
 )
+from accelshard.pytest_plugin.suite.first_try import DEVICES, MEMORY, Assignment
 from accelshard.pytest_plugin.suite.groups import Group, Role
 from accelshard.pytest_plugin.suite.nodes import Node
 from accelshard.pytest_plugin.suite.queues import QueuedCase
 from accelshard.pytest_plugin.suite.run import Run
-from accelshard.pytest_plugin.suite.worker_loop import DEVICES, MEMORY, Assignment
 from accelshard.results.estimates import Estimates
 from accelshard.results.outcome import CPU, Outcome
 from accelshard.shards.split import blocks_of

@@ -6,15 +6,11 @@ case is torn down, so no case waits behind a long one, and the worker can be lef
 
 from __future__ import annotations
 
-import re
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator
-from contextlib import suppress
-from functools import partial
 from os import environ, getpid
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
@@ -24,31 +20,16 @@ from accelshard.pytest_plugin.cases.keep_together import AwaitedCases
 from accelshard.pytest_plugin.cases.parameters import function_of
 from accelshard.pytest_plugin.cases.requirements import requirements_of
 from accelshard.pytest_plugin.journaling import now
-from accelshard.pytest_plugin.skipping import is_left_out, leave_out
+from accelshard.pytest_plugin.skipping import leave_out
 from accelshard.pytest_plugin.suite.collecting import Collector, OwnFiles, WorkerInput, fingerprint
-from accelshard.pytest_plugin.suite.collection import XFAIL, node_id_of
+from accelshard.pytest_plugin.suite.collection import node_id_of
+from accelshard.pytest_plugin.suite.first_try import DEVICES, Assignment, FirstTry
 from accelshard.pytest_plugin.suite.spans import Spans
 from accelshard.wrapper.launch import original_environment
 
 EVENT = "accelshard"  # in xdist's channel
-WANTS = "accelshard_wants"  # on the report of a skip that may not stand: one of these two
-DEVICES, MEMORY = "devices", "memory"
-SPEAKS_OF_MEMORY = re.compile(r"(?i)memory|(\b|_)(mem|v?ram|oom|hbm)(\b|_)|\d ?[GM]i?B\b")
 # The main process has done this once, and a late worker would wipe what earlier ones wrote.
 _ONLY_ONCE = {"cacheclear": False, "clean_alluredir": False, "log_file_mode": "a"}
-
-
-class Assignment(NamedTuple):
-    name: str
-    path: str
-    repeat: int
-    misfit: tuple[str, ...] = ()  # the cause and the reason, if it is to be left out
-    fingerprint: str | None = None
-    may_differ: bool = False  # from that fingerprint, unless a sibling has it
-    may_want: tuple[str, ...] = ()  # what another try could give it
-    skips: tuple[str, ...] = ()  # those that it is known to have with every device too
-    tie: str = ""  # names the cases that move together
-    requirements: tuple[Any, ...] = ()  # as an earlier run saw them, if this one has yet to
 
 
 def register(config: pytest.Config, fields: tuple[Any, ...], name: str) -> None:
@@ -79,11 +60,8 @@ class WorkerLoop:
         self._queue: deque[tuple[pytest.Item, Assignment]] = deque()
         self._is_closed = False  # nothing more will be sent
         self._is_stopped = False
-        self._assignment = Assignment("", "", 0)
-        self._wants = ""  # of the running case, if it is handed back
-        self._moving: dict[str, str] = {}  # likewise, by tie
-        self._has_ended_shared_fixture = False
-        self._tell_of_setup: Callable[[], object] | None = None
+        self._try = FirstTry(config)
+        plugins.register(self._try)
         # The case that pytest was told comes next, and the one that the teardown was done for.
         self._guess: pytest.Item | None = None
         self._next: pytest.Item | None = None
@@ -126,8 +104,7 @@ class WorkerLoop:
             self._run(*self._queue.popleft())
 
     def _run(self, item: pytest.Item, assignment: Assignment) -> None:
-        self._assignment, self._wants = assignment, ""
-        self._has_ended_shared_fixture, self._tell_of_setup = False, None
+        self._try.begin(assignment)
         self._xdist.item_index = place = self._places[item]
         self._must_ask = not (self._queue or self._is_closed)
         neighbour = self._items[place + 1 - len(self._items)]
@@ -151,7 +128,7 @@ class WorkerLoop:
                 if item := self._find(assignment := Assignment(*fields)):
                     self._queue.append((item, assignment))
                 else:
-                    self._moving[assignment.tie] = DEVICES
+                    self._try.moving[assignment.tie] = DEVICES
                     self._tell("lacks", case=assignment.name)
         return self._queue[0][0] if self._queue and not self._is_stopped else None
 
@@ -177,60 +154,18 @@ class WorkerLoop:
                 if self._must_ask:
                     self._must_ask, self._next = False, self._await_next(is_ending_one=True)
                 arguments = {**arguments, "nextitem": self._next}
-        elif hook == "pytest_runtest_logreport" and self._assignment.may_want:
-            report = arguments["report"]
-            self._wants = getattr(report, WANTS, self._wants)  # it may come from a forked child
+        elif hook == "pytest_runtest_logreport" and self._try.assignment.may_want:
             ours = [i for i in implementations if isinstance(i.plugin, (type(self._xdist), Spans))]
-            if report.when == "setup" and report.passed:  # it waits, since the call may yet skip
-                others = [each for each in implementations if each not in ours]
-                self._tell_of_setup = partial(self._call_hook, hook, others, arguments, *rest)
-                implementations = ours
-            elif hasattr(report, WANTS) or (self._wants and report.passed):
-                implementations = ours
-            elif tell := self._tell_of_setup:
-                self._tell_of_setup = None
-                tell()
+            others = [each for each in implementations if each not in ours]
+            for report in self._try.to_show(arguments["report"]):
+                self._call_hook(hook, others, {"report": report}, *rest)
+            implementations = ours
         return self._call_hook(hook, implementations, arguments, *rest)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if misfit := self._assignment.misfit:
+        if misfit := self._try.assignment.misfit:
             leave_out(item, Misfit(cause=misfit[0], reason=misfit[1]), self._given.require_all)
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, Any, None]:
-        report, assignment = (yield).get_result(), self._assignment
-        if call.when == "teardown":  # a shared fixture's failure may be about another case
-            wants = self._wants * (report.failed and not self._has_ended_shared_fixture)
-        elif (reason := _skip_in(report, call)) is not None and not is_left_out(item):
-            wants = MEMORY if SPEAKS_OF_MEMORY.search(reason) else DEVICES
-            wants *= wants == MEMORY or reason not in assignment.skips
-        else:  # it may have failed for want of a case before it that was handed back
-            wants = self._moving.get(assignment.tie, "") * bool(report.failed and assignment.tie)
-        if wants in assignment.may_want:
-            self._wants = self._moving[assignment.tie] = wants
-            setattr(report, WANTS, wants)
-
-    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
-        self._has_ended_shared_fixture |= fixturedef.scope != "function"
-
-    def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        # Allure writes a result of its own in each worker, whatever reports it was shown.
-        if self._wants:
-            with suppress(AttributeError):
-                self._config.pluginmanager.get_plugin("allure_listener")._cache.pop(nodeid)  # type: ignore[union-attr]
-
-
-def _skip_in(report: pytest.TestReport, call: pytest.CallInfo[None]) -> str | None:
-    """Give the reason of a skip. The exception comes first, since a hook may make it a failure."""
-    error = call.excinfo.value if call.excinfo else None
-    if isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception)):
-        return str(error.msg)
-    if report.skipped and not hasattr(report, "wasxfail"):
-        return str(report.longrepr[2] if type(report.longrepr) is tuple else report.longrepr)
-    return XFAIL if report.skipped else None
 
 
 def _tear_down_rest(last: pytest.Item, following: pytest.Item | None) -> None:
