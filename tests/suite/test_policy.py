@@ -100,6 +100,12 @@ def test_later_workers_collect_only_their_own_files_if_files_are_slow():
     assert Counter(file for each in files for file in each) == dict.fromkeys("01234567", 1)
 
 
+def test_a_late_worker_relieves_all_those_that_cannot_steal_from_each_other():
+    cases = [Fake(str(n // 4), 2, estimate=2) for n in range(96)] + [Fake("x", 3, HALF, 3)] * 3
+    run = FakeRun(cases, cap=8, start=4, per_file=0.5, slots=32).queue_cases().play()
+    assert run.now < 37  # of 33 at best
+
+
 def test_small_cases_run_while_whole_devices_are_held_elsewhere():
     run = FakeRun([Fake("a", 1, FOUR), *[Fake("b", 1)] * 4], cap=2)
     run.held[run.serial.candidates[0].id] = WHOLE // 2

@@ -74,6 +74,8 @@ class Queues:
             blocks = [block for block in _blocks(self.unassigned) if queue.can_run(block)]
             taken = blocks[:most_blocks] if most_blocks else self._fair_part(blocks)
             self._move([case for block in taken for case in block], queue)
+        if not queue.waiting and queue.free_at > now:
+            self._level(queue, now)
         if not queue.waiting:
             self._move(self._to_steal(queue, now), queue)
         return bool(queue.waiting)
@@ -154,10 +156,24 @@ class Queues:
                 room -= self._length(file)
         return taken
 
+    def _level(self, newcomer: WorkerQueue, now: float) -> None:
+        """Relieve every long queue at once, if workers lack the files to steal freely later."""
+        waiting = list(self)
+        if all(member.can_run(waiting) for member in self.members):
+            return
+        ends = {each: self._end(each, now) for each in self.members}
+        mean = sum(ends.values()) / len(ends)
+        for owner in sorted(ends, key=lambda owner: -ends[owner]):
+            if (surplus := min(ends[owner] - mean, mean - self._end(newcomer, now))) > 0:
+                self._move(self._far_end(owner, newcomer, 2 * surplus, now), newcomer)
+
+    def _end(self, queue: WorkerQueue, now: float) -> float:
+        return self._backlog(queue, now) + self._length(queue.waiting)
+
     def _to_steal(self, thief: WorkerQueue, now: float) -> list[QueuedCase]:
         """Choose the cases that a worker had best take from another."""
         owners = [member for member in self.members if member.waiting]
-        ends = {owner: self._backlog(owner, now) + self._length(owner.waiting) for owner in owners}
+        ends = {owner: self._end(owner, now) for owner in owners}
         # A case that is ending asks for the next, so a thief has only its start to wait for.
         delay = max(0, thief.free_at - now)
         for owner in sorted(owners, key=lambda owner: -ends[owner]):
