@@ -237,11 +237,13 @@ def test_an_exclusion_for_one_kind_of_device_holds_in_the_worker(suite, machine)
         @pytest.fixture(autouse=True)
         def _not_on_the_l4(): assert DEVICES == ["0"]
         @pytest.mark.parametrize("n", range(2))
-        def test_tuned(n): until(lambda: os.path.exists("skipped"))
+        def test_tuned(n): open("begun", "w").close(); until(lambda: os.path.exists("skipped"))
     """)
     suite.conftest("""
         def pytest_runtest_logreport(report):
-            if report.skipped: open("skipped", "w").close()
+            if report.skipped and WORKER:  # it waits, or it might steal the other case too
+                until(lambda: os.path.exists("begun"))
+                open("skipped", "w").close()
     """)
     machine.write(
         "accelshard.toml", "[[exclude]]\ncases='test_tuned'\nwhen={arch='sm89'}\nreason='why'"
