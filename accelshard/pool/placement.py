@@ -69,13 +69,18 @@ def _large_enough(count: int, candidates: list[Device], reserve: int) -> list[De
     return candidates
 
 
-def place(ticket: Ticket, devices: list[Device], loads: dict[str, int]) -> list[Device]:
-    """Choose the best of `devices` that have room for the ticket, or none."""
-    roomy = [
+def with_room(ticket: Ticket, devices: list[Device], loads: dict[str, int]) -> list[Device]:
+    """List those of `devices` that have room for the ticket's share."""
+    return [
         device
         for device in ticket.candidates(devices)
         if loads.get(device.id, 0) + ticket.acceptable[device.id] <= WHOLE
     ]
+
+
+def place(ticket: Ticket, devices: list[Device], loads: dict[str, int]) -> list[Device]:
+    """Choose the best of `devices` that have room for the ticket, or none."""
+    roomy = with_room(ticket, devices, loads)
     return best_of(ticket.count, roomy, loads) if len(roomy) >= ticket.count else []
 
 

@@ -13,11 +13,11 @@ from functools import partial
 from accelshard.base.errors import Error
 from accelshard.base.statedir import keep_trying
 from accelshard.devices import Device
-from accelshard.needs import ALL, WHOLE, Need
+from accelshard.needs import ALL, Need
 from accelshard.pool import GaveUpError, Hint, Pool
 from accelshard.pool.fit import fit
 from accelshard.pool.held import HeldLease
-from accelshard.pool.placement import Ticket, widest
+from accelshard.pool.placement import Ticket, widest, with_room
 from accelshard.pool.schedule import Lease, loads_of
 from accelshard.results import history
 from accelshard.wrapper.leasing import label_for
@@ -46,13 +46,7 @@ def collection_need(settings: Settings, pool: Pool, devices: list[Device]) -> Ne
 
 def count_with_room(ticket: Ticket, devices: list[Device], leases: list[Lease]) -> int:
     """Count the most devices, up to the ticket's own number, that it could have beside `leases`."""
-    loads = loads_of(leases)
-    roomy = [
-        device
-        for device in ticket.candidates(devices)
-        if loads.get(device.id, 0) + ticket.acceptable[device.id] <= WHOLE
-    ]
-    return min(widest(roomy), ticket.count)
+    return min(widest(with_room(ticket, devices, loads_of(leases))), ticket.count)
 
 
 def narrowed_to_room(need: Need, pool: Pool, devices: list[Device], ignoring: str = "") -> Need:

@@ -10,6 +10,7 @@ from accelshard.needs import WHOLE
 from accelshard.pool import GaveUpError, Hint, Waiter
 from accelshard.pool.held import HeldLease
 from accelshard.pool.ledger import Entry
+from accelshard.pool.placement import with_room
 from accelshard.pool.schedule import loads_of
 from accelshard.pytest_driver.first_lease import count_with_room
 from accelshard.pytest_plugin.suite.groups import Group
@@ -88,9 +89,10 @@ class Leasing:
             return group.count
         view = self._pool.view(self._run.groups.devices)
         leases = [lease for lease in view.leases() if lease.name in self._long_held]
-        count, loads = count_with_room(group.ticket, group.candidates, leases), loads_of(leases)
+        count = count_with_room(group.ticket, group.candidates, leases)
+        roomy = with_room(group.ticket, group.candidates, loads_of(leases))
         for device in group.candidates if count < group.count else ():
-            if loads.get(device.id, 0) + group.ticket.acceptable[device.id] > WHOLE:
+            if device not in roomy:
                 holder = next(lease for lease in leases if device.id in lease.shares)
                 self._done_without[device.title] = view.entries[holder.name]
         return count

@@ -12,7 +12,7 @@ from accelshard.pool.fit import Misfit
 from accelshard.pytest_plugin.cases.keep_together import AWAITED
 from accelshard.pytest_plugin.journaling import LEFT_OUT, believable, now, outcome_of
 from accelshard.pytest_plugin.skipping import objection_to
-from accelshard.pytest_plugin.suite.attempts import Attempts
+from accelshard.pytest_plugin.suite.attempts import Attempts, Reports
 from accelshard.pytest_plugin.suite.collection import node_id_of
 from accelshard.pytest_plugin.suite.first_try import DEVICES, MEMORY, WANTS
 from accelshard.pytest_plugin.suite.groups import Group, Role
@@ -23,7 +23,6 @@ from accelshard.results.outcome import ERROR, FAILED, PASSED, SKIPPED, Outcome, 
 
 _FILES = "files"  # what a case wants that a worker which collected only some did not have
 _MOST_NAMED = 5
-Reports = list[pytest.TestReport]
 
 
 class Outcomes:

@@ -123,13 +123,10 @@ class Policy:
         return group.must_collect and not any(collectors)
 
     def _make_room(self, group: Group, promised: list[Worker]) -> None:
-        if (
-            _room(group, [*(w for w in self.workers if w.is_idle), *self._staying(), *promised])
-            is None
-        ):
-            for worker in self.workers:
-                if worker.is_idle:
-                    self.retire(worker)
+        idle = [worker for worker in self.workers if worker.is_idle]
+        if _room(group, [*idle, *self._staying(), *promised]) is None:
+            for worker in idle:
+                self.retire(worker)
 
     def _start(self, group: Group, workers: list[Worker], now: float) -> None:
         queues = group.queues
