@@ -9,17 +9,18 @@ from accelshard.base.record import Record
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal as signal
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
     from typing import Any
 else:
     # `signal` without its enums, which take a tenth of a test's cost to build.
     import _signal as signal
 
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+PR_SET_PDEATHSIG, _PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 
 class Process(Record):
     pid: int = 0  # in our pid namespace, which need not be that of /proc
+    entry: str = ""  # its folder in /proc
     name: str = ""
     pending: int = 0  # a mask of the signals that wait for it
 
@@ -59,28 +60,46 @@ def mount_of(path: str) -> tuple[str, str, str, str]:
 
 def _process(status: dict[str, str], depth: int) -> Process:
     pid = status.get("NSpid", status["Pid"]).split()[depth]
-    return Process(pid=int(pid), name=status["Name"], pending=int(status.get("ShdPnd", "0"), 16))
+    pending = int(status.get("ShdPnd", "0"), 16)
+    return Process(pid=int(pid), entry=status["Pid"], name=status["Name"], pending=pending)
 
 
-def descendants(spared: frozenset[int] = frozenset()) -> list[Process]:
-    """List this process's running descendants, but for the `spared` and their own descendants."""
+def is_running(status: dict[str, str]) -> bool:
+    # A process whose first thread has ended looks like a zombie too.
+    return not status.get("State", "Z").startswith("Z") or status.get("Threads", "1") != "1"
+
+
+def descendants(spared: frozenset[int] = frozenset(), of: Iterable[str] = ()) -> list[Process]:
+    """List this process's running descendants, but for the `spared` and their own descendants.
+
+    With `of`, list the processes that have these folders in /proc, and their descendants.
+    """
     me = process_status("self")
     depth = len(me.get("NSpid", "0").split()) - 1
     children: dict[str, list[dict[str, str]]] = {}
+    roots = set(of)
     for entry in filter(str.isdecimal, os.listdir("/proc")):
-        if status := process_status(entry):
-            children.setdefault(status["PPid"], []).append(status)
+        if (depth or int(entry) not in spared) and (status := process_status(entry)):
+            children.setdefault("" if entry in roots else status["PPid"], []).append(status)
     found = []
-    parents = [me["Pid"]]
+    parents = ["" if roots else me["Pid"]]
     while parents:
         for status in children.pop(parents.pop(), ()):
             process = _process(status, depth)
             if process.pid not in spared:
                 parents.append(status["Pid"])
-                # A process whose first thread has ended looks like a zombie too.
-                if not status["State"].startswith("Z") or status.get("Threads", "1") != "1":
+                if is_running(status):
                     found.append(process)
     return found
+
+
+def start_tick(entry: str) -> int:
+    """Give the clock tick, counted from boot, in which a process started. 0 once it has ended."""
+    return int("".join(_read(f"/proc/{entry}/stat").rpartition(") ")[2].split()[19:20]) or 0)
+
+
+def describe(listed: list[Process]) -> str:
+    return ", ".join(f"{process.name} (pid {process.pid})" for process in listed[:5])
 
 
 def pending_signals(child: int) -> set[int]:
@@ -89,6 +108,19 @@ def pending_signals(child: int) -> set[int]:
     else:
         mask = next((process.pending for process in descendants() if process.pid == child), 0)
     return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
+
+
+def is_alive(pid: int) -> bool:
+    """Say whether a process has yet to end. A container's init may leave a zombie for ever."""
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    return not is_own_proc() or is_running(process_status(pid))
+
+
+def rename(name: str) -> None:
+    prctl(_PR_SET_NAME, name.encode())
 
 
 def has_children() -> bool:
@@ -129,7 +161,7 @@ def wait_for(pid: int) -> int:
         return 0
 
 
-def prctl(option: int, value: int) -> None:
+def prctl(option: int, value: int | bytes) -> None:
     import _ctypes  # without ctypes, which would build forty classes for this one call
 
     library: Any = _ctypes
@@ -138,5 +170,4 @@ def prctl(option: int, value: int) -> None:
 
 def identity() -> str:
     """Give this process's id and start time, since ids alone repeat in pid namespaces."""
-    fields = _read("/proc/self/stat").rpartition(") ")[2].split()
-    return ".".join([str(os.getpid()), *fields[19:20]])
+    return f"{os.getpid()}.{start_tick('self')}"

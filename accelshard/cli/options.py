@@ -31,6 +31,7 @@ RUN_SETTINGS = tuple(_SETTINGS)
 _SETTINGS["require-all"] = (None, "Fail if a test is left out for lack of hardware.")
 _SETTINGS["retry-oom"] = (None, "Run once more, alone, what ran out of memory while sharing.")
 _SETTINGS["max-gpus"] = ("N", "Most devices for collection, and for a case that states no count.")
+_SETTINGS["case-timeout"] = ("TIME", "End a case that runs longer. [default: pytest-timeout's]")
 _SETTINGS["measure"] = (None, "Record the peak of device memory.")
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

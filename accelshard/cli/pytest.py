@@ -26,15 +26,16 @@ class _PassesToPytest(click.Command):
     cls=_PassesToPytest,
     context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
 )
-@options.settings(*options.RUN_SETTINGS, "max-gpus", "require-all", "retry-oom")
+@options.settings(*options.RUN_SETTINGS, "max-gpus", "case-timeout", "require-all", "retry-oom")
 @click.option("--shard", metavar="I/N", help="Run only shard I of N, counting from 0.")
 @click.argument("words", metavar="[PYTEST ARG]...", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def command(context: click.Context, /, words: tuple[str, ...], **values: Any) -> None:
     """Run a whole pytest suite, each case on the devices that it needs.
 
-    pytest is the one on PATH, and needs pytest-xdist. It gets every argument not listed here,
-    and all that follow `--`. --gpus, --memory and --exclusive set what a case does not state.
+    pytest is the one on PATH, or else the one beside accelshard, and needs pytest-xdist. It gets
+    every argument not listed here, and all that follow `--`. --gpus, --memory and --exclusive
+    set what a case does not state.
 
     \b
     Examples:

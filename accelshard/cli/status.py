@@ -57,16 +57,17 @@ def command(as_json: bool, watch: bool, **values: Any) -> None:
             time.sleep(1)
 
 
-def _entries(pool: Pool) -> tuple[list[Entry], list[Entry]]:
+def _entries(pool: Pool) -> tuple[dict[str, Entry], dict[str, Entry]]:
     pool.ledger.state.reattach()
     tickets = pool.ledger.live(TICKET) | pool.ledger.live(NESTED_TICKET)
-    return list(pool.ledger.live(LEASE).values()), list(tickets.values())
+    return pool.ledger.live(LEASE), tickets
 
 
 def _document(pool: Pool) -> dict[str, object]:
-    def describe(entry: Entry) -> dict[str, object]:
+    def describe(name: str, entry: Entry) -> dict[str, object]:
         return {
             "label": entry.label,
+            "case": pool.ledger.running_case(name) or None,
             "user": entry.user,
             "pid": entry.pid,
             "since": entry.since,
@@ -76,8 +77,8 @@ def _document(pool: Pool) -> dict[str, object]:
             "simulated": entry.simulated,
         }
 
-    leases, tickets = _entries(pool)
-    return {"version": 1, "leases": [*map(describe, leases)], "waiting": [*map(describe, tickets)]}
+    leases, tickets = ([describe(*each) for each in kind.items()] for kind in _entries(pool))
+    return {"version": 1, "leases": leases, "waiting": tickets}
 
 
 def _view(pool: Pool) -> RenderableType:
@@ -89,14 +90,14 @@ def _view(pool: Pool) -> RenderableType:
         devices = []
         parts.append(Text(f"Devices unknown: {error}\n"))
     device_ids = [device.id for device in devices]
-    loads = loads_of([Lease(shares=entry.shares_of(device_ids)) for entry in leases])
+    loads = loads_of([Lease(shares=entry.shares_of(device_ids)) for entry in leases.values()])
     if devices:
         rows = [(d.title, d.name, _bar(loads.get(d.id, 0) / WHOLE), notes(d)) for d in devices]
         parts += [display.table(("device", "name", "leased", "notes"), rows), ""]
     titles = {device.id: device.title for device in devices}
 
-    def row(entry: Entry, devices: object) -> tuple[object, ...]:
-        label = entry.label
+    def row(entry: Entry, devices: object, case: str = "") -> tuple[object, ...]:
+        label = f"{entry.label}: {case}" if case else entry.label
         if entry.inside:
             label += " (inside a lease)"
         if entry.simulated:
@@ -105,10 +106,16 @@ def _view(pool: Pool) -> RenderableType:
         return (label, devices, f"{_share(entry):.0%}", entry.user, _process(entry), age)
 
     columns = ("devices", "share", "user", "process", "for")
-    held = [row(entry, ", ".join(titles.get(d, d) for d in entry.shares)) for entry in leases]
+    held = [
+        row(
+            entry, ", ".join(titles.get(d, d) for d in entry.shares), pool.ledger.running_case(name)
+        )
+        for name, entry in leases.items()
+    ]
     parts.append(display.table(("holder", *columns), held) if held else "No leases.")
     if tickets:
-        parts += ["", display.table(("waiting", *columns), [row(t, t.count) for t in tickets])]
+        waiting = [row(ticket, ticket.count) for ticket in tickets.values()]
+        parts += ["", display.table(("waiting", *columns), waiting)]
     return Group(*parts)
 
 

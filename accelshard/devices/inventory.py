@@ -82,6 +82,9 @@ class Inventory:
         found = self._state.stat(self._name)
         return found.st_mtime_ns if found else 0
 
+    def look_again(self) -> None:
+        self._refresh(host_time())
+
     def recheck(self) -> None:
         """Read health again now or, if many tests are failing, soon."""
         now = host_time()

@@ -79,6 +79,17 @@ class Pool:
                     raise
         return self._in_this_pool()
 
+    def devices_now(self) -> list[Device]:
+        """List them as the driver says now. Unlike `fresh`, this remembers a vanished last one."""
+        if self._inventory:
+            self._inventory.look_again()
+        return self.devices()
+
+    def shown_by(self, masks: dict[str, str]) -> list[Device]:
+        """List the host's devices that a process with these variables could use."""
+        self.devices()
+        return [device for device in apply_masks(self._found, masks) if device.usable]
+
     def devices_for_test(self) -> list[Device]:
         """List the devices for a test. Discovery counts against its wait; 0 only means no queue."""
         if self._inventory:

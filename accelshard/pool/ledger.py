@@ -87,6 +87,7 @@ class Entry(Record):
 
 class _PrivateLabel(Record):
     label: str = ""
+    case: str = ""  # that a pytest worker is running
 
 
 def user_name(uid: int) -> str:
@@ -196,15 +197,19 @@ class Ledger:
             return None
         os.close(fifo)
         entry = Entry.parse(text or self.state.read(f"{name}.info"))
-        if entry.has_private_label and (label := self._private_label(name)):
+        if entry.has_private_label and (label := self._private_label(name).label):
             return entry.replace(label=label)
         return entry
 
-    def _private_label(self, name: str) -> str:
+    def _private_label(self, name: str) -> _PrivateLabel:
         try:
-            return _PrivateLabel.decode(self.state.read(f"{name}.label")).label
+            return _PrivateLabel.decode(self.state.read(f"{name}.label"))
         except ValueError:
-            return ""
+            return _PrivateLabel()
+
+    def running_case(self, name: str) -> str:
+        """Give the case that runs under a lease, if there is one and this user may know it."""
+        return self._private_label(name).case
 
     def live(self, kind: str) -> dict[str, Entry]:
         return {name: entry for name in self.listing().names(kind) if (entry := self.read(name))}
@@ -252,10 +257,13 @@ class OwnEntry:
         self.entry = self.entry.replace(worker=pid)
         self._text = self.entry.encode() + "\n"
 
+    def write_private_label(self, case: str = "") -> None:
+        text = _PrivateLabel(label=self.private_label, case=case).encode()
+        self.state.write(f"{self.name}.label", text, SECRET_MODE)
+
     def _describe(self) -> None:
         if self.entry.has_private_label:
-            text = _PrivateLabel(label=self.private_label).encode()
-            self.state.write(f"{self.name}.label", text, SECRET_MODE)
+            self.write_private_label()
         self.state.write(f"{self.name}.info", self._text, 0o644)
 
     def _create_fifo(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 from pathlib import Path
 
 from accelshard.base.errors import NOT_FOUND, Error
@@ -27,6 +28,7 @@ from accelshard.wrapper.plugin_offer import LOAD_PLUGIN, plugin_variables
 from accelshard.wrapper.settings import Settings
 from accelshard.wrapper.supervise import Supervisor
 
+_INTERRUPTED = 2
 _VERSION_FLAGS = {"--version", "-V"}  # pytest answers before it loads any plugin
 _INFORMING_FLAGS = {*_VERSION_FLAGS, "--help", "-h"}
 
@@ -80,6 +82,8 @@ def _run(
         import filelock  # noqa: F401 (learning needs it, and the time is free while pytest starts)
 
         status, _ = supervisor.wait(None)
+        if status == _INTERRUPTED and supervisor.stopped_by in (signal.SIGTERM, signal.SIGHUP):
+            status = -supervisor.stopped_by  # as plain pytest would have ended
         journals = read_journals(settings.journals)
         pytests = [journal for journal in journals if journal.header.run == suite.run]
         del pytests[1:]  # one that a conftest has put in its place is not under our control

@@ -26,6 +26,9 @@ class SuiteSettings(Record):
             source = variable_for("max-gpus")
             typed = environ.get(source, "").strip() or "all"
         is_all = typed.strip().lower() == "all"
+        if (timeout := self.options.get("case-timeout")) is not None:
+            seconds = values.parse(values.seconds, timeout, "--case-timeout")
+            settings = settings.replace(case_timeout=seconds)
         return settings.replace(
             max_gpus=0 if is_all else values.parse(values.count, typed, source),
             pool=settings.pool.replace(run=self.run),

@@ -1,6 +1,7 @@
-"""The parent of one pytest worker: it sets the lease's environment, and ends what the worker leaks.
+"""The parent of one pytest worker: it sets the environment, and clears the devices afterwards.
 
-pytest's main process holds the lease, and frees it only when this process has ended.
+pytest's main process holds the lease, and frees it only when this process has ended. The worker has
+no descriptor of it, which a server that is left running would inherit.
 """
 
 from __future__ import annotations
@@ -9,10 +10,12 @@ import os
 import signal
 import sys
 
+import accelshard
 from accelshard.base.errors import Error, say
 from accelshard.base.record import Record
 from accelshard.base.statedir import StateDir
 from accelshard.wrapper import launch
+from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.supervise import Supervisor
 
 PYTHONS_ARGUMENTS = "--python-arguments"  # execnet appends them to this process's own
@@ -24,7 +27,12 @@ class WorkerSettings(Record):
     unset: tuple[str, ...] = ()
     state_dir: str = ""
     lease: str = ""  # its name in the ledger
-    leaks_file: str = ""  # for their number, if there were any
+    leaks_file: str = ""
+
+
+class Leaks(Record):
+    ended: int = 0
+    left: tuple[str, ...] = ()  # the folders in /proc of those that use no device
 
 
 def supervise_worker(settings_file: str) -> None:
@@ -37,17 +45,21 @@ def supervise_worker(settings_file: str) -> None:
     inherited = launch.original_environment()
     environ = {k: v for k, v in inherited.items() if k not in settings.unset} | settings.variables
     try:
-        lease = _hold(settings)
+        has_lease = _hold(settings) is not None
         supervisor = Supervisor()
-        if not supervisor.fork():
-            launch.become(settings.python, command, environ, lease)
+        if not supervisor.fork(has_lease):
+            launch.become(settings.python, command, environ, None)
     except Error as error:
         say(str(error))
         launch.exit_like(error.status)
-    status, leaks = supervisor.wait(None)
-    if leaks and os.path.isdir(os.path.dirname(settings.leaks_file)):
+    status = supervisor.wait_for_test()
+    lease = InheritedLease.of(environ) or InheritedLease()
+    accelshard.library_path = tuple(sys.path)  # for the child that asks the driver
+    ended = supervisor.end_device_users(lease.leased_devices())
+    left = tuple(process.entry for process in supervisor.left_running())
+    if (ended or left) and os.path.isdir(os.path.dirname(settings.leaks_file)):
         with open(settings.leaks_file, "w") as file:
-            file.write(str(leaks))
+            file.write(Leaks(ended=ended, left=left).encode())
     launch.exit_like(status)
 
 

@@ -13,7 +13,12 @@ from accelshard.needs import ALL, Need, percentage
 from accelshard.pool.fit import CHOICE, HARDWARE, Misfit, fit
 from accelshard.pool.placement import Ticket
 from accelshard.pytest_plugin.cases.names import Names
-from accelshard.pytest_plugin.cases.requirements import Requirements, read_markers, requirements_of
+from accelshard.pytest_plugin.cases.requirements import (
+    Requirements,
+    read_markers,
+    requirements_of,
+    selectors_of,
+)
 from accelshard.pytest_plugin.journaling import LEFT_OUT
 from accelshard.rules import CaseNeed, Exclusion
 from accelshard.wrapper.inherited import InheritedLease
@@ -88,14 +93,16 @@ class Shortfalls:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if needs := [(rule.cases, rule.markers) for rule in self._rules]:
+        if needs := selectors_of(self._rules):
             self._requirements = requirements_of(session.items, needs, ())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         # The markers are read now, since a hook may have added one after collection.
         by_rules = self._requirements.get(item, Requirements())
-        required = read_markers(item)._replace(needs=by_rules.needs)
+        required = read_markers(item)._replace(
+            needs=by_rules.needs, is_sized_by_rule=by_rules.is_sized_by_rule
+        )
         if required.mistake:
             raise _failure(required.mistake)
         if _EXCLUDED in item.stash or not required.says_anything:

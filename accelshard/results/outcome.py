@@ -69,6 +69,7 @@ class Outcome(Record):
     ended: float = 0.0  # on the host's clock; 0 for an outcome that only repeats a result
     # Devices and memory.
     arch: str = CPU
+    devices: tuple[str, ...] = ()  # their titles
     allocation: str = ""  # encoded
     peak: int = 0  # the bytes that it was seen to use, on any one device
     cached: int = 0  # by earlier cases in its worker; it may have used these too

@@ -5,8 +5,9 @@ from __future__ import annotations
 from accelshard.base.errors import counted, some
 from accelshard.memory import advice
 from accelshard.pool.fit import HARDWARE
+from accelshard.results import failures
 from accelshard.results.job import Job
-from accelshard.results.journal import BAZEL_DRIVER, SHARDS, Journal, Remark
+from accelshard.results.journal import BAZEL_DRIVER, PYTEST_DRIVER, SHARDS, Journal, Remark
 from accelshard.results.outcome import PASSED, SKIPPED, TIMEOUT, Outcome
 
 TYPE_CHECKING = False
@@ -19,6 +20,12 @@ _NOT_RUN, _PASSED_ON_RETRY = "not run", "passed on retry"
 def counts(jobs: list[Job]) -> Iterator[str]:
     """pytest prints its own counts, so for its cases only what we left out is added."""
     yield from (r.text for job in jobs for pytest in job.pytests for r in pytest.entries(Remark))
+    for job in jobs:
+        for pytest in job.pytests if job.header.writer == PYTEST_DRIVER else ():
+            yield from failures.by_device(pytest)
+            yield from failures.gathering(pytest)
+        if job.header.writer == BAZEL_DRIVER:
+            yield from failures.gathering(job.command)
     pytests = [pytest for job in jobs for pytest in job.pytests if not pytest.header.require_all]
     entries = [entry for pytest in pytests for entry in pytest.left_out]
     if lacking := {test for entry in entries if entry.cause == HARDWARE for test in entry.tests}:
@@ -64,10 +71,14 @@ def describe_targets(journal: Journal, *, only_failures: bool) -> Iterator[str]:
         attempts.setdefault(outcome.test, []).append(outcome)
     words = _words(journal)
     ran = [test for test, word in words.items() if word not in (SKIPPED, _NOT_RUN)]
-    failures = journal.failures
-    passed = [] if only_failures else [t for t in ran if t in attempts and t not in failures]
-    for test in passed + [test for test in ran if test in failures]:
-        yield f"{words[test].upper()} {test}{_times(attempts.get(test, []))}"
+    failed = journal.failures
+    passed = [] if only_failures else [t for t in ran if t in attempts and t not in failed]
+    for test in passed + [test for test in ran if test in failed]:
+        its = attempts.get(test, [])
+        place = failures.place_of([each for each in its if each.has_failed] or its, journal)
+        yield f"{words[test].upper()} {test}{_times(its)}" + f", on {place}" * (
+            test in failed and bool(its)
+        )
     if skipped := [test for test, word in words.items() if word == SKIPPED]:
         yield f"Bazel skipped {some(skipped)}: incompatible with the platform"
     for test, word in words.items():

@@ -39,6 +39,7 @@ class CaseNeed(Record):
     cases: tuple[str, ...] = ()  # none: every case
     markers: tuple[str, ...] = ()  # a case needs one of them; none: it needs no marker
     need: Need = UNSTATED
+    fresh_process: bool | None = None
 
 
 class Exclusion(Record):

@@ -113,22 +113,25 @@ def _targets(table: dict[str, Any], where: str) -> tuple[str, ...]:
 
 
 def _need(entry: object, where: str) -> NeedRule | CaseNeed:
-    table = _table(entry, ("targets", "cases", "markers", "marker", *TEST_SETTINGS), where)
+    settings = (*TEST_SETTINGS, "fresh-process")
+    table = _table(entry, ("targets", "cases", "markers", "marker", *settings), where)
     targets = _targets(table, where)
     cases = tuple(_case(text, where) for text in _texts(table, "cases", where))
     names = _texts(table, "markers", where) + _texts(table, "marker", where)
     markers = tuple(_marker(text, where) for text in names)
     need = parse_need(table, lambda setting: f"{where}: {setting}")
-    if not (targets or cases or markers) or need == UNSTATED:
+    if (fresh := table.get("fresh-process")) is not None:
+        fresh = values.parse(values.switch, fresh, f"{where}: fresh-process")
+    if not (targets or cases or markers) or (need == UNSTATED and fresh is None):
         raise Error(
             f"{where} is incomplete",
-            f"give targets, cases or markers, and one or more of {', '.join(TEST_SETTINGS)}",
+            f"give targets, cases or markers, and one or more of {', '.join(settings)}",
         )
     if not targets:
-        return CaseNeed(cases=cases, markers=markers, need=need)
-    if cases or markers:
+        return CaseNeed(cases=cases, markers=markers, need=need, fresh_process=fresh)
+    if cases or markers or fresh is not None:
         raise Error(
-            f"{where}: a Bazel test has one lease for all its cases",
+            f"{where}: a Bazel test has one lease and one process for all its cases",
             "give targets for Bazel, and cases or markers for pytest, in separate needs",
         )
     return NeedRule(targets=targets, need=need)

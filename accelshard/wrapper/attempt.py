@@ -49,7 +49,7 @@ class Attempt:
         command = plugin_offer.with_plugin(command, environ)
         limit = self._start_clock()
         self._supervisor = Supervisor()
-        if not self._supervisor.fork():
+        if not self._supervisor.fork(has_lease=bool(self.lease)):
             launch.become(program, command, environ, self.lease.own.fd if self.lease else None)
         return self.supervise(self._supervisor, limit)
 

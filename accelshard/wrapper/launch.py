@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import sys
 
 from accelshard.base.errors import CANNOT_RUN, NOT_FOUND, Error, say
 from accelshard.base.processes import signal
@@ -27,6 +28,9 @@ def find_program(name: str, environ: dict[str, str]) -> str:
     """Find a program as a shell would. Call it before the wait, so that a typo fails at once."""
     folders = environ.get("PATH", os.defpath).split(":")
     paths = [name] if "/" in name else [os.path.join(folder or ".", name) for folder in folders]
+    if name == "pytest":  # an IDE or a CI script may call us by path, in an inactive environment
+        ours = (sys.argv[0], os.path.realpath(sys.argv[0]), sys.executable)
+        paths += [os.path.join(os.path.dirname(os.path.abspath(each)), name) for each in ours]
     refused = ""
     for path in paths:
         if os.path.isfile(path) and os.access(path, os.X_OK):

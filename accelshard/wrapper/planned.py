@@ -132,6 +132,7 @@ class _PlannedAttempt(Attempt):
             waited=round(self._started - self._came, 3),
             ended=host_time(),
             arch=arch_of(self.lease.devices if self.lease else []),
+            devices=tuple(device.title for device in (self.lease.devices if self.lease else ())),
             allocation=allocation_of(self.lease).encode(),
         )
         self._journal.add(timed)

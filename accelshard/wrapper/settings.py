@@ -65,6 +65,7 @@ class Settings(Record):
     label: str = ""  # the user's name for the test
     require_all: bool = False
     max_gpus: int = 0  # under `accelshard pytest`; 0: no limit
+    case_timeout: float | None = None  # likewise; None: pytest-timeout's
     retry_oom: bool = False
     strict_memory: bool = False
     measure: bool = False

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 from accelshard.base import processes
 from accelshard.base.errors import Error, counted, say
 from accelshard.base.processes import signal
-from accelshard.base.statedir import RENEW_INTERVAL
+from accelshard.base.statedir import RENEW_INTERVAL, pause
 from accelshard.wrapper.relay import Relay
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from accelshard.base.processes import Process
+    from accelshard.devices import Device
     from accelshard.pool.held import HeldLease
+
+    Choice = Callable[[list[Process]], list[Process]]
 
 _TIMED_OUT = 128 + signal.SIGALRM  # as from Bazel's own process wrapper
 # Helpers such as multiprocessing's leave by themselves, just after their parent.
-_LEAK_STEPS = ((None, 0.2), (signal.SIGTERM, 2.0), (signal.SIGKILL, 10.0))
+_SECONDS_TO_LEAVE = 0.2
+_SECONDS_TO_FINISH = 5.0  # for a process that uses no device, such as a log writer
+_ENDING_STEPS = ((signal.SIGTERM, 2.0), (signal.SIGKILL, 10.0))
+_KEEPERS_INTERVAL = 0.02
 
 
 class TimeLimit:
@@ -54,11 +62,15 @@ class Supervisor:
         self._spared = frozenset(process.pid for process in earlier)
         self._relay = Relay()
         self._test = 0
+        self._keeper: _Keeper | None = None
+        self._lease: HeldLease | None = None
 
-    def fork(self) -> int:
+    def fork(self, has_lease: bool = False) -> int:
         """Fork as os.fork does. The child is the test."""
         try:
             self._test = self._relay.fork()
+            if self._test and has_lease:
+                self._keeper = _Keeper(self._test)
         except OSError as error:
             raise Error(
                 f"cannot start the test: {error.strerror}",
@@ -72,48 +84,101 @@ class Supervisor:
         limit: TimeLimit | None = None,
         on_tick: Callable[[], int] = lambda: 0,
     ) -> tuple[int, int]:
-        """Wait for the test, and give its exit status and how many processes it leaked."""
-        limit = limit or TimeLimit(float("inf"), 0)
+        """Wait for the test and all that it left. Give its status, and how many had to be ended."""
+        status = self.wait_for_test(lease, limit, on_tick)
+        deadline, stopped_by = time.monotonic() + _SECONDS_TO_FINISH, self.stopped_by
+        leaks = self.end_device_users(lease.devices if lease else [])
+        # A signal that comes only now is from somebody who does not want to wait.
+        self._await(lambda left: left if self.stopped_by == stopped_by else [], deadline)
+        return status, leaks + self._end(list)
+
+    def wait_for_test(
+        self,
+        lease: HeldLease | None = None,
+        limit: TimeLimit | None = None,
+        on_tick: Callable[[], int] = lambda: 0,
+    ) -> int:
+        self._lease, limit = lease, limit or TimeLimit(float("inf"), 0)
         while not (ended := self._relay.wait(min(RENEW_INTERVAL, limit.left))):
             if helper := on_tick():  # the pid of a child of ours, which is no part of the test
                 self._spared |= {helper}
-            limit.enforce(self._spared)
+            limit.enforce(self._spared | {self._keeper.pid} if self._keeper else self._spared)
             if lease:
                 lease.renew()
         self._relay.dismiss_witness()
+        if self._keeper:
+            self._keeper.dismiss()
         # A test may well exit 0 on SIGTERM.
-        status = _TIMED_OUT if limit.is_exceeded else ended[self._test]
-        return status, _end_leaks(self._relay, lease, self._spared)
+        return _TIMED_OUT if limit.is_exceeded else ended[self._test]
+
+    def left_running(self) -> list[Process]:
+        return processes.descendants(self._spared) if processes.has_children() else []
+
+    def end_device_users(self, devices: list[Device]) -> int:
+        """End those of the test's remaining processes that use a device, and count them."""
+        if not self._await(list, time.monotonic() + _SECONDS_TO_LEAVE):
+            return 0
+        from accelshard.devices.users import device_users
+
+        return self._end(lambda left: device_users(left, devices))
+
+    def _await(self, choose: Choice, deadline: float) -> list[Process]:
+        """Wait for the chosen processes to end, and give those that have not."""
+        while (chosen := choose(self.left_running())) and time.monotonic() < deadline:
+            self._relay.wait(0.05)
+            if self._lease:
+                self._lease.renew()
+        return chosen
+
+    def _end(self, choose: Choice) -> int:
+        signalled: dict[tuple[int, int], Process] = {}
+
+        def send(number: int, left: list[Process]) -> list[Process]:
+            for process in (chosen := choose(left)):
+                if (process.pid, number) not in signalled:
+                    signalled[process.pid, number] = process
+                    processes.send(process.pid, number)
+                    processes.send(process.pid, signal.SIGCONT)
+            return chosen
+
+        outcome = "could not end all of"
+        for number, patience in _ENDING_STEPS:
+            if not self._await(lambda left: send(number, left), time.monotonic() + patience):  # noqa: B023
+                outcome = "ended"
+                break
+        if leaks := list({process.pid: process for process in signalled.values()}.values()):
+            count = counted(len(leaks), "process")
+            say(f"{outcome} {count} that the test leaked: {processes.describe(leaks)}")
+        return len(leaks)
+
+    @property
+    def stopped_by(self) -> int:
+        return self._relay.stopped_by
 
     def close(self) -> bool:
         """Restore signals before another test starts, and say whether we were asked to end."""
         self._relay.close()
-        return bool(self._relay.stopped_by)
+        return bool(self.stopped_by)
 
 
-def _end_leaks(relay: Relay, lease: HeldLease | None, spared: frozenset[int]) -> int:
-    leaks: dict[int, str] = {}
-    for number, patience in _LEAK_STEPS:
-        deadline = time.monotonic() + patience
-        signalled = set()
-        while time.monotonic() < deadline:
-            if not (processes.has_children() and (running := processes.descendants(spared))):
-                _report("ended", leaks)
-                return len(leaks)
-            for process in running:
-                if number and process.pid not in signalled:
-                    signalled.add(process.pid)
-                    leaks[process.pid] = process.name
-                    processes.send(process.pid, number)
-                    processes.send(process.pid, signal.SIGCONT)
-            relay.wait(0.05)
-            if lease:
-                lease.renew()
-    _report("could not end all of", leaks)
-    return len(leaks)
+class _Keeper:
+    """A child that holds our lease if we are killed, since a test may close its own descriptor."""
 
+    def __init__(self, test: int) -> None:
+        self._test = test
+        self._watched, self._held = os.pipe()
+        self.pid = processes.fork_helper(self._outlast_test)
+        os.close(self._watched)
 
-def _report(outcome: str, leaks: dict[int, str]) -> None:
-    if leaks:
-        names = ", ".join(f"{name} (pid {pid})" for pid, name in list(leaks.items())[:5])
-        say(f"{outcome} {counted(len(leaks), 'process')} that the test leaked: {names}")
+    def _outlast_test(self) -> None:
+        processes.rename("lease keeper")  # out of reach of `killall accelshard`
+        os.close(self._held)
+        os.closerange(0, 3)  # somebody may read the test's output to its end
+        os.read(self._watched, 1)
+        while processes.is_alive(self._test):
+            pause(_KEEPERS_INTERVAL)
+
+    def dismiss(self) -> None:
+        processes.send(self.pid, signal.SIGKILL)
+        processes.wait_for(self.pid)
+        os.close(self._held)

@@ -80,6 +80,20 @@ def handles(nvml: Any) -> dict[str, Any]:
     return found
 
 
+def running_pids() -> list[int]:
+    """List the processes that the driver knows on any GPU."""
+    import pynvml as nvml
+
+    nvml.nvmlInit()
+    gpus = [_Gpu(nvml, position) for position in range(nvml.nvmlDeviceGetCount())]
+    return [
+        process.pid
+        for gpu in gpus
+        for kind in ("Compute", "Graphics", "MPSCompute")
+        for process in gpu.ask(f"{kind}RunningProcesses") or ()
+    ]
+
+
 class _Gpu:
     """One physical GPU. Any query may be unsupported, or find that the GPU is gone."""
 

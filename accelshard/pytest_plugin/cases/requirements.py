@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
+from accelshard.base import values
 from accelshard.base.errors import Error
 from accelshard.needs import ALL, UNSTATED, Need, resolve
 from accelshard.needs.spelling import TEST_SETTINGS, parse_need
@@ -16,10 +17,18 @@ from accelshard.pytest_plugin.cases.names import Names
 from accelshard.rules import CaseNeed
 
 OUR_MARKER, JAX_MARKER = "accelerator", "multiaccelerator"
-_KEYS = [setting.replace("-", "_") for setting in TEST_SETTINGS]
+_FRESH = "fresh_process"
+_KEYS = [*(setting.replace("-", "_") for setting in TEST_SETTINGS), _FRESH]
 _MULTIACCELERATOR = Need(gpus=ALL, exclusive=True)
 
 Globs = tuple[str, ...]
+# A [[need]] as a worker is told of it: its cases, its markers, whether it says anything of devices,
+# and its fresh_process.
+Selector = tuple[Globs, Globs, bool, bool | None]
+
+
+def selectors_of(rules: Sequence[CaseNeed]) -> list[Selector]:
+    return [(r.cases, r.markers, r.need != UNSTATED, r.fresh_process) for r in rules]
 
 
 class Requirements(NamedTuple):
@@ -30,10 +39,22 @@ class Requirements(NamedTuple):
     is_multi: bool = False  # it has JAX's marker
     needs: tuple[int, ...] = ()  # the numbers of the [[need]]s that name it
     exclusions: tuple[int, ...] = ()  # likewise
+    is_sized_by_rule: bool = False  # one of those [[need]]s says something of devices
+    is_fresh: bool | None = None  # it gets a process of its own
 
     @property
     def has_stated_need(self) -> bool:
-        return self.marker is not None or bool(self.needs)
+        return self.marker is not None or self.is_sized_by_rule
+
+    def with_rules(self, numbers: set[int], needs: Sequence[Selector]) -> Requirements:
+        """Add the [[need]]s that name it to what its markers say."""
+        in_order = sorted(numbers)
+        fresh = [self.is_fresh, *(needs[number][3] for number in reversed(in_order))]
+        return self._replace(
+            needs=tuple(in_order),
+            is_sized_by_rule=any(needs[number][2] for number in numbers),
+            is_fresh=next((each for each in fresh if each is not None), None),
+        )
 
     @property
     def says_anything(self) -> bool:
@@ -58,34 +79,29 @@ class Requirements(NamedTuple):
 
 
 def requirements_of(
-    items: list[pytest.Item], needs: Sequence[tuple[Globs, Globs]], exclusions: Sequence[Globs]
+    items: list[pytest.Item], needs: Sequence[Selector], exclusions: Sequence[Globs]
 ) -> dict[pytest.Item, Requirements]:
-    """Read each case's requirements.
-
-    `needs` has each [[need]]'s cases and markers, and `exclusions` each exclusion's cases.
-    """
+    """Read each case's requirements. `exclusions` has each exclusion's cases."""
     names = Names(items)
-    named_by = _matches(names, [cases for cases, _ in needs])
+    named_by = _matches(names, [cases for cases, *_ in needs])
     excluded_by = _matches(names, exclusions)
     with_marker: dict[str, list[int]] = defaultdict(list)  # the needs that name no case
-    for number, (cases, markers) in enumerate(needs):
+    for number, (cases, markers, *_) in enumerate(needs):
         for marker in () if cases else markers:
             with_marker[marker].append(number)
-    by_markers: dict[object, tuple[Requirements, set[str]]] = {}
+    by_markers: dict[object, tuple[Requirements, Requirements, set[str]]] = {}
     found = {}
     for item in items:
         # The cases of one function mostly share their markers, and there may be thousands.
         if (key := (id(item.parent), *map(id, item.own_markers))) not in by_markers:
-            marked = {mark.name for mark in item.iter_markers()}
+            marked, own = {mark.name for mark in item.iter_markers()}, read_markers(item)
             numbers = {number for name in marked for number in with_marker.get(name, ())}
-            by_markers[key] = read_markers(item)._replace(needs=tuple(sorted(numbers))), marked
-        found[item], marked = by_markers[key]
+            by_markers[key] = own.with_rules(numbers, needs), own, marked
+        found[item], own, marked = by_markers[key]
         if item in named_by or item in excluded_by:
             numbers = {n for n in named_by[item] if not needs[n][1] or marked & {*needs[n][1]}}
-            found[item] = found[item]._replace(
-                needs=tuple(sorted(numbers.union(found[item].needs))),
-                exclusions=tuple(excluded_by[item]),
-            )
+            ruled = own.with_rules(numbers.union(found[item].needs), needs)
+            found[item] = ruled._replace(exclusions=tuple(excluded_by[item]))
     return found
 
 
@@ -103,11 +119,15 @@ def read_markers(item: pytest.Item) -> Requirements:
     marks = list(item.iter_markers())
     found = Requirements(is_multi=any(mark.name == JAX_MARKER for mark in marks))
     if any(mark.name == OUR_MARKER for mark in marks):
+        ours, source = _ours_nearest_first(item), f"the accelerator marker's {_FRESH}"
+        fresh = [mark.kwargs[_FRESH] for mark in ours if mark.kwargs.get(_FRESH) is not None]
         try:
-            need = reduce(Need.over, map(_need_in, _ours_nearest_first(item)), UNSTATED)
+            need = reduce(Need.over, map(_need_in, ours), UNSTATED)
+            is_fresh = values.parse(values.switch, fresh[0], source) if fresh else None
         except Error as error:
             return found._replace(marker="", mistake=str(error))
-        return found._replace(marker=need.encode())
+        is_about_devices = any(mark.kwargs.keys() != {_FRESH} for mark in ours)
+        return found._replace(marker=need.encode() if is_about_devices else None, is_fresh=is_fresh)
     return found
 
 

@@ -19,6 +19,7 @@ from accelshard.pytest_plugin.suite.nodes import Node, Nodes
 from accelshard.pytest_plugin.suite.policy import Policy
 from accelshard.pytest_plugin.suite.registry import SuiteCase
 from accelshard.pytest_plugin.suite.run import Run
+from accelshard.pytest_plugin.suite.self_check import words_of
 from accelshard.pytest_plugin.suite.spans import SPAN, Span
 
 _RETRIED = "accelshard_retried_oom"  # on a report, and as a property in JUnit files
@@ -128,14 +129,7 @@ def _call_in(reports: Reports) -> pytest.TestReport | None:
 
 def _ran_out_of_memory(reports: Reports) -> bool:
     failures = [r for r in reports if r.failed and not _ONLY_SUBTESTS.fullmatch(str(r.longrepr))]
-    return bool(failures) and all(says_out_of_memory(_words_of(each)) for each in failures)
-
-
-def _words_of(failure: pytest.TestReport) -> str:
-    """Its exceptions and its output. The source code in a traceback may only mention a message."""
-    chain = getattr(failure.longrepr, "chain", None) or ()
-    messages = [crash.message for _, crash, _ in chain if crash] or [failure.longreprtext]
-    return "\n".join([*messages, *(text for _, text in failure.sections)])
+    return bool(failures) and all(says_out_of_memory(words_of(each)) for each in failures)
 
 
 def _fail(reports: Reports, text: str) -> None:

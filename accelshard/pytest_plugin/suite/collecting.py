@@ -17,7 +17,9 @@ from accelshard.pytest_plugin.cases.requirements import (
     JAX_MARKER,
     OUR_MARKER,
     Requirements,
+    Selector,
     requirements_of,
+    selectors_of,
 )
 from accelshard.pytest_plugin.journaling import now
 from accelshard.pytest_plugin.sharding import is_retry
@@ -36,10 +38,14 @@ _MOST_DEVICES = 64
 
 class WorkerInput(NamedTuple):
     xdist_mode: str
-    needs: list[tuple[tuple[str, ...], tuple[str, ...]]]  # each [[need]]'s cases and markers
+    needs: list[Selector]
     exclusions: list[tuple[str, ...]]  # each one's cases
     require_all: bool
     may_retry: bool  # so that only the main process knows which failures count
+    case_timeout: float | None
+    takes_turns: bool = False  # no other worker runs a case meanwhile, and it has the terminal
+    streams: tuple[tuple[int, int], ...] = ()  # those that it is lent
+    stacks_file: str = ""
     is_collector: bool = True
     paths: Sequence[str] = ()  # the files to collect, if not all
     late_variables: tuple[tuple[str, str], ...] = ()  # to set unless its own hooks do
@@ -48,10 +54,10 @@ class WorkerInput(NamedTuple):
 
     @staticmethod
     def of(config: pytest.Config, settings: Settings) -> WorkerInput:
-        needs = [(rule.cases, rule.markers) for rule in settings.rules.case_needs]
+        needs = selectors_of(settings.rules.case_needs)
         exclusions = [exclusion.cases for exclusion in case_exclusions(settings)]
-        mode = xdist_mode(config)
-        return WorkerInput(mode, needs, exclusions, settings.require_all, settings.retry_oom)
+        switches = settings.require_all, settings.retry_oom
+        return WorkerInput(xdist_mode(config), needs, exclusions, *switches, settings.case_timeout)
 
 
 def fingerprint(item: pytest.Item) -> str:
@@ -141,7 +147,8 @@ class Collector:
             self._skipped_with_needs.append(report.nodeid)
 
     def _states_needs(self, node_id: str, path: Path) -> bool:
-        needs, file = self._given.needs, node_id.partition("::")[0]
+        needs = [(cases, markers) for cases, markers, is_sized, _ in self._given.needs if is_sized]
+        file = node_id.partition("::")[0]
         globs = [glob.partition("::")[0] for cases, _ in needs for glob in cases if "::" in glob]
         names = [OUR_MARKER, JAX_MARKER, *(name for _, names in needs for name in names)]
         source = path.read_text(errors="replace") if path.is_file() else ""

@@ -2,51 +2,66 @@
 
 from __future__ import annotations
 
+import os
+import signal
 import sys
 import time
-from queue import Empty
 from typing import Any, cast
 
 import pytest
 
 from accelshard.base.errors import Error
+from accelshard.pool.capacity import cores
 from accelshard.pytest_driver.first_lease import end_first_lease
 from accelshard.pytest_driver.suite_settings import Capacity
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite.attempts import Attempts
+from accelshard.pytest_plugin.suite.benchmarks import benchmarks_of
 from accelshard.pytest_plugin.suite.collecting import WorkerInput
 from accelshard.pytest_plugin.suite.collection import node_id_of
+from accelshard.pytest_plugin.suite.containment import Containment
 from accelshard.pytest_plugin.suite.discovery import Discovery
 from accelshard.pytest_plugin.suite.environment import Environment
 from accelshard.pytest_plugin.suite.exits import Exits
 from accelshard.pytest_plugin.suite.footprints import Footprints
 from accelshard.pytest_plugin.suite.groups import Group
+from accelshard.pytest_plugin.suite.health import Health
 from accelshard.pytest_plugin.suite.leasing import Leasing
 from accelshard.pytest_plugin.suite.nodes import Event, Node, Nodes
 from accelshard.pytest_plugin.suite.outcomes import Outcomes
 from accelshard.pytest_plugin.suite.policy import Policy, Worker
 from accelshard.pytest_plugin.suite.queues import QueuedCase
 from accelshard.pytest_plugin.suite.registry import Registry, SuiteCase
+from accelshard.pytest_plugin.suite.rendezvous import Ports
 from accelshard.pytest_plugin.suite.run import Run
-from accelshard.results.journal import Remark
+from accelshard.pytest_plugin.suite.signals import heeding_signals
+from accelshard.pytest_plugin.suite.terminal import Streams
+from accelshard.results.journal import Problem, Remark
 from accelshard.wrapper.leasing import label_for
 
 _REVIEW_SECONDS, _COLLECTING_REVIEW_SECONDS = 0.25, 0.05
 _ASKS_A_SECOND = 40  # of the sampler, by all workers together
+_THREADS = "OMP_NUM_THREADS"
 
 
 class Controller:
-    def __init__(self, run: Run, environment: Environment) -> None:
+    def __init__(self, run: Run, environment: Environment, streams: Streams) -> None:
         self._run, self._environment, self._hook = run, environment, run.config.hook
-        self._input = WorkerInput.of(run.config, run.settings)
+        given = WorkerInput.of(run.config, run.settings)
+        self._input = given._replace(takes_turns=run.takes_turns, streams=streams)
         self._nodes = Nodes(run.config, run.folder)
         self._policy = Policy(run.groups.all, run.cap.number, self)
-        self._leasing = Leasing(run)
+        self._health = Health(run, self._wake)
+        self._containment = Containment(run, self._nodes, self._policy, self._health)
+        self._leasing = Leasing(run, self._health)
         self._footprints = Footprints(run)
         self._attempts = Attempts(run, self._footprints, self._nodes, self._policy)
-        for plugin in (self._nodes, self._footprints, self._attempts):
-            run.config.pluginmanager.register(plugin)
+        self._benchmarks = benchmarks_of(run.config, is_worker=False) if run.takes_turns else None
+        for plugin in (self._nodes, self._footprints, self._attempts, self._benchmarks):
+            if plugin:
+                run.config.pluginmanager.register(plugin)
         self._review_due = 0.0
+        self._signals: list[int] = []  # that have yet to be acted on
         self._stop: BaseException | None = None  # raised once the workers have gone
 
     @pytest.hookimpl(tryfirst=True)
@@ -54,36 +69,56 @@ class Controller:
         run, self._session = self._run, session
         with reported():
             self._registry = registry = Registry(run)
-            self._outcomes = outcomes = Outcomes(run, registry, self._attempts)
+            self._outcomes = outcomes = Outcomes(run, registry, self._attempts, self._health)
             self._discovery = Discovery(run, registry, outcomes, self._policy, self._leasing)
         self._exits = Exits(run, session, registry, outcomes)
         run.config.pluginmanager.register(self._discovery)
-        try:
-            self._review()
-            # Only now, so that no neighbour comes before the collector.
-            end_first_lease(str(run.folder), run.first_lease, run.pool)
-            self._review()
-            while self._policy.workers or (self._policy.has_work and not self._stop):
-                self._step()
-        except KeyboardInterrupt as interrupt:
-            self._stop = interrupt
-            for node in self._nodes.live.values():
-                outcomes.interrupt(node)
-        finally:
-            self._leasing.leave_other_queues()
-            self._nodes.see_out()
-            self._footprints.close()
-        self._close()
+        with heeding_signals(run.config, self._heed):
+            try:
+                self._review()
+                # Only now, so that no neighbour comes before the collector.
+                end_first_lease(str(run.folder), run.first_lease, run.pool)
+                self._review()
+                while not self._is_done:
+                    self._step()
+            except KeyboardInterrupt as interrupt:  # from a hook, or a conftest's signal handler
+                self._stop = interrupt
+                for node in self._nodes.live.values():
+                    outcomes.interrupt(node)
+            finally:
+                self._leasing.leave_other_queues()
+                self._nodes.see_out()
+                self._footprints.close()
+            self._close()
         return True
+
+    @property
+    def _is_done(self) -> bool:
+        is_checking = self._health.is_busy and not self._containment.is_interrupted
+        has_work = self._policy.has_work and not self._stop
+        return not (self._policy.workers or has_work or is_checking)
+
+    def _wake(self) -> None:
+        self._nodes.events.put(None)
+
+    def _heed(self, number: int) -> None:
+        is_for_debugger = any(node.is_debugging for node in self._nodes.live.values())
+        if not (number == signal.SIGINT and is_for_debugger):
+            self._signals.append(number)
+            self._wake()
 
     def _step(self) -> None:
         try:
             self._leasing.mind_the_wait(any(not w.is_idle for w in self._policy.workers))
-            self._handle(
-                self._nodes.events.get(timeout=max(0, self._review_due - time.monotonic()))
-            )
-        except Empty:
-            pass
+            event = self._nodes.next_event(max(0, self._review_due - time.monotonic()))
+            while self._signals:  # first, since the signal may be what has ended a worker
+                number = self._signals.pop(0)
+                self._containment.interrupt(number)
+                self._stop_with(self._session.Interrupted(signal.Signals(number).name))
+            if event:
+                self._handle(event)
+            else:
+                self._review_due = 0
         except Error as error:
             self._give_up(error)
         if self._session.shouldfail:
@@ -97,7 +132,9 @@ class Controller:
         policy, now = self._policy, time.monotonic()
         is_known = self._discovery.collection
         self._review_due = now + (_REVIEW_SECONDS if is_known else _COLLECTING_REVIEW_SECONDS)
-        self._nodes.tend()
+        self._health.review(now, is_idle=not any(worker.queue.sent for worker in policy.workers))
+        self._containment.review(now)
+        self._nodes.tend(now)
         if self._stop:
             return
         try:
@@ -160,16 +197,26 @@ class Controller:
                 f"{', '.join(sorted(names))} from its hooks; pass them in `workerinput`"
             )
         settings, late = self._environment.for_worker(
-            worker.group.need, node.lease, self._run.settings
+            worker.group.need, node.lease, self._run.settings, self._defaults_for(node)
         )
         given = self._input._replace(
+            stacks_file=node.stacks_file,
             is_collector=worker.is_collector,
             paths=sorted(files or ()),
             late_variables=tuple(late.items()),
             samples=self._footprints.start_sampler() if node.lease else "",
             asks_a_second=_ASKS_A_SECOND / self._run.cap.number,
         )
-        node.start(settings, tuple(given))
+        node.start(settings, given)
+
+    def _defaults_for(self, node: Node) -> dict[str, str]:
+        """Give the variables that keep workers out of each other's way."""
+        run, node.ports = self._run, Ports()
+        # A conftest may set it on import, where a worker's own import would then come too late.
+        if run.takes_turns or _THREADS in os.environ:
+            return node.ports.variables
+        threads = max(1, cores(run.settings.pool.sysroot) // run.cap.number)
+        return node.ports.variables | {_THREADS: str(threads)}
 
     def send(self, worker: Worker, cases: list[QueuedCase]) -> None:
         assignments = [tuple(self._registry.assignment(cast(SuiteCase, case))) for case in cases]
@@ -185,24 +232,24 @@ class Controller:
         worker = node.worker
         sent = cast("list[SuiteCase]", worker.queue.sent)
         match event.name:
+            case "logstart" | "testreport" | "completed" | "lacks" if node.is_overdue:
+                pass  # it is too late for its case, and any next one runs again
             case "logstart" if sent:
-                node.is_in_case = True
+                self._containment.begin_case(node, now)
                 self._outcomes.start(sent[0], details["location"])
             case "testreport":
                 (report := details["rep"]).node = node.xdists
                 if sent and report.nodeid == node_id_of(sent[0].name):
                     node.reports.append(report)
-                else:
+                elif not node.is_excused:
                     self._hook.pytest_runtest_logreport(report=report)
             case "asks":
                 worker.is_asking = True
                 self._feed(worker, now)
             case "completed":
-                node.is_in_case = worker.is_asking = False
-                case = worker.group.queues.finish(worker.queue, details["seconds"], now)
-                self._outcomes.complete(node, cast(SuiteCase, case), details["seconds"])
-                _mind_session_timeout(self._session)
-                self._feed(worker, now)
+                self._completed(node, details, now)
+            case "benchmarks" if self._benchmarks:
+                self._benchmarks.add(details["figures"])
             case "lacks":
                 lacked = next(case for case in sent if case.name == details["case"])
                 sent.remove(lacked)
@@ -225,18 +272,39 @@ class Controller:
                 node.error = node.error or str(details["error"])
                 self._policy.retire(worker)
             case "gone":
-                self._policy.retire(worker)
-                has_failed = self._exits.gone(node, details["status"])
-                self._outcomes.interrupt(node)
-                self._policy.remove(worker)
-                node.release(has_failed, self._footprints.of_worker(node.lease))
-                if node.is_tentative and not worker.is_ready:
-                    self._discovery.wait_for_all_devices()
-                elif worker.is_collector and not worker.is_ready:
-                    self._stop_with(self._session.Failed("the suite could not be collected"))
-                self._review_due = 0
+                self._gone(node, details["status"])
             case _:
                 node.handle(event)
+
+    def _completed(self, node: Node, details: dict[str, Any], now: float) -> None:
+        worker, has_failed = node.worker, any(report.failed for report in node.reports)
+        node.is_in_case = node.is_debugging = worker.is_asking = False
+        case = worker.group.queues.finish(worker.queue, details["seconds"], now)
+        self._outcomes.complete(node, cast(SuiteCase, case), details["seconds"])
+        if findings := details["findings"]:
+            self._containment.inspect(node, node_id_of(case.name), findings, has_failed)
+            self._review_due = 0
+        node.deadline, node.family.case_began = 0, details["tick"]
+        _mind_session_timeout(self._session)
+        self._feed(worker, now)
+
+    def _gone(self, node: Node, status: int | None) -> None:
+        worker = node.worker
+        self._policy.retire(worker)
+        has_failed = self._exits.gone(node, status)
+        self._outcomes.interrupt(node)
+        self._policy.remove(worker)
+        if not self._stop and (has_failed or node.is_dismissed):
+            self._outcomes.repeat_what_is_needed(cast("list[SuiteCase]", worker.queue.sent))
+        if has_failed and self._health.can_check(node.lease):
+            self._health.hurry()
+            self._health.after_check()
+        node.release(has_failed, self._footprints.of_worker(node.lease))
+        if node.is_tentative and not worker.is_ready:
+            self._discovery.wait_for_all_devices()
+        elif worker.is_collector and not worker.is_ready:
+            self._stop_with(self._session.Failed("the suite could not be collected"))
+        self._review_due = 0
 
     def _feed(self, worker: Worker, now: float) -> None:
         if not (self._session.shouldfail or self._session.shouldstop):
@@ -247,10 +315,9 @@ class Controller:
     def _ready(self, node: Node, details: dict[str, Any], now: float) -> None:
         node.worker.is_ready = True
         self._exits.ready(node.worker.group)
-        for name in details["rewritten_masks"]:
-            self._run.say(
-                f"warning: the suite changes {name}, so cases may not see their own devices"
-            )
+        node.family.parent, node.family.worker = details["entries"]
+        node.family.case_began = details["tick"]
+        node.post_mortem.keep_captured(node.family.worker, details["captured"])
         if node.worker.is_collector:
             self._discovery.enter(node, details["collection"], now)
             self._session.testscollected = len(self._registry.cases)
@@ -258,16 +325,22 @@ class Controller:
             names = self._registry.names(self._registry.cases.values())
             self._hook.pytest_xdist_node_collection_finished(node=node.xdists, ids=names)
         self._review_due = 0
+        self._containment.check_masks(node, details["masks"])
 
     def _close(self) -> None:
         run = self._run
         self._exits.announce()
+        self._health.close()
         self._discovery.close(was_stopped=bool(self._stop))
         self._outcomes.close(was_stopped=bool(self._stop))
-        remarks = [*self._outcomes.remarks(), *self._discovery.remarks()]
+        for text in () if self._session.testsfailed else self._health.problems:
+            run.fail("devices", text)  # or the reports would be green
+        parts = self._outcomes, self._discovery, self._containment
+        remarks = [text for part in parts for text in part.remarks()]
         devices = {device.id for group in self._registry.sizes() for device in group.candidates}
         overflowed = self._footprints.overflowed
         run.journaling.add(
+            *(Problem(text=text) for text in self._health.problems),
             *(Remark(text=text) for text in remarks),
             Capacity(devices=len(devices), jobs=run.cap.number, overflowed=overflowed),
         )

@@ -45,7 +45,8 @@ class Discovery:
         if self._need.count and not (settings.require_all or run.is_shard):
             leasing.note_neighbours()
         # A worker that is up runs its cases, so none starts before the order of cases is known.
-        self._may_start_early = not (run.read_failures() or any("::" in a for a in config.args))
+        is_ordered = run.read_failures() or run.takes_turns
+        self._may_start_early = not (is_ordered or any("::" in a for a in config.args))
         self._last = LastCollection(config, settings, run.estimates)
         self._last_seen = self._last.load() if self._may_start_early and not run.is_shard else None
         if self._last_seen:
@@ -121,7 +122,8 @@ class Discovery:
             cases = counted(len(self._registry.cases), "case")
             run.say(f"{cases}; up to {counted(most, 'worker')}, set by {source}")
         for group in sorted(sizes, key=lambda g: -g.count * g.share) if len(sizes) > 1 else ():
-            run.say(f"  {counted(sizes[group], 'case')} on {group.describe()}")
+            fresh = ", each in a fresh process" * (group.role is Role.FRESH)
+            run.say(f"  {counted(sizes[group], 'case')} on {group.describe()}{fresh}")
 
     def is_part(self, files: set[str] | None) -> bool:
         """Say whether a worker that collects these files leaves any out."""

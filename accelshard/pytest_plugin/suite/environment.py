@@ -47,9 +47,12 @@ class Environment:
         return {name for name, _ in changes if not name.startswith(_TOOLS_PREFIXES)}
 
     def for_worker(
-        self, need: Need, lease: HeldLease | None, settings: Settings
+        self, need: Need, lease: HeldLease | None, settings: Settings, defaults: Environ
     ) -> tuple[WorkerSettings, Environ]:
-        """Also give what hooks may have counted here, for which the worker's own hooks go first."""
+        """Also give what hooks may have counted here, for which the worker's own hooks go first.
+
+        It gets each of the `defaults` that neither the user nor a hook has set.
+        """
         withheld = self.withheld() if lease else set()
         counts = {"true", "false", *map(str, range(len(self._own.devices) + 1))}
         late = {
@@ -63,6 +66,7 @@ class Environment:
             for each in (self._before_hooks, os.environ)
         )
         environ = self._own.undo(_replay(self._base, before, after))
+        environ = {name: value for name, value in defaults.items() if name not in late} | environ
         environ |= lease_variables(need, lease, settings, environ)
         return WorkerSettings(
             variables=_changed(dict(os.environ), environ),

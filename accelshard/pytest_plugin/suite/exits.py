@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter, defaultdict
 from typing import Any, cast
 
 import pytest
 
 from accelshard.base.errors import counted, outcome
+from accelshard.pytest_plugin.suite.collection import node_id_of
 from accelshard.pytest_plugin.suite.groups import Group
 from accelshard.pytest_plugin.suite.nodes import Node
 from accelshard.pytest_plugin.suite.outcomes import Outcomes
-from accelshard.pytest_plugin.suite.registry import Registry, SuiteCase
+from accelshard.pytest_plugin.suite.registry import Registry
 from accelshard.pytest_plugin.suite.run import Run
 from accelshard.pytest_plugin.worker_exit import fault_in
 
@@ -88,14 +88,17 @@ class Exits:
         return None
 
     def gone(self, node: Node, status: int | None) -> bool:
-        """Its process has ended, and so have those that it leaked. Say whether it failed."""
+        """Its process has ended, and so have those that used its devices. Say whether it failed."""
         worker, has_finished = node.worker, hasattr(node.xdists, "workeroutput")
         group, queue = worker.group, worker.queue
         how = node.error or "pytest ended" if has_finished else _death(status, node.error)
         if node.xdists and not has_finished:
             self._note_down(node, how)
+        if node.ending or (node.is_excused and not node.is_in_case):
+            return self._ended_by_us(node)
         has_crashed = (node.is_in_case or not has_finished) and not node.has_exited
         fault = fault_in(node.exit_file, status, node.has_run)
+        stacks = node.post_mortem.text([]) if has_crashed or fault else ""
         if node.is_tentative and not worker.is_ready:
             return True
         if not (worker.is_ready or node.has_exited):
@@ -104,21 +107,31 @@ class Exits:
             self._untold[group].append((node.name, text))
             if _speaks_for_run(node) or group in self._have_started:
                 self._tell(group)
-        elif has_crashed and queue.sent:
-            case, seconds = cast(SuiteCase, queue.sent[0]), time.monotonic() - queue.free_at
-            if not self._outcomes.crash(node, case, how, seconds):
-                queue.sent.popleft()
+        elif has_crashed and queue.sent and (node.is_in_case or not node.is_dismissed):
+            text = f"worker {node.name!r} crashed while running {node_id_of(queue.sent[0].name)!r}"
+            self._outcomes.crash(node, f"{text}: {how}")
         elif has_crashed:
-            text = f"a worker on {group.describe()} ended after its last case: {how}"
+            text = f"a worker on {group.describe()} ended after its last case: {how}{stacks}"
             self._run.fail(node.name, text)
         elif fault and worker.is_ready:
-            self._run.fail(node.name, f"a worker failed as it was ending: {fault} {node.error}")
+            text = f"a worker failed as it was ending: {fault} {node.error}{stacks}"
+            self._run.fail(node.name, text)
         self._crashes += has_crashed
         limit = self._run.config.option.maxworkerrestart
         if limit is not None and self._crashes > int(limit):
             crashed = counted(self._crashes, "worker")
             self._session.shouldfail = f"{crashed} crashed, and --max-worker-restart is {limit}"
         return has_crashed or bool(fault)
+
+    def _ended_by_us(self, node: Node) -> bool:
+        if node.is_in_case and (sent := node.worker.queue.sent):
+            text = f"accelshard: {node_id_of(sent[0].name)} {node.ending}"
+            self._outcomes.crash(node, text, may_rerun=node.is_overdue)
+            return True
+        if has_failed := node.is_overdue and not node.is_excused:
+            text = f"after its last case, a worker {node.ending}{node.post_mortem.text([])}"
+            self._run.fail(node.name, text)
+        return has_failed
 
     def give_up_on(self, group: Group) -> None:
         """Deal with the cases of a group whose workers do not start."""

@@ -28,6 +28,7 @@ class Assignment(NamedTuple):
     may_differ: bool = False  # from that fingerprint, unless a sibling has it
     may_want: tuple[str, ...] = ()  # what another try could give it
     skips: tuple[str, ...] = ()  # those that it is known to have with every device too
+    is_fresh: bool = False  # it must be its worker's only case
     tie: str = ""  # names the cases that move together
     requirements: tuple[Any, ...] = ()  # as an earlier run saw them, if this one has yet to
 

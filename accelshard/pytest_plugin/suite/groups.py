@@ -11,7 +11,7 @@ from accelshard.devices import Device
 from accelshard.needs import ALL, WHOLE, Need, percentage
 from accelshard.pool import Pool
 from accelshard.pool.fit import CHOICE, FAULT, Misfit, fit
-from accelshard.pool.placement import Ticket, raised
+from accelshard.pool.placement import Ticket, place, raised
 from accelshard.pool.reserve import EVERYTHING, reserve_for
 from accelshard.pytest_driver.first_lease import ticket_up_to
 from accelshard.pytest_plugin.cases.requirements import Requirements
@@ -28,6 +28,7 @@ class Role(Enum):
     ORDINARY = auto()
     FAILED_FIRST = auto()  # for the cases that --ff puts first
     GUESSES = auto()  # for cases whose peaks have yet to be seen with no cache in the way
+    FRESH = auto()  # for fresh_process
     OUT_OF_MEMORY = auto()  # for --retry-oom
 
 
@@ -47,6 +48,11 @@ class Group:
         self.base = self  # the group for its need, of which it may be a part
         self.count = self.ticket.count if self.ticket else 0
         self.share = max(self.ticket.acceptable.values()) if self.ticket else 0
+
+    @property
+    def is_single_use(self) -> bool:
+        """Whether each of its workers runs only one block of cases."""
+        return self.role in (Role.FRESH, Role.OUT_OF_MEMORY)
 
     def describe(self) -> str:
         if not self.ticket:
@@ -74,6 +80,16 @@ class Groups:
     @cached_property
     def default(self) -> Group | Misfit:
         return self.for_need(self._settings.need(), most=self._settings.max_gpus)
+
+    def lose(self, device: Device, reason: str) -> None:
+        """A group that cannot do without the device keeps it, and is then refused its lease."""
+        self.devices = [d.with_fault(reason) if d.id == device.id else d for d in self.devices]
+        self.for_case.cache_clear()
+        self.wider.cache_clear()
+        for group in self.all:
+            rest = [each for each in group.candidates if each.id != device.id]
+            if group.ticket and place(group.ticket, rest, {}):
+                group.candidates = rest
 
     def _for_case(self, requirements: Requirements) -> Group | Misfit:
         if requirements.mistake:
@@ -168,7 +184,8 @@ class Groups:
             largest = max(device.memory_bytes for device in base.candidates)
             sizes = (largest * parts // _PARTS for parts in _SIZES_IN_PARTS)
             reserve = next((size for size in sizes if size >= reserve), EVERYTHING)
-        return self._part(base, reserve, role) if reserve or role is Role.FAILED_FIRST else base
+        is_apart = reserve or role in (Role.FAILED_FIRST, Role.FRESH)
+        return self._part(base, reserve, role) if is_apart else base
 
     def for_out_of_memory(self, base: Group) -> Group | None:
         """Give None inside a lease that has no whole devices to offer."""

@@ -14,13 +14,14 @@ from accelshard.pool.placement import with_room
 from accelshard.pool.schedule import loads_of
 from accelshard.pytest_driver.first_lease import count_with_room
 from accelshard.pytest_plugin.suite.groups import Group
+from accelshard.pytest_plugin.suite.health import Health
 from accelshard.pytest_plugin.suite.run import Run
 from accelshard.results import history
 
 
 class Leasing:
-    def __init__(self, run: Run) -> None:
-        self._run, self._pool = run, run.pool
+    def __init__(self, run: Run, health: Health) -> None:
+        self._run, self._pool, self._health = run, run.pool, health
         self._name = os.urandom(6).hex()
         self._waiters: dict[Group, Waiter] = {}
         self._refused: set[Group] = set()  # since the last call of `leave_other_queues`
@@ -35,7 +36,8 @@ class Leasing:
             self._waiters[group] = Waiter(self._pool, group.need, "", hint, for_worker=True)
         waiter = self._waiters[group]
         waiter.label = label
-        if lease := waiter.attempt(self._pool.devices(), only_if_free=only_if_free):
+        devices = self._health.without_lost(self._pool.devices())
+        if lease := waiter.attempt(devices, only_if_free=only_if_free):
             self._waiters.pop(group).leave()
         else:
             waiter.keep_place()

@@ -20,23 +20,32 @@ import pytest
 from xdist.workermanage import WorkerController
 
 from accelshard.base import children
+from accelshard.base.errors import duration
 from accelshard.devices import sysfs
+from accelshard.devices.masks import masks_in
 from accelshard.pool.held import HeldLease
 from accelshard.pytest_driver.worker_parent import (
     PYTHONS_ARGUMENTS,
+    Leaks,
     WorkerSettings,
     supervise_worker,
 )
 from accelshard.pytest_plugin import EXIT_FILE, WORKER_INPUT
 from accelshard.pytest_plugin.case_history import past_cases
+from accelshard.pytest_plugin.suite.collecting import WorkerInput
+from accelshard.pytest_plugin.suite.gateway import open_gateway
 from accelshard.pytest_plugin.suite.groups import Group
 from accelshard.pytest_plugin.suite.policy import Worker
+from accelshard.pytest_plugin.suite.post_mortem import PostMortem
+from accelshard.pytest_plugin.suite.rendezvous import Ports
+from accelshard.pytest_plugin.suite.strays import Family, Strays
+from accelshard.pytest_plugin.suite.termination import INTERRUPTING, Steps, Termination
 from accelshard.pytest_plugin.suite.worker_loop import EVENT
 from accelshard.results import history
 from accelshard.results.outcome import Outcome, allocation_of
 
 _SECONDS_TO_EXIT = 300  # for Python, once pytest has cleaned up
-_SECONDS_TO_STOP = 20  # execnet interrupts a worker after 5, and tries to end it after 15
+_LONGEST_NAME = 300
 
 
 class Event(NamedTuple):
@@ -48,7 +57,8 @@ class Event(NamedTuple):
 class Nodes:
     def __init__(self, config: pytest.Config, folder: Path) -> None:
         self.config, self.folder = config, folder
-        self.events: SimpleQueue[Event] = SimpleQueue()
+        self.events: SimpleQueue[Event | None] = SimpleQueue()  # None only wakes the main loop
+        self.strays = Strays()
         self.live: dict[Worker, Node] = {}
         self.specs: list[Any] = []
         self._names: set[str] = set()
@@ -85,36 +95,59 @@ class Nodes:
         self.live[worker] = Node(self, name, worker, lease)
         return worker
 
-    def tend(self) -> None:
+    def tend(self, now: float) -> None:
+        self.strays.watch(now)
         for node in self.live.values():
-            node.tend()
+            node.tend(now)
+
+    def next_event(self, timeout: float) -> Event | None:
+        with suppress(Empty):
+            if event := self.events.get(timeout=timeout):
+                event.node.handled += 1
+                return event if event.node.worker in self.live else None
+        return None
 
     def see_out(self) -> None:
-        """After an interrupt or an error. A lease is freed only when its worker has gone."""
+        """After an error in the main process. A lease is freed only when its worker has gone."""
         for node in list(self.live.values()):
-            node.command("stop")
-            node.close(_SECONDS_TO_STOP)
+            node.end("", INTERRUPTING)
             if not node.began:
                 node.release(has_failed=False, peak=0)
         while self.live:
-            self.tend()
-            with suppress(Empty):
-                if (event := self.events.get(timeout=0.25)).name == "gone":
-                    event.node.release(has_failed=True, peak=0)
-                else:
-                    event.node.close(_SECONDS_TO_STOP)
+            self.tend(time.monotonic())
+            if (event := self.next_event(0.25)) and event.name == "gone":
+                event.node.release(has_failed=False, peak=0)
+            elif event:
+                event.node.close()
 
 
 class Node:
     def __init__(self, nodes: Nodes, name: str, worker: Worker, lease: HeldLease | None) -> None:
         self.name, self.worker, self.lease = name, worker, lease
+        self.devices = lease.devices if lease else []
         self.allocation = allocation_of(lease).encode()
+        self.masks: dict[str, str] = {}  # as it was started with
+        self.ports: Ports | None = None
+        self.family = Family(nodes.strays.older)
+        self.stacks_file = str(nodes.folder / f"{name}.stacks")
+        self.post_mortem = PostMortem(self.stacks_file)
         self.exit_file = str(nodes.folder / f"{name}.exit")
         self.xdists: Any = None  # the node that xdist's hooks know
         self.began = self.collecting_since = 0.0
         self.is_partial = False  # it collects only some of the files
         self.is_tentative = False  # it is a collector with only some of the devices
-        self.is_in_case = False
+        self.is_in_case = self.is_debugging = False
+        self.case_began = self.named_at = 0.0
+        self.deadline, self.limit = 0.0, ""  # when it is to be ended, if ever, and by what rule
+        self.ending = ""  # why we are ending it, as a phrase that follows its case's name
+        self.is_overdue = False
+        self.is_dismissed = False  # it is not sound, and runs no further case
+        self.is_excused = (
+            False  # its fault has failed the run, so what follows from that is not told
+        )
+        self.doubts = 0  # its failures since which the devices have not been checked
+        self.may_be_victim = False  # a device may have been lost before its case began
+        self.handled = self._told = 0  # events
         self.has_run = False  # a case that it did not hand back
         self.has_exited = False  # by pytest.exit
         self.error = ""  # why it was lost
@@ -125,10 +158,13 @@ class Node:
         self._gateway: Any = None
         self._pid = 0  # the worker's, and not its parent's
         self._early_commands: list[str] = []
-        self._kill_at = float("inf")
+        self._termination = Termination(self.family, self.post_mortem)
+        self._shown_case = ""
 
-    def start(self, settings: WorkerSettings, worker_input: object) -> None:
-        self.began, self._input = time.monotonic(), worker_input
+    def start(self, settings: WorkerSettings, given: WorkerInput) -> None:
+        self.began, self._input = time.monotonic(), tuple(given)
+        kept = {name: text for name, text in os.environ.items() if name not in settings.unset}
+        self.masks = masks_in(kept | settings.variables)
         model = self._nodes.specs[int(self.name[2:]) % len(self._nodes.specs)]
         settings = settings.replace(
             python=sys.executable,
@@ -142,12 +178,13 @@ class Node:
         spec.python = shlex.join(
             [*children.command(supervise_worker, str(file)), PYTHONS_ARGUMENTS]
         )
-        threading.Thread(target=self._live, args=[spec], name=self.name, daemon=True).start()
+        arguments = spec, [descriptor for _, descriptor in given.streams]
+        threading.Thread(target=self._live, args=arguments, name=self.name, daemon=True).start()
 
-    def _live(self, spec: Any) -> None:
+    def _live(self, spec: Any, descriptors: list[int]) -> None:
         """In a thread, for as long as the worker's parent runs."""
         try:
-            self._gateway = self._nodes.manager.group.makegateway(spec)
+            self._gateway = open_gateway(self._nodes.manager.group, spec, descriptors)
             self._pid = self._gateway._rinfo().pid
             self._tell(("started", {}))
         except Exception as error:  # whatever it was, the main thread must hear of the end
@@ -155,14 +192,20 @@ class Node:
             self._tell(("closed", {}))
         status = None
         if self._gateway:
-            status = self._gateway._io.wait()
+            status = self._gateway._io.wait_and_hang_up()
             self._gateway.join()  # so that "gone" comes after all that the worker sent
         self._tell(("gone", {"status": status}))
 
     def _tell(self, event: tuple[str, dict[str, Any]]) -> None:
         name, details = event
         details.pop("node", None)
+        self._told += 1
         self._nodes.events.put(Event(self, name, details))
+
+    @property
+    def is_heard_out(self) -> bool:
+        """Whether all that it has said so far has been handled."""
+        return self.handled >= self._told
 
     def handle(self, event: Event) -> None:
         match event.name:
@@ -175,8 +218,20 @@ class Node:
                 self._nodes.config.hook.pytest_testnodeready(node=self.xdists)
             case "collectreport":
                 self.collect_reports.append(event.details["rep"])
+            case "deadline":
+                seconds, self.limit = event.details["seconds"], event.details["limit"]
+                self.deadline = seconds and time.monotonic() + seconds
+            case "debugs":
+                self.is_debugging = True
+            case "fixture_started":
+                self.family.not_of_cases |= frozenset(event.details["pids"])
+            case "interrupted":  # a second SIGINT would cut its teardown short
+                self._termination.skip_to_last_step()
             case "closed":  # and no sooner, since execnet interrupts a clean-up after 5 s
-                self.close(_SECONDS_TO_EXIT)
+                self.close()
+                if not self.deadline:
+                    self.deadline = time.monotonic() + _SECONDS_TO_EXIT
+                    self.limit = f"{duration(_SECONDS_TO_EXIT)} that Python is given to exit"
 
     def _set_up(self) -> None:
         if self.lease:
@@ -184,6 +239,7 @@ class Node:
         config = self._nodes.config
         config.hook.pytest_xdist_newgateway(gateway=self._gateway)
         self.xdists = _Controller(self._nodes.manager, self._gateway, config, self._tell)
+        self.xdists.devices = self.devices
         self.xdists.workerinput.update({WORKER_INPUT: self._input, EXIT_FILE: self.exit_file})
         with suppress(OSError):  # here and below: it has died, and "gone" will say so
             self.xdists.setup()
@@ -197,29 +253,45 @@ class Node:
         with suppress(OSError):
             self.xdists.sendcommand(name, **details)
 
-    def close(self, patience: float) -> None:
+    def close(self) -> None:
         if self._gateway:
-            self._kill_at = min(self._kill_at, time.monotonic() + patience)
             self._gateway.exit()
 
-    def tend(self) -> None:
+    def show_case(self, case: str) -> None:
+        """Tell `accelshard status`."""
+        if self.lease and case != self._shown_case:
+            self._shown_case = case
+            with suppress(OSError):
+                self.lease.own.write_private_label(case[:_LONGEST_NAME])
+
+    def end(self, reason: str, steps: Steps) -> None:
+        """Signal the worker, and the processes that its case started, until they have gone."""
+        self.command("stop")
+        self.ending = self.ending or reason
+        self._termination.begin(steps, time.monotonic())
+        if self.worker.is_ready and not (self.is_in_case or self.is_overdue):
+            self._termination.skip_to_last_step()  # it leaves by itself
+
+    def tend(self, now: float) -> None:
         if self.lease:
             self.lease.renew()
-        if self._pid and time.monotonic() > self._kill_at:
-            self._kill_at = float("inf")
-            self.error = (
-                f"it had not exited {_SECONDS_TO_EXIT} s after pytest ended, and was killed"
-            )
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
+        if self._pid and not self._termination.advance(self._pid, self.is_in_case, now):
+            self._tell(("gone", {"status": -signal.SIGKILL}))  # its parent keeps the lease
 
     def release(self, has_failed: bool, peak: int) -> None:
         del self._nodes.live[self.worker]
-        self.close(0)
+        self.close()
+        self._termination.signal_case(signal.SIGKILL)
+        self.post_mortem.close()
+        if self.ports:
+            self.ports.close()
+        leaks = Leaks.decode(self._leaks_file.read_text() if self._leaks_file.exists() else "")
+        self._nodes.strays.entries.update(leaks.left)
         if lease := self.lease:
-            leaks = int(self._leaks_file.read_text()) if self._leaks_file.exists() else 0
             has_failed = has_failed or any(outcome.has_failed for outcome in self.outcomes)
-            outcome = Outcome.of_exit(int(has_failed), leaks).replace(peak=peak, is_measured=True)
+            outcome = Outcome.of_exit(int(has_failed), leaks.ended).replace(
+                peak=peak, is_measured=True
+            )
             history.release(lease, outcome)
             history.append(lease.own.state, past_cases(lease.within[-1], self.outcomes))
 

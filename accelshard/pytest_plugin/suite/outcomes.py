@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, cast
 
 import pytest
@@ -16,6 +19,7 @@ from accelshard.pytest_plugin.suite.attempts import Attempts, Reports
 from accelshard.pytest_plugin.suite.collection import node_id_of
 from accelshard.pytest_plugin.suite.first_try import DEVICES, MEMORY, WANTS
 from accelshard.pytest_plugin.suite.groups import Group, Role
+from accelshard.pytest_plugin.suite.health import Health
 from accelshard.pytest_plugin.suite.nodes import Node
 from accelshard.pytest_plugin.suite.registry import Attempt, Registry, SuiteCase
 from accelshard.pytest_plugin.suite.run import Run
@@ -26,10 +30,10 @@ _MOST_NAMED = 5
 
 
 class Outcomes:
-    def __init__(self, run: Run, registry: Registry, attempts: Attempts) -> None:
+    def __init__(self, run: Run, registry: Registry, attempts: Attempts, health: Health) -> None:
         self.config = run.config  # pytest-rerunfailures reads it, as of one of xdist's schedulers
         self._run, self._hook = run, run.config.hook
-        self._registry, self._attempts = registry, attempts
+        self._registry, self._attempts, self._health = registry, attempts, health
         self.missed: set[SuiteCase] = set()  # they were tried again without a held device
         self._not_passed: set[str] = set()
         self._needed_more: dict[str, list[str]] = {DEVICES: [], MEMORY: []}
@@ -55,14 +59,38 @@ class Outcomes:
             measures = measures.replace(
                 peak=footprint.peak, cached=footprint.cached, is_measured=footprint.is_measured
             )
-        if reports:
-            node.has_run |= not wants
-            case.attempt = Attempt(node, reports, max(wants, default=""), measures)
-        else:  # --retry-oom has put it off
+        if not reports:  # --retry-oom has put it off
             self._record(node, case, measures.replace(result=FAILED, is_final=False))
             case.tied.remove(case)
             case.tied, case = [], next(iter(case.tied), case)
+            self.settle(case)
+            return
+        node.has_run |= not wants
+        attempt = Attempt(node, reports, max(wants, default=""), measures)
+        if self._health.can_check(node.lease) and not all(r.passed or case.misfit for r in reports):
+            # The case that lost a device fails, and those that found it lost run again.
+            if not wants and (node.may_be_victim or not any(r.failed for r in reports)):
+                self._health.after_check(partial(self._accept_unless_lost, case, attempt))
+                return
+            self._health.after_check()
+        case.attempt = attempt
         self.settle(case)
+
+    def _accept_unless_lost(self, case: SuiteCase, attempt: Attempt) -> None:
+        if case.is_open and self._health.has_lost(attempt.node.lease):
+            case.group.queues.add([case])
+            self.repeat_what_is_needed([case])
+        elif case.is_open:
+            case.attempt = attempt
+            self.settle(case)
+
+    def repeat_what_is_needed(self, moving: Iterable[SuiteCase]) -> None:
+        """A case that goes to another worker takes along those that it depends on."""
+        for tied in {id(case.tied): case.tied for case in moving if case.is_dependent}.values():
+            for each in tied:
+                if each.attempt and each.is_dependent:
+                    each.earlier, each.attempt = None, None
+                    each.group.queues.add([each])
 
     def interrupt(self, node: Node) -> None:
         """Keep the failure of a case that did not come to its end, for `close` to report."""
@@ -141,6 +169,8 @@ class Outcomes:
         case.is_confirmed = True
         self.start(case, reports[0].location)
         for report in reports:
+            if report.failed and hasattr(getattr(report, "node", None), "devices"):
+                _add_note(report, f"It ran on {self._run.describe(report.node.devices)}.")
             self._hook.pytest_runtest_logreport(report=report)
         if is_last:
             case.is_open, case.attempt, case.earlier, case.out_of_memory = False, None, None, None
@@ -167,29 +197,40 @@ class Outcomes:
         self._report(case, [setup, _made_up(case, PASSED, None, "teardown")])
         self.settle(case)
 
-    def crash(self, node: Node, case: SuiteCase, how: str, seconds: float) -> bool:
-        """Report it as xdist does. Say whether a plugin has asked for the case to run again."""
-        text = f"worker {node.name!r} crashed while running {node_id_of(case.name)!r}: {how}"
-        report = _made_up(case, "failed", text, "???", node=node.xdists)
+    def crash(self, node: Node, text: str, may_rerun: bool = True) -> None:
+        """Report a worker's running case as xdist does, unless it is to go to another."""
+        queue = node.worker.queue
+        case, reports, node.reports = cast(SuiteCase, queue.sent[0]), node.reports, []
+        if node.may_be_victim and self._health.has_lost(node.lease):
+            return
+        details = text + node.post_mortem.text(reports)
+        report = _made_up(case, "failed", details, "???", node=node.xdists)
         self._must_run_again = False
-        self._hook.pytest_handlecrashitem(crashitem=report.nodeid, report=report, sched=self)
-        is_final, reports, node.reports = not self._must_run_again, node.reports, []
-        self._report(case, [*reports, report], is_final)
-        outcome = _measures(node, seconds).replace(result=ERROR, message=text, is_final=is_final)
-        self._record(node, case, outcome)
+        if may_rerun:
+            self._hook.pytest_handlecrashitem(crashitem=report.nodeid, report=report, sched=self)
+        if is_final := not self._must_run_again:
+            queue.sent.popleft()
+        self._report(case, [*(r for r in reports if not hasattr(r, WANTS)), report], is_final)
+        measures = _measures(node, time.monotonic() - queue.free_at)
+        self._record(node, case, measures.replace(result=ERROR, message=text, is_final=is_final))
         self.settle(case)
-        return not is_final
 
     def mark_test_pending(self, _node_id: str) -> None:
         """A plugin calls this on a scheduler to have a crashed case run again."""
         self._must_run_again = True
 
     def abandon(self, group: Group, reason: str) -> None:
+        afresh = defaultdict(list)
         for case in self._registry.take_queued(group):
-            if case.is_confirmed:
-                self.refuse(case, Misfit(cause=ERROR, reason=reason))
+            if case.earlier and self._health.problems:  # fewer devices may be enough for it
+                afresh[case.earlier.node.worker.group.base].append(case)
+                case.earlier = None
+            elif case.is_confirmed:
+                self.refuse(case, case.misfit or Misfit(cause=ERROR, reason=reason))
             else:
                 self._registry.withdraw([case])
+        for first_group, cases in afresh.items():
+            self._registry.queue(cases, first_group)
 
     def close(self, was_stopped: bool) -> None:
         """Report what was held back when the run stopped, and account for the rest."""
@@ -222,10 +263,19 @@ def _measures(node: Node, seconds: float) -> Outcome:
     return Outcome(
         seconds=round(believable(seconds), 6),
         ended=round(now(), 3),
-        arch=arch_of(node.lease.devices if node.lease else []),
+        arch=arch_of(node.devices),
+        devices=tuple(device.title for device in node.devices),
         allocation=node.allocation,
         is_retry=node.worker.group.role is Role.OUT_OF_MEMORY,
     )
+
+
+def _add_note(report: pytest.TestReport, text: str) -> None:
+    """In the failure's own text, since JUnit's schema gives a case no properties."""
+    if add_section := getattr(report.longrepr, "addsection", None):
+        add_section("accelshard", text)
+    else:
+        report.longrepr = f"{report.longrepr}\n{text}"
 
 
 def _with_teardown_of(earlier: Attempt | None, later: Attempt | None) -> Attempt:

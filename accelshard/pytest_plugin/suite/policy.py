@@ -65,6 +65,7 @@ class Policy:
     def __init__(self, groups: list[Group], cap: int, host: Host) -> None:
         self.workers: list[Worker] = []
         self.cost = StartCost()
+        self.awaits_all_workers = False  # no case is sent until those that are starting are ready
         self._groups, self._cap, self._host = groups, cap, host
 
     @property
@@ -109,7 +110,7 @@ class Policy:
             return 1
         if not (most and queues and _room(group, self._staying()) is not None):
             return 0
-        if group.role is Role.OUT_OF_MEMORY:
+        if group.is_single_use:
             return len({case.block for case in queues.unassigned})
         files = {case.file for case in queues}
         start = self.cost.fixed + self.cost.of_files(files) / (len(queues.members) + most)
@@ -138,7 +139,7 @@ class Policy:
                 worker.is_collector = True
                 worker.queue.free_at += self.cost.of_files(self.cost.by_file)
             elif queues:
-                queues.refill(worker.queue, now, 1 if group.role is Role.OUT_OF_MEMORY else None)
+                queues.refill(worker.queue, now, 1 if group.is_single_use else None)
                 worker.queue.files = self._files_for(worker)
         for worker in workers:
             self._host.start(worker)
@@ -147,6 +148,8 @@ class Policy:
         group, own = worker.group, worker.queue.waiting
         if any(case.needs_all_files for case in own):
             return None
+        if group.is_single_use:
+            return {case.file for case in own}
         if group.is_serial and group.share < WHOLE:  # any case that has yet to end may come
             files = {case.file for other in self._groups for case in other.queues}
             return files.union(case.file for other in self.workers for case in other.queue.sent)
@@ -159,7 +162,9 @@ class Policy:
             self.feed(worker, now)
 
     def feed(self, worker: Worker, now: float) -> None:
-        if worker.is_leaving or not worker.is_ready:
+        if self.awaits_all_workers:
+            self.awaits_all_workers = not all(w.is_ready or w.is_leaving for w in self.workers)
+        if worker.is_leaving or not worker.is_ready or self.awaits_all_workers:
             return
         group, queue = worker.group, worker.queue
         wants_one = len(queue.sent) <= worker.is_asking
@@ -172,7 +177,7 @@ class Policy:
             is_done = not (group.is_serial or group.queues)
         else:
             is_done = not self._may_get_more(worker)
-        if is_done or (cases and group.role is Role.OUT_OF_MEMORY):  # each in a fresh worker
+        if is_done or (cases and group.is_single_use):
             self.retire(worker)
         elif was_asking and not cases:
             self._host.send(worker, [])

@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 import pytest
 
 from accelshard.pool.fit import Misfit
+from accelshard.pytest_plugin.cases.keep_together import is_only_for_xdist
 from accelshard.pytest_plugin.recording import recorded_durations
 from accelshard.pytest_plugin.suite.collection import (
     CollectedCase,
@@ -46,6 +47,13 @@ class SuiteCase(QueuedCase):
     attempt: Attempt | None = None  # which has ended, and is held back
     earlier: Attempt | None = None  # after which it was moved
     out_of_memory: list[pytest.TestReport] | None = None  # the reports before --retry-oom's try
+
+    @property
+    def is_dependent(self) -> bool:
+        """Whether it needs another case to have run in its process, or another needs it."""
+        return len(self.tied) > 1 and not all(
+            map(is_only_for_xdist, self.collected.case.keep_together)
+        )
 
 
 class Registry:
@@ -161,7 +169,9 @@ class Registry:
             names = [node_id_of(case.name) for case in block if not case.misfit]
             peak = max((self._estimates.peaks(n, archs).get("", 0) for n in names), default=0)
             role = Role.ORDINARY
-            if not (base.is_serial or self._run.failed_first.isdisjoint(names)):
+            if any(case.collected.requirements.is_fresh and not case.misfit for case in block):
+                role = Role.FRESH
+            elif not (base.is_serial or self._run.failed_first.isdisjoint(names)):
                 role = Role.FAILED_FIRST
             elif peak and any(self._estimates.is_guess(name, archs) for name in names):
                 role = Role.GUESSES
@@ -208,6 +218,8 @@ class Registry:
             may_differ=not wider or collected.requirements.has_stated_need,
             may_want=(DEVICES,) * bool(wider) + (MEMORY,) * bool(whole) if group.count else (),
             skips=collected.skips if is_known else (),
+            # Cases that depend on each other share their fresh process.
+            is_fresh=bool(collected.requirements.is_fresh) and not case.is_dependent,
             tie=case.tied[0].name if len(case.tied) > 1 else "",
             requirements=() if case.is_confirmed else tuple(collected.requirements),
         )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from accelshard.base import values
+from accelshard.devices import Device
 from accelshard.merging.cache import FAILED_KEY
 from accelshard.pool import Pool
 from accelshard.pool.capacity import host_limit, workers_at_once
@@ -16,6 +17,7 @@ from accelshard.pytest_driver.suite_settings import SuiteSettings
 from accelshard.pytest_plugin import session
 from accelshard.pytest_plugin.reporting import say_in
 from accelshard.pytest_plugin.suite.groups import Group, Groups
+from accelshard.pytest_plugin.suite.terminal import reason_for_turns
 from accelshard.wrapper.settings import Settings
 
 _XDISTS_VARIABLE = "PYTEST_XDIST_AUTO_NUM_WORKERS"
@@ -54,7 +56,9 @@ class Run:
         self.folder, self.estimates = Path(suite.folder), Path(suite.estimates)
         self.runner, self.journaling = session.begin(config)
         self.is_shard = self.runner.total_shards > 1 and not self.runner.is_taken
-        self.cap = _cap(config, settings)
+        reason = reason_for_turns(config.option)
+        self.takes_turns = bool(reason)
+        self.cap = Cap(1, reason) if reason else _cap(config, settings)
         self.groups = Groups(pool, settings)
         self.failed_first: set[str] = set()
         self._said: set[str] = set()
@@ -71,6 +75,12 @@ class Run:
     def seats(self, group: Group) -> int:
         cap = self.cap.number
         return workers_at_once(group.ticket, group.candidates, cap) if group.ticket else cap
+
+    @staticmethod
+    def describe(devices: list[Device]) -> str:
+        """Name devices so that they can be found when the host's history is gone."""
+        names = (d.title if d.title == d.id else f"{d.title} ({d.id})" for d in devices)
+        return f"{', '.join(names) or 'the CPU'} of {os.uname().nodename}"
 
     def say(self, text: str) -> None:
         if text not in self._said:

@@ -28,6 +28,7 @@ from accelshard.pytest_plugin.suite.environment import Environment
 from accelshard.pytest_plugin.suite.groups import Group
 from accelshard.pytest_plugin.suite.preview import Preview
 from accelshard.pytest_plugin.suite.run import Run
+from accelshard.pytest_plugin.suite.terminal import Streams, save_streams, streams_to_lend
 from accelshard.wrapper.environment import rival_of_torch_cap
 from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.leasing import announce_cpu
@@ -55,7 +56,7 @@ def take_over(config: pytest.Config) -> None:
         journaling.is_early = True  # until the controller has accounted for every case
         _load_xdist(config)
         environment.before_conftests()
-        takeover = _Takeover(suite, settings, _pool_for(settings), environment)
+        takeover = _Takeover(suite, settings, _pool_for(settings), environment, save_streams())
         config.pluginmanager.register(takeover)
     except Error as error:
         say(str(error))
@@ -132,6 +133,7 @@ class _Takeover:
     settings: Settings
     pool: Pool
     environment: Environment
+    streams: Streams
     began: float = dataclasses.field(default_factory=host_time)
 
     @pytest.hookimpl(hookwrapper=True)  # before xdist reads its options
@@ -150,18 +152,18 @@ class _Takeover:
             if config.getoption("cov_source", None):
                 # Or pytest-cov in a new worker would erase what earlier ones have measured.
                 _give_workers(config, "--cov-append")
-            config.pluginmanager.register(Controller(run, self.environment))
+            streams = streams_to_lend(self.streams, config.option, run.takes_turns)
+            config.option.usepdb = config.option.trace = False  # these are for the workers
+            config.pluginmanager.register(Controller(run, self.environment, streams))
         if self.settings.strict_memory and (warning := rival_of_torch_cap(dict(os.environ))):
             say(f"warning: {warning}")
         yield
 
 
 def _check_options(option: Any) -> None:
-    is_serial = isinstance(option.numprocesses, int) and option.numprocesses < 1
     refused = {
-        f"-n {option.numprocesses}": is_serial,
-        "--pdb": getattr(option, "usepdb", False),
-        "--trace": getattr(option, "trace", False),
+        f"-n {option.numprocesses}": isinstance(option.numprocesses, int)
+        and option.numprocesses < 0,
         "--tx": option.tx,
         "--dist each": option.dist == "each",
         "--looponfail": getattr(option, "looponfail", False),

@@ -14,18 +14,23 @@ from typing import Any
 
 import pytest
 
-from accelshard.devices.masks import masks_in
+from accelshard.base import processes
 from accelshard.pool.fit import Misfit
 from accelshard.pytest_plugin.cases.keep_together import AwaitedCases
 from accelshard.pytest_plugin.cases.parameters import function_of
 from accelshard.pytest_plugin.cases.requirements import requirements_of
 from accelshard.pytest_plugin.journaling import now
 from accelshard.pytest_plugin.skipping import leave_out
+from accelshard.pytest_plugin.suite import terminal
+from accelshard.pytest_plugin.suite.benchmarks import benchmarks_of
 from accelshard.pytest_plugin.suite.collecting import Collector, OwnFiles, WorkerInput, fingerprint
 from accelshard.pytest_plugin.suite.collection import node_id_of
+from accelshard.pytest_plugin.suite.deadlines import Deadlines
 from accelshard.pytest_plugin.suite.first_try import DEVICES, Assignment, FirstTry
+from accelshard.pytest_plugin.suite.post_mortem import Recorder
+from accelshard.pytest_plugin.suite.self_check import SelfCheck
 from accelshard.pytest_plugin.suite.spans import Spans
-from accelshard.wrapper.launch import original_environment
+from accelshard.pytest_plugin.suite.strays import tick_now
 
 EVENT = "accelshard"  # in xdist's channel
 # The main process has done this once, and a late worker would wipe what earlier ones wrote.
@@ -35,6 +40,9 @@ _ONLY_ONCE = {"cacheclear": False, "clean_alluredir": False, "log_file_mode": "a
 def register(config: pytest.Config, fields: tuple[Any, ...], name: str) -> None:
     given = WorkerInput(*fields)
     vars(config.option).update(_ONLY_ONCE)
+    if given.takes_turns:
+        config.option.usepdb = getattr(config.known_args_namespace, "usepdb", False)  # xdist's no
+        terminal.attach(config, given.streams)
     if not given.is_collector:
         config.option.lf = False  # the collector has chosen
     for plugin in (
@@ -61,14 +69,23 @@ class WorkerLoop:
         self._is_closed = False  # nothing more will be sent
         self._is_stopped = False
         self._try = FirstTry(config)
-        plugins.register(self._try)
+        self._check = SelfCheck(self._tell)
+        self._deadlines = Deadlines(given.case_timeout, self._tell)
+        self._recorder = Recorder(config, given.stacks_file)
+        self._benchmarks = benchmarks_of(config, is_worker=True) if given.takes_turns else None
+        for plugin in (self._try, self._check, self._deadlines, self._recorder, self._benchmarks):
+            if plugin:
+                plugins.register(plugin)
+        self._is_paused = False  # until the main process has judged its state
+        self._has_run = self._is_used_up = False
         # The case that pytest was told comes next, and the one that the teardown was done for.
         self._guess: pytest.Item | None = None
         self._next: pytest.Item | None = None
         self._must_ask = False
 
     def _tell(self, event: str, **details: Any) -> None:
-        self._xdist.sendevent(EVENT, event=event, **details)
+        if getpid() == self._pid:  # a case may run in a fork
+            self._xdist.sendevent(EVENT, event=event, **details)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
@@ -80,6 +97,8 @@ class WorkerLoop:
         if isinstance(error := excinfo.value, pytest.exit.Exception):
             status = pytest.ExitCode.INTERRUPTED if error.returncode is None else error.returncode
             self._tell("exits", reason=str(error.msg), status=int(status))
+        else:
+            self._tell("interrupted")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -93,34 +112,63 @@ class WorkerLoop:
         self._fingerprints = {item: fingerprint(item) for item in items}  # before a case has run
         self._xdist.channel.setcallback(self._commands.put, endmarker=("stop", {}))
         collection = self._collector.describe(items).encode() if self._collector else ""
-        self._tell("ready", collection=collection, rewritten_masks=_rewritten_masks())
+        if not self._given.takes_turns:  # only now, or every worker would show what imports print
+            terminal.attach(self._config, self._given.streams)
+        status = processes.process_status("self")
+        self._tell(
+            "ready",
+            collection=collection,
+            masks=self._check.adopt_masks(),
+            captured=self._recorder.start(self._given.takes_turns),
+            entries=(status["PPid"], status["Pid"]),
+            tick=tick_now(),
+        )
         last = None
         while True:
             coming = None if session.shouldfail or session.shouldstop else self._await_next()
             if last and coming is not self._next:
-                _tear_down_rest(last, coming)
+                with self._deadlines.for_late_teardown():
+                    _tear_down_rest(last, coming)
             if not (last := coming):
-                return True
+                break
             self._run(*self._queue.popleft())
+        self._recorder.stop()
+        self._deadlines.for_clean_up()
+        return True
 
     def _run(self, item: pytest.Item, assignment: Assignment) -> None:
         self._try.begin(assignment)
+        self._deadlines.begin()
+        self._has_run, self._is_used_up = True, assignment.is_fresh
         self._xdist.item_index = place = self._places[item]
-        self._must_ask = not (self._queue or self._is_closed)
+        self._must_ask = not (self._queue or self._is_closed or self._is_used_up)
         neighbour = self._items[place + 1 - len(self._items)]
         guess = neighbour if self._must_ask and neighbour is not item else None
-        self._next = self._guess = self._queue[0][0] if self._queue else guess
+        self._next = self._guess = self._first_in_queue() if self._queue else guess
         began = now()
         self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._guess)
         self._must_ask = False
-        self._tell("completed", seconds=now() - began)
+        seconds, findings = now() - began, self._check.findings()
+        if self._given.streams:
+            print(end="", flush=True)
+        if self._benchmarks and (figures := self._benchmarks.take()):
+            self._tell("benchmarks", figures=figures)
+        self._is_paused = bool(findings)
+        self._tell("completed", seconds=seconds, findings=findings, tick=tick_now())
+
+    def _first_in_queue(self) -> pytest.Item | None:
+        """Give None if it is for another process. The main process then takes the rest back."""
+        item, assignment = self._queue[0]
+        is_for_another = self._is_used_up or (assignment.is_fresh and self._has_run)
+        return None if is_for_another else item
 
     def _await_next(self, is_ending_one: bool = False) -> pytest.Item | None:
-        while not (self._commands.empty() and (self._queue or self._is_closed)):
+        while not (self._commands.empty() and self._knows_next()):
             if is_ending_one and self._commands.empty():
                 self._tell("asks")
             command, details = self._commands.get()
-            self._is_closed |= command != "run"
+            self._is_paused &= command != "resume"
+            self._is_closed |= command in ("shutdown", "stop")
             self._is_stopped |= command == "stop"
             if command == "run" and is_ending_one and not details["cases"]:
                 return self._guess
@@ -130,7 +178,10 @@ class WorkerLoop:
                 else:
                     self._try.moving[assignment.tie] = DEVICES
                     self._tell("lacks", case=assignment.name)
-        return self._queue[0][0] if self._queue and not self._is_stopped else None
+        return self._first_in_queue() if self._queue and not self._is_stopped else None
+
+    def _knows_next(self) -> bool:
+        return self._is_stopped or (not self._is_paused and bool(self._queue or self._is_closed))
 
     def _find(self, wanted: Assignment) -> pytest.Item | None:
         if len(items := self._by_id[wanted.path, node_id_of(wanted.name)]) <= wanted.repeat:
@@ -148,6 +199,10 @@ class WorkerLoop:
 
     def _intercept(self, hook: str, implementations: Any, arguments: Any, *rest: Any) -> Any:
         """Tell teardowns which case really comes next, and keep a first skip from the plugins."""
+        if self._given.takes_turns:
+            implementations = self._for_terminal(hook, implementations, arguments)
+        if hook == "pytest_runtest_logreport":
+            self._check.note(arguments["report"])
         if hook == "pytest_runtest_teardown" and arguments["nextitem"] is self._guess:
             session = arguments["item"].session
             if not (session.shouldfail or session.shouldstop) and getpid() == self._pid:
@@ -162,6 +217,14 @@ class WorkerLoop:
             implementations = ours
         return self._call_hook(hook, implementations, arguments, *rest)
 
+    def _for_terminal(self, hook: str, implementations: Any, arguments: Any) -> list[Any]:
+        """The main process shows progress, and only the collector's errors in collecting count."""
+        hidden = {"terminalreporter"}
+        is_collecting = isinstance(arguments.get("report"), pytest.CollectReport)
+        if hook == "pytest_exception_interact" and is_collecting and not self._collector:
+            hidden.add("pdbinvoke")
+        return [each for each in implementations if each.plugin_name not in hidden]
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if misfit := self._try.assignment.misfit:
@@ -174,8 +237,3 @@ def _tear_down_rest(last: pytest.Item, following: pytest.Item | None) -> None:
     call = pytest.CallInfo.from_call(lambda: state.teardown_exact(following), "teardown")
     if call.excinfo:
         last.ihook.pytest_runtest_logreport(report=pytest.TestReport.from_item_and_call(last, call))
-
-
-def _rewritten_masks() -> list[str]:
-    leased = masks_in(original_environment())
-    return [name for name, mask in leased.items() if mask and environ.get(name) != mask]

@@ -1,0 +1,73 @@
+"""In a worker: whether an error has spoilt its GPU context, which only a new process mends."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import sys
+from contextlib import suppress
+from threading import Thread
+
+_PATIENCE = 30.0
+# The errors after which CUDA's header says that the process must be relaunched, and the two for
+# failed hardware. Frameworks quote either the runtime's words, which HIP copies, or the name.
+_STICKY = re.compile(
+    "illegal memory access|launch timed out and was terminated|device-side assert triggered"
+    "|hardware stack error|illegal instruction was encountered|misaligned address"
+    "|not supported on global/shared address space|invalid program counter"
+    "|unspecified launch failure|tensor memory not completely freed"
+    "|Invalid access of peer GPU memory|MPS client has been terminated"
+    "|uncorrectable (ECC|NVLink) error"
+    "|(cuda|hip)_?error_?(illegal_?(address|instruction)|launch_?(timeout|fail)|assert|contained"
+    "|hardware_?stack|misaligned_?address|invalid_?(address_?space|pc)|tensor_?memory_?leak"
+    "|mps_?client_?terminated|external_?device|(ecc|nvlink)_?(un|not)correctable)",
+    re.IGNORECASE,
+)
+
+
+def sticky_error_in(text: str) -> str:
+    found = _STICKY.search(text)
+    return found[0] if found else ""
+
+
+def fault_of_contexts() -> str:
+    """Wait for the work of each context that exists, and give its error or "". None is created."""
+    answers: list[str] = []
+    # In a thread, since the failure may have been that a kernel never ends.
+    asker = Thread(target=lambda: answers.append(_ask_cuda() or _ask_pytorch()), daemon=True)
+    asker.start()
+    asker.join(_PATIENCE)
+    return answers[0] if answers else f"its devices were still busy after {_PATIENCE:g} s"
+
+
+def _ask_cuda() -> str:
+    """PyTorch, JAX, CuPy and Triton all use the driver's primary contexts."""
+    count, device, context = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
+    flags, is_active = ctypes.c_uint(), ctypes.c_int()
+    with suppress(Exception):  # it is not loaded, or the suite has mocked something
+        cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        cuda.cuDeviceGetCount(ctypes.byref(count))
+        for ordinal in range(count.value):
+            cuda.cuDeviceGet(ctypes.byref(device), ordinal)
+            error = cuda.cuDevicePrimaryCtxGetState(device, *map(ctypes.byref, (flags, is_active)))
+            if is_active.value and not error:
+                error = cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+            if is_active.value and not error:
+                error = cuda.cuCtxSetCurrent(context) or cuda.cuCtxSynchronize()
+                cuda.cuDevicePrimaryCtxRelease_v2(device)
+            if error:
+                return f"CUDA error {error}"
+    return ""
+
+
+def _ask_pytorch() -> str:
+    """This reaches AMD's and Intel's GPUs too."""
+    for name in ("cuda", "xpu"):
+        backend = getattr(sys.modules.get("torch"), name, None)
+        try:
+            if backend and hasattr(backend, "is_initialized") and backend.is_initialized():
+                backend.synchronize()
+        except Exception as error:
+            return str(error).partition("\n")[0] or type(error).__name__
+    return ""

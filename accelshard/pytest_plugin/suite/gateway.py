@@ -1,0 +1,43 @@
+"""Starting a worker's parent, and connecting execnet to it."""
+
+from __future__ import annotations
+
+import socket
+import subprocess
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from execnet import gateway_bootstrap, gateway_io
+
+
+class Connection(gateway_io.Popen2IOMaster):
+    """execnet's own passes on no descriptor, and reads until every fork of the worker has ended."""
+
+    def __init__(self, spec: Any, execmodel: Any, descriptors: Collection[int]) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(True)  # a conftest may have set a default timeout
+        with theirs:
+            theirs.setblocking(True)
+            self.popen = subprocess.Popen(
+                gateway_io.popen_args(spec),
+                stdin=subprocess.PIPE,
+                stdout=theirs.fileno(),
+                pass_fds=descriptors,
+            )
+        reader = self._socket.makefile("rb")
+        super(gateway_io.Popen2IOMaster, self).__init__(self.popen.stdin, reader, execmodel)
+
+    def wait_and_hang_up(self) -> int | None:
+        """Give the parent's exit status. What the worker has sent can still be read."""
+        status = self.wait()
+        with self._socket, suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
+        return status
+
+
+def open_gateway(group: Any, spec: Any, descriptors: Collection[int]) -> Any:
+    spec.execmodel = spec.execmodel or group.remote_execmodel.backend
+    gateway = gateway_bootstrap.bootstrap(Connection(spec, group.execmodel, descriptors), spec)
+    group._register(gateway)
+    return gateway

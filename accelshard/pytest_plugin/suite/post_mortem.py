@@ -1,0 +1,105 @@
+"""What a worker leaves behind if it dies in a case: what the case printed, and where it was."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import re
+import signal
+from contextlib import suppress
+from os import ftruncate
+from typing import Any
+
+import pytest
+
+STACKS_SIGNAL = signal.SIGRTMAX - 3  # faulthandler answers it even while a thread holds the GIL
+_MOST_BYTES = 50_000  # of each part, from its end
+# In a stack, pytest's call of the case or its fixture, and all the frames below that.
+_PYTESTS_FRAMES = re.compile(r'(?m)^  File ".*/_pytest/.* in pytest_\w+\n(  .*\n?)*')
+
+
+class Recorder:
+    """In the worker. Its file has what Python and pytest's plugins say of the running case."""
+
+    def __init__(self, config: pytest.Config, path: str) -> None:
+        self._config = config
+        self._file = open(path, "a", errors="backslashreplace")  # noqa: SIM115
+        self._writer: Any = None
+        faulthandler.register(STACKS_SIGNAL, self._file)
+
+    def start(self, has_terminal: bool) -> dict[str, int]:
+        """Give the descriptors of the files in which pytest captures output, by stream."""
+        plugins = self._config.pluginmanager
+        if faulthandler.is_enabled():
+            faulthandler.enable(self._file)
+            os.register_at_fork(after_in_child=lambda: faulthandler.enable(2))
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is signal.SIG_DFL:
+                faulthandler.register(number, self._file, chain=True)
+        if plugins.has_plugin("terminalreporter") and not has_terminal:
+            self._writer = self._config.get_terminal_writer()  # pytest-timeout's stacks go there
+            self._writer._file = self._file
+        capturing = getattr(plugins.get_plugin("capturemanager"), "_global_capturing", None)
+        parts = {f"std{name}": getattr(capturing, name, None) for name in ("out", "err")}
+        return {
+            name: part.tmpfile.fileno()
+            for name, part in parts.items()
+            if part and hasattr(part, "targetfd")
+        }
+
+    def clear(self) -> None:
+        self._file.flush()
+        ftruncate(self._file.fileno(), 0)
+
+    def pytest_runtest_setup(self) -> None:
+        self.clear()
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        if excinfo.type is KeyboardInterrupt:
+            print(excinfo.getrepr(style="short"), file=self._file, flush=True)
+
+    def stop(self) -> None:
+        if self._writer:
+            self.clear()
+            self._writer._file = open(os.devnull, "w", errors="ignore")  # noqa: SIM115
+
+
+class PostMortem:
+    """In the main process."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._stacks = path, ""
+        self._captured: dict[str, int] = {}
+
+    def keep_captured(self, entry: str, descriptors: dict[str, int]) -> None:
+        """Those files have no names, so they would go with the worker."""
+        for name, descriptor in descriptors.items():
+            with suppress(OSError):
+                self._captured[name] = os.open(f"/proc/{entry}/fd/{descriptor}", os.O_RDONLY)
+
+    def stacks(self) -> str:
+        """The first that were seen stand, since a signal that ends the worker adds them again."""
+        with suppress(OSError), open(self._path, "rb") as file:
+            self._stacks = self._stacks or _PYTESTS_FRAMES.sub("", _tail(file.fileno()))
+        return self._stacks
+
+    def text(self, reports: list[pytest.TestReport]) -> str:
+        """`reports` are of the phases that the case has finished."""
+        parts = [("Where it was", self.stacks()), *(reports[-1].sections if reports else ())]
+        parts += [(f"Captured {name}", _tail(each)) for name, each in self._captured.items()]
+        return "".join(
+            f"\n{f' {title} ':-^70}\n{text.strip(chr(10))}"
+            for title, text in parts
+            if "\n" in text.strip() or (text.strip() and title.startswith("Captured"))
+        )
+
+    def close(self) -> None:
+        while self._captured:
+            os.close(self._captured.popitem()[1])
+
+
+def _tail(descriptor: int) -> str:
+    start = max(0, os.fstat(descriptor).st_size - _MOST_BYTES)
+    return "[...] " * bool(start) + os.pread(descriptor, _MOST_BYTES, start).decode(
+        errors="replace"
+    )

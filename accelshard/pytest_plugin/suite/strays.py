@@ -1,0 +1,60 @@
+"""The processes that cases start and leave running, as the main process sees them."""
+
+from __future__ import annotations
+
+import os
+import signal
+from time import CLOCK_BOOTTIME, clock_gettime
+
+from accelshard.base import processes
+from accelshard.base.errors import counted, say
+from accelshard.base.processes import Process
+from accelshard.devices.users import has_node_open
+
+_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+_WATCH_INTERVAL = 1.0
+
+
+def tick_now() -> int:
+    """Give the time as /proc dates a process's start."""
+    return int(clock_gettime(CLOCK_BOOTTIME) * _TICKS_A_SECOND)
+
+
+class Family:
+    """One worker's parent and its descendants, which include the worker's orphans."""
+
+    def __init__(self, older: frozenset[int]) -> None:
+        self.parent = self.worker = ""  # their folders in /proc
+        self.case_began = 0  # a tick
+        self.not_of_cases = older  # with those that wider fixtures have started
+
+    def of_case(self) -> list[Process]:
+        """List what the running case, or the one that has just ended, started itself."""
+        family = processes.descendants(self.not_of_cases, [self.parent]) if self.parent else []
+        return [
+            process
+            for process in family
+            if process.entry not in (self.parent, self.worker)
+            if processes.start_tick(process.entry) >= self.case_began
+        ]
+
+
+class Strays:
+    """What workers left that used no device. One that opens a device later has no lease for it."""
+
+    def __init__(self) -> None:
+        # So that looking for a worker's family reads only the few that are new.
+        self.older = frozenset(map(int, filter(str.isdecimal, os.listdir("/proc"))))
+        self.entries: set[str] = set()
+        self._due = 0.0
+
+    def watch(self, now: float) -> None:
+        if not self.entries or now < self._due:
+            return
+        self._due, running = now + _WATCH_INTERVAL, processes.descendants(self.older, self.entries)
+        self.entries = {process.entry for process in running}
+        if users := list(filter(has_node_open, running)):
+            for process in users:
+                processes.send(process.pid, signal.SIGKILL)
+            count = counted(len(users), "process")
+            say(f"ended {count} that opened a device with no lease: {processes.describe(users)}")

@@ -1,0 +1,49 @@
+"""Ending a worker from outside, together with the processes that its running case has started."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+
+from accelshard.base import processes
+from accelshard.pytest_plugin.suite.post_mortem import STACKS_SIGNAL, PostMortem
+from accelshard.pytest_plugin.suite.strays import Family
+
+Steps = Sequence[tuple[float, int]]  # seconds from the start, and the signal to send then
+TERMINATING: Steps = ((0, STACKS_SIGNAL), (0.5, signal.SIGTERM), (2.5, signal.SIGKILL))
+KILLING: Steps = ((0, STACKS_SIGNAL), (0.25, signal.SIGKILL))
+# Ctrl-C has mostly reached the worker already, and then its fixtures are being torn down.
+INTERRUPTING: Steps = ((2, STACKS_SIGNAL), (2.5, signal.SIGINT), (20, signal.SIGKILL))
+_SECONDS_TO_DIE = 20  # a process that is stuck in a driver may never
+
+
+class Termination:
+    def __init__(self, family: Family, post_mortem: PostMortem) -> None:
+        self._family, self._post_mortem = family, post_mortem
+        self._due: list[tuple[float, int]] = []
+        self._hopeless_at = float("inf")
+        self._doomed: set[str] = set()  # the case's processes, by their folders in /proc
+
+    def begin(self, steps: Steps, now: float) -> None:
+        self._due = [(now + delay, number) for delay, number in steps]
+
+    def skip_to_last_step(self) -> None:
+        del self._due[:-1]
+
+    def advance(self, pid: int, is_in_case: bool, now: float) -> bool:
+        """Send the next signal if it is due. Give False once the worker has survived them all."""
+        if self._due and now >= self._due[0][0]:
+            number = self._due.pop(0)[1]
+            if number in (signal.SIGTERM, signal.SIGKILL):
+                self._post_mortem.stacks()
+                self._doomed.update(each.entry for each in self._family.of_case() if is_in_case)
+                self.signal_case(number)
+            if number != STACKS_SIGNAL or self._family.worker:  # or else it has no handler yet
+                processes.send(pid, number)
+            if not self._due:
+                self._hopeless_at = min(self._hopeless_at, now + _SECONDS_TO_DIE)
+        return now < self._hopeless_at
+
+    def signal_case(self, number: int) -> None:
+        for process in processes.descendants(of=self._doomed) if self._doomed else ():
+            processes.send(process.pid, number)
