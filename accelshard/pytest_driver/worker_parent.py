@@ -40,6 +40,7 @@ def supervise_worker(settings_file: str) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing to tidy, so no traceback
     with open(settings_file) as file:
         settings = WorkerSettings.decode(file.read())
+    main = os.getppid()
     start = sys.argv.index(PYTHONS_ARGUMENTS) + 1
     command = [settings.python, *sys.argv[start:]]
     inherited = launch.original_environment()
@@ -56,6 +57,8 @@ def supervise_worker(settings_file: str) -> None:
     lease = InheritedLease.of(environ) or InheritedLease()
     accelshard.library_path = tuple(sys.path)  # for the child that asks the driver
     ended = supervisor.end_device_users(lease.leased_devices())
+    if os.getppid() != main:  # it was killed, so the run is over
+        supervisor.end_rest()
     left = tuple(process.entry for process in supervisor.left_running())
     if (ended or left) and os.path.isdir(os.path.dirname(settings.leaks_file)):
         with open(settings.leaks_file, "w") as file:

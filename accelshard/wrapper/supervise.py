@@ -86,11 +86,7 @@ class Supervisor:
     ) -> tuple[int, int]:
         """Wait for the test and all that it left. Give its status, and how many had to be ended."""
         status = self.wait_for_test(lease, limit, on_tick)
-        deadline, stopped_by = time.monotonic() + _SECONDS_TO_FINISH, self.stopped_by
-        leaks = self.end_device_users(lease.devices if lease else [])
-        # A signal that comes only now is from somebody who does not want to wait.
-        self._await(lambda left: left if self.stopped_by == stopped_by else [], deadline)
-        return status, leaks + self._end(list)
+        return status, self.end_device_users(lease.devices if lease else []) + self.end_rest()
 
     def wait_for_test(
         self,
@@ -121,6 +117,12 @@ class Supervisor:
         from accelshard.devices.users import device_users
 
         return self._end(lambda left: device_users(left, devices))
+
+    def end_rest(self) -> int:
+        deadline, stopped_by = time.monotonic() + _SECONDS_TO_FINISH, self.stopped_by
+        # A signal that comes only now is from somebody who does not want to wait.
+        self._await(lambda left: left if self.stopped_by == stopped_by else [], deadline)
+        return self._end(list)
 
     def _await(self, choose: Choice, deadline: float) -> list[Process]:
         """Wait for the chosen processes to end, and give those that have not."""
