@@ -28,7 +28,7 @@ def has_node_open(process: Process) -> bool:
 def device_users(listed: list[Process], leased: list[Device]) -> list[Process]:
     """Pick the processes that have a device node open, or that the driver lists."""
     pids = {process.pid for process in listed if has_node_open(process)}
-    # Only NVIDIA's driver serves processes that have no node open, as under MPS.
+    # A process that has closed its descriptors may still hold memory, and only NVML tells of that.
     has_nvml = any(d.vendor == "nvidia" and not (d.simulated or d.assumed) for d in leased)
     if has_nvml and len(pids) < len(listed):
         try:

@@ -66,7 +66,7 @@ def _problems_of(job: Job) -> Iterator[Problem]:
         yield _early_exit(job)
     if not _has_failed(job) and (unproven := command.unfinished | command.failures):
         yield Problem(text=f"Bazel reported no pass for {some(sorted(unproven))}")
-    yield from command.entries(Problem)
+    yield from (each for journal in (command, *job.pytests) for each in journal.entries(Problem))
 
 
 def _early_exit(job: Job) -> Problem:

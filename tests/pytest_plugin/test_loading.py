@@ -81,7 +81,8 @@ def test_with_the_option_leaks_are_ended_as_under_exec(machine, command, ending,
         f"""
         import os, subprocess
         def test_leak():
-            child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+            node = open("{machine.sysroot}/dev/kfd", "w")
+            child = subprocess.Popen(["sleep", "600"], stdin=node, start_new_session=True)
             open("leaked", "w").write(str(child.pid))
             {ending}
         """,

@@ -1,11 +1,6 @@
-"""Workers that die, leak or are interrupted."""
-
-import os
-import signal
+"""Workers that die."""
 
 import pytest
-
-from support.machine import PATIENCE, eventually, is_running
 
 OTHERS = "@pytest.mark.parametrize('n', range(5))\ndef test_other(n): pass\n"
 
@@ -144,68 +139,32 @@ def test_a_main_process_that_exits_early_with_0_is_no_pass(suite, conftest):
     assert "before its cases were accounted for" in suite.run(status=125)
 
 
-LEAK = """
-def leak():
-    child = subprocess.Popen(["sleep", "600"], start_new_session=True)
-    open("leaked", "w").write(str(child.pid))
-"""
+@pytest.mark.oldest
+def test_a_crashed_cases_report_has_what_it_printed_and_where_it_was(suite):
+    suite.write("""
+        @pytest.fixture
+        def model(): print("loading " + "weights")
+        def test_earlier(): print("not " + "mine")
+        def test_dies(model):
+            print("step " + "7")
+            os.write(2, b"kernel " + b"fault")
+            os.abort()
+    """)
+    suite.run("-n", "1", status=1)
+    text = suite.failures()["test_dies"]
+    assert all(words in text for words in ("loading weights", "step 7", "kernel fault"))
+    assert ("in test_dies" in text, "not mine" in text, "pluggy" in text) == (True, False, False)
 
 
-@pytest.mark.parametrize("ending", ["pass", "os._exit(1)"])
-def test_what_a_worker_leaks_is_ended_before_its_lease_is_freed(suite, machine, ending):
-    suite.write(f"""{LEAK}
-@needs(gpus=4, exclusive=True)
-def test_first():
-    signal = __import__("signal")
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which the child inherits
-    leak()
-    {ending}
-def test_next(): assert not os.path.exists("/proc/" + open("leaked").read())
-""")
-    output = suite.run(status=int(ending != "pass"))
-    assert suite.outcomes()["test_next"] == "passed"
-    assert "ended 1 process that the test leaked: sleep" in output
-    assert sum(run["leaks"] for run in machine.runs()) == 1
-
-
-def start_stuck(suite, machine, *options):
-    suite.write(f"""{LEAK}
-def test_stuck():
-    leak()
-    open("pids", "w").write(f"{{os.getpid()}} {{open('leaked').read()}}\\n")
-    time.sleep(600)
-{OTHERS}""")
-    run = machine.start("pytest", "-n", "1", *options)
-    pids = machine.cwd / "pids"
-    eventually(lambda: pids.exists() and pids.read_text().endswith("\n"))
-    return run, list(map(int, pids.read_text().split()))
-
-
-@pytest.mark.parametrize(
-    ("send", "number", "status"),
-    [
-        (os.killpg, signal.SIGINT, 2),
-        (os.kill, signal.SIGINT, 2),
-        (os.kill, signal.SIGTERM, -signal.SIGTERM),
-    ],
-)
-def test_a_signal_ends_every_process_and_lease(suite, machine, send, number, status):
-    run, pids = start_stuck(suite, machine)
-    send(run.pid, number)
-    assert run.wait(PATIENCE) == status
-    assert not any(map(is_running, pids))
-    assert machine.status()["leases"] == []
-    assert b"Traceback" not in run.stderr.read()
-
-
-def test_a_lease_lasts_as_long_as_its_worker_if_the_rest_are_killed(suite, machine):
-    run, (worker, leaked) = start_stuck(suite, machine, "--max-gpus=1")
-    [lease] = machine.status()["leases"]
-    os.kill(worker, signal.SIGSTOP)
-    for pid in (run.pid, lease["pid"]):
-        os.kill(pid, signal.SIGKILL)
-    eventually(lambda: not is_running(lease["pid"]))
-    assert len(machine.status()["leases"]) == 1
-    os.kill(worker, signal.SIGKILL)
-    eventually(lambda: not machine.status()["leases"])
-    assert not is_running(leaked)
+def test_a_case_that_moves_after_a_crash_takes_along_what_it_depends_on(suite):
+    suite.load("pytest_dependency")
+    suite.write("""
+        @pytest.mark.dependency()
+        def test_build(): pass
+        @pytest.mark.dependency(depends=["test_build"])
+        def test_dies(): os._exit(1)
+        @pytest.mark.dependency(depends=["test_build"])
+        def test_use(): pass
+    """)
+    assert "1 failed, 2 passed" in suite.run("-n", "1", status=1)
+    assert [call.name for call in suite.calls()].count("test_dies") == 1

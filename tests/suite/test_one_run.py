@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from support import pythons
-from support.machine import ACCELSHARD, assert_refused
+from support.machine import ACCELSHARD, ROOT, assert_refused
 
 MIXED = """
 import kernels
@@ -200,7 +200,7 @@ def test_an_option_that_the_suite_has_too_is_refused_unless_two_dashes_say_whose
     assert suite.counts() == {"test_plain": 2}
 
 
-@pytest.mark.parametrize("arguments", ["-n 0", "--pdb", "--dist each", "--tx popen"])
+@pytest.mark.parametrize("arguments", ["--dist each", "--tx popen"])
 def test_options_that_need_other_workers_are_refused(suite, arguments):
     assert "accelshard exec -- pytest" in suite.run(*arguments.split(), status=4)
 
@@ -209,8 +209,17 @@ def test_a_path_that_does_not_exist_is_a_usage_error(suite):
     assert "test_gone.py" in suite.run("test_it.py", "test_gone.py", status=4)
 
 
+def test_the_pytest_beside_accelshard_is_found_if_path_has_none(suite, machine):
+    suite.write("def test_it(): pass")
+    for command in (["pytest"], ["exec", "--", "pytest", "-p", "no:cacheprovider"]):
+        assert "1 passed" in machine.call(ACCELSHARD, *command, PATH=str(machine.cwd)).stdout
+
+
 def test_without_pytest_it_says_what_to_install(machine):
-    result = machine.call(ACCELSHARD, "pytest", PATH=str(machine.cwd))
+    python = pythons.without_accelshard(machine, machine.folder / "other")
+    code = f"import sys; sys.path += {[str(ROOT), *sys.path]}\n"
+    code += "from accelshard.__main__ import main; main()"
+    result = machine.call(python, "-c", code, "pytest", PATH=str(machine.cwd))
     assert_refused(result, "pip install pytest pytest-xdist", status=127)
 
 

@@ -90,11 +90,6 @@ def test_workers_that_share_all_devices_start_on_different_ones(suite, machine):
     assert sorted(call.devices for call in suite.calls()) == [["0", "1"], ["1", "0"]]
 
 
-def test_a_suite_that_rewrites_the_mask_is_warned_once(suite):
-    suite.write("os.environ['CUDA_VISIBLE_DEVICES'] = '3'\n" + meeting(2))
-    assert suite.run("-n", "2").count("warning: the suite changes CUDA_VISIBLE_DEVICES") == 1
-
-
 CONCLUDES = """
     os.environ.setdefault("COUNT", str(len(DEVICES)))
     @pytest.hookimpl(tryfirst=True)

@@ -18,6 +18,27 @@ def until(condition):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
 
+def hang():
+    "In native code with the GIL held, where Python runs no signal handler and no thread."
+    import ctypes
+    libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+    open("hanging", "w").close()
+    libc.pthread_mutex_lock(mutex)
+    libc.pthread_mutex_lock(mutex)
+
+def leave_process(name, uses_device=False, command=("sleep", "600")):
+    "Its pid is written to the file `name`."
+    os.makedirs("dev", exist_ok=True)
+    with open("dev/nvidia0" if uses_device else os.devnull, "a") as node:
+        child = subprocess.Popen(command, stdin=node, start_new_session=True)
+    open(name, "w").write(str(child.pid))
+
+def is_running(name):
+    try:
+        return ") Z " not in open(f"/proc/{open(name).read()}/stat").read()
+    except OSError:
+        return False
+
 def meet(name, count):
     "Returns once `count` workers are here together."
     os.makedirs(name, exist_ok=True)
@@ -31,7 +52,7 @@ def pytest_configure(config):
 
 def pytest_runtest_call(item):
     with open("ran", "a") as log:
-        print(json.dumps([item.name, WORKER, DEVICES, dict(os.environ)]), file=log)
+        print(json.dumps([item.name, WORKER, DEVICES, dict(os.environ), os.getpid()]), file=log)
 """
 FAILS_ON_SKIPS = """
 @pytest.hookimpl(hookwrapper=True)
@@ -69,7 +90,7 @@ class Suite:
     def calls(self):
         log = self.machine.cwd / "ran"
         lines = log.read_text().splitlines() if log.exists() else []
-        fields = ("name", "worker", "devices", "env")
+        fields = ("name", "worker", "devices", "env", "pid")
         return [SimpleNamespace(**dict(zip(fields, json.loads(x), strict=True))) for x in lines]
 
     def ran(self):
@@ -81,6 +102,14 @@ class Suite:
 
     def counts(self):
         return {name: len(call.devices) for name, call in self.ran().items()}
+
+    def pid(self, name):
+        return int((self.machine.cwd / name).read_text())
+
+    def failures(self):
+        """Their texts in the JUnit file, by name."""
+        cases = ET.parse(self.machine.cwd / "r.xml").iter("testcase")
+        return {c.get("name"): c[0].text for c in cases if len(c) and c[0].tag != "skipped"}
 
     def outcomes(self):
         """From the JUnit file."""

@@ -5,7 +5,7 @@
 
 #include <strings.h>
 
-enum { NO_DEVICE = 100, ZE_UNINITIALIZED = 0x78000001, ZE_INVALID = 0x78000004 };
+enum { NO_DEVICE = 100, INVALID_CONTEXT = 201, ZE_UNINITIALIZED = 0x78000001, ZE_INVALID = 0x78000004 };
 static int shown[80], shown_count;
 
 static int start(const char *description) {
@@ -59,6 +59,21 @@ int cuInit(unsigned flags) {
 int cuDriverGetVersion(int *version) { return *version = 12080, 0; }
 int cuDeviceGetCount(int *count) { return *count = shown_count, 0; }
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
+
+/* A primary context exists once it has been retained, and keeps the error of a failed kernel. */
+static int retained[80], sticky[80];
+static __thread int *current;
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+  return *active = retained[device] > 0, 0;
+}
+int cuDevicePrimaryCtxRetain(int **context, int device) {
+  return retained[device]++, *context = sticky + device, 0;
+}
+int cuDevicePrimaryCtxRelease_v2(int device) { return retained[device]--, 0; }
+int cuCtxSetCurrent(int *context) { return current = context, 0; }
+int cuCtxSynchronize(void) { return current ? *current : INVALID_CONTEXT; }
+int launch_kernel(int error) { return *current = *current ?: error; }
 
 int cuDeviceGetUuid_v2(unsigned char *bytes, int device) {
   char uuid[64], *digits = uuid + 4;

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support.machine import ACCELSHARD, PATIENCE, assert_refused, eventually, is_running, read_line
+from support.machine import ACCELSHARD, PATIENCE, assert_refused, eventually, read_line
 
 # Says each signal that it gets, and ends on SIGUSR2. Real-time signals are never merged.
 LISTENER = """
@@ -180,31 +180,6 @@ def test_the_forms_without_options_import_nothing_heavy(machine, form):
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "accelshard.wrapper.attempt" in imported
     assert not imported & {"click", "rich", "filelock", "psutil", "pynvml", "amdsmi", "json"}
-
-
-def test_leaks_are_ended_and_reported_before_the_lease_is_freed(machine):
-    polite = "trap 'echo terminated; exit' TERM; echo $$; while :; do sleep 0.05; done"
-    stubborn = "trap '' TERM; echo $$; exec sleep 600"
-    script = '(setsid sh -c "$0" &); (sh -c "$1" &); read _'
-    wrapper = machine.start("/bin/sh", "-c", script, stubborn, polite)
-    pids = [read_line(wrapper.stdout) for _ in range(2)]
-    waiter = machine.request().queued()
-    wrapper.stdin.close()
-    waiter.granted()
-    assert not any(map(is_running, pids))
-    assert wrapper.stdout.read() == b"terminated\n"
-    assert b"that the test leaked" in wrapper.stderr.read()
-
-
-def test_leaks_are_found_when_proc_belongs_to_another_pid_namespace(machine, as_root):
-    result = machine.call("unshare", "--pid", "--fork", ACCELSHARD, "/bin/sh", "-c", "sleep 600 &")
-    assert "ended 1 process" in result.stderr
-
-
-def test_the_callers_own_children_are_no_leaks(machine):
-    result = machine.call("bash", "-c", f"exec {ACCELSHARD} /bin/echo kept > >(cat)")
-    assert result.stdout == "kept\n"
-    assert "leaked" not in result.stderr
 
 
 def test_a_deleted_working_directory_is_no_obstacle(machine):

@@ -86,12 +86,7 @@ def running_pids() -> list[int]:
 
     nvml.nvmlInit()
     gpus = [_Gpu(nvml, position) for position in range(nvml.nvmlDeviceGetCount())]
-    return [
-        process.pid
-        for gpu in gpus
-        for kind in ("Compute", "Graphics", "MPSCompute")
-        for process in gpu.ask(f"{kind}RunningProcesses") or ()
-    ]
+    return [process.pid for gpu in gpus for process in gpu.ask("ComputeRunningProcesses") or ()]
 
 
 class _Gpu:

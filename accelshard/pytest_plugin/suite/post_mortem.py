@@ -15,7 +15,7 @@ import pytest
 STACKS_SIGNAL = signal.SIGRTMAX - 3  # faulthandler answers it even while a thread holds the GIL
 _MOST_BYTES = 50_000  # of each part, from its end
 # In a stack, pytest's call of the case or its fixture, and all the frames below that.
-_PYTESTS_FRAMES = re.compile(r'(?m)^  File ".*/_pytest/.* in pytest_\w+\n(  .*\n?)*')
+_PYTESTS_FRAMES = re.compile(r'(?m)^  File ".*/_pytest/.*", line \d+ in pytest_\w+\n(  .*\n?)*')
 
 
 class Recorder:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pytest
@@ -50,3 +53,13 @@ def attach(config: pytest.Config, streams: Streams) -> None:
     if capturing and streams:
         capturing.resume_capturing()
         capturing.suspend_capturing()
+
+
+@contextmanager
+def deaf_to_ctrl_c() -> Iterator[None]:
+    """For an idle worker, since it may be meant for another's debugger."""
+    earlier = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, earlier or signal.SIG_DFL)

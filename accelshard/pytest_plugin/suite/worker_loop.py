@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict, deque
+from contextlib import nullcontext
 from os import environ, getpid
 from queue import SimpleQueue
 from typing import Any
@@ -125,7 +126,8 @@ class WorkerLoop:
         )
         last = None
         while True:
-            coming = None if session.shouldfail or session.shouldstop else self._await_next()
+            with terminal.deaf_to_ctrl_c() if self._given.takes_turns else nullcontext():
+                coming = None if session.shouldfail or session.shouldstop else self._await_next()
             if last and coming is not self._next:
                 with self._deadlines.for_late_teardown():
                     _tear_down_rest(last, coming)

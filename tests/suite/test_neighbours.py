@@ -1,0 +1,77 @@
+"""Keeping workers out of each other's ports, cores and devices."""
+
+import os
+import socket
+
+import pytest
+
+from accelshard.pytest_plugin.suite import rendezvous
+
+PORTS = ("MASTER_PORT", "PET_MASTER_PORT")
+PAIR = f"""
+@needs(gpus=2, exclusive=True)
+def test_ring_{{}}():
+    import socket
+    servers = [socket.create_server(("127.0.0.1", int(os.environ[name]))) for name in {PORTS}]
+    meet("listening", 2)
+"""
+
+
+def test_workers_get_ports_of_their_own_and_a_part_of_the_cores(suite):
+    suite.conftest("os.environ.setdefault('MASTER_PORT', '29500')")
+    for name in "ab":
+        suite.write(PAIR.format(name), f"test_{name}.py")
+    suite.run("-n", "2")
+    threads = str(max(1, len(os.sched_getaffinity(0)) // 2))
+    assert all(0 < int(call.env["OMP_NUM_THREADS"]) <= int(threads) for call in suite.calls())
+
+
+def test_what_the_user_set_stands(suite):
+    suite.write("def test_it(): pass")
+    given = {"MASTER_PORT": "1234", "PET_MASTER_PORT": "1235", "OMP_NUM_THREADS": "7"}
+    suite.run(**given)
+    assert suite.ran()["test_it"].env.items() >= given.items()
+
+
+def test_no_port_is_given_twice_or_while_it_is_in_use(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        taken, free = busy.getsockname()[1], rendezvous.Ports()
+        port = int(free.variables["MASTER_PORT"])
+        monkeypatch.setattr(rendezvous, "_BLOCKS", range(port, taken + 1, taken - port))
+        with pytest.raises(Exception, match="no port from"):
+            rendezvous.Ports()
+        free.close()
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = '0'", "sets CUDA_VISIBLE_DEVICES=0 in gw"),
+        ("del os.environ['CUDA_VISIBLE_DEVICES']", "unsets CUDA_VISIBLE_DEVICES in gw"),
+    ],
+)
+def test_a_conftest_that_leaves_the_lease_is_an_error_before_any_case(suite, change, said):
+    suite.conftest(change)
+    for name in "ab":
+        suite.write("@needs(exclusive=True)\ndef test_it(): pass", f"test_{name}.py")
+    output = suite.run("-n", "2", status=125)
+    assert (said in output, "remove the code that picks devices" in output) == (True, True)
+    assert not suite.calls()
+
+
+def test_a_conftest_may_narrow_its_lease(suite):
+    suite.conftest("os.environ['CUDA_VISIBLE_DEVICES'] = DEVICES[0]")
+    suite.write("@needs(gpus=2)\ndef test_it(): pass")
+    assert suite.run().count("warning: the suite changes CUDA_VISIBLE_DEVICES") == 1
+
+
+def test_a_case_that_leaves_the_lease_is_named_and_takes_no_other_along(suite):
+    suite.write("""
+        def test_hides(monkeypatch): monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        def test_borrows(monkeypatch): monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+        def test_takes(): os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
+        def test_next(): assert os.environ["CUDA_VISIBLE_DEVICES"] == MASK
+    """)
+    output = suite.run("-n", "1")
+    assert "2 cases pointed the mask outside the lease" in output
+    assert "devices: test_it.py::test_borrows test_it.py::test_takes\n" in output
