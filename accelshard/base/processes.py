@@ -93,6 +93,10 @@ def descendants(spared: frozenset[int] = frozenset(), of: Iterable[str] = ()) ->
     return found
 
 
+def environment_of(entry: str) -> str:
+    return _read(f"/proc/{entry}/environ")
+
+
 def start_tick(entry: str) -> int:
     """Give the clock tick, counted from boot, in which a process started. 0 once it has ended."""
     return int("".join(_read(f"/proc/{entry}/stat").rpartition(") ")[2].split()[19:20]) or 0)

@@ -12,13 +12,16 @@ from typing import Any
 import pytest
 
 import accelshard
-from accelshard.base import children
+from accelshard.base import children, processes
 from accelshard.base.errors import counted
+from accelshard.base.processes import Process
 from accelshard.base.statedir import RENEW_INTERVAL, StateDir
+from accelshard.devices.users import device_users
 from accelshard.needs import ALL, Need
 from accelshard.pool import Pool
 from accelshard.pool.capacity import job_count, most_at_once
 from accelshard.pool.held import HeldLease
+from accelshard.pool.ledger import Ledger
 from accelshard.pool.placement import ticket_for
 from accelshard.pytest_plugin.case_history import record_session
 from accelshard.pytest_plugin.reporting import reported, say_in
@@ -30,6 +33,7 @@ from accelshard.wrapper.environment import lease_variables
 from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.leasing import label_for
 from accelshard.wrapper.settings import Settings, read_surroundings
+from accelshard.wrapper.supervise import end_leaks
 
 
 def set_environment(config: pytest.Config, variables: dict[str, str]) -> None:
@@ -161,7 +165,19 @@ class WorkerLeases:
         name = lease.within[-1] if lease else self._inherited.root
         self._outcomes.setdefault(name, []).append(outcome)
 
+    def _left_on_devices(self) -> list[Process]:
+        """Find the wrapper's orphans that have a worker's lease. It would end them too late."""
+        leases = list(self._leases.values())
+        wrapper = leases and Ledger(leases[0].own.state).read(self._inherited.root)
+        left = [
+            process
+            for process in (processes.descendants(of=[str(wrapper.pid)]) if wrapper else ())
+            if any(lease.own.name in processes.environment_of(process.entry) for lease in leases)
+        ]
+        return device_users(left, self._inherited.leased_devices())
+
     def _release(self) -> None:
+        end_leaks(self._left_on_devices)
         for lease in self._leases.values():
             history.release(lease, Outcome.of_exit(int(lease in self._failed)))
 

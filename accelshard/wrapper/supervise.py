@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from accelshard.devices import Device
     from accelshard.pool.held import HeldLease
 
-    Choice = Callable[[list[Process]], list[Process]]
+    Finder = Callable[[], list[Process]]
 
 _TIMED_OUT = 128 + signal.SIGALRM  # as from Bazel's own process wrapper
 # Helpers such as multiprocessing's leave by themselves, just after their parent.
 _SECONDS_TO_LEAVE = 0.2
 _SECONDS_TO_FINISH = 5.0  # for a process that uses no device, such as a log writer
-_ENDING_STEPS = ((signal.SIGTERM, 2.0), (signal.SIGKILL, 10.0))
-_KEEPERS_INTERVAL = 0.02
+_SECONDS_TO_END = {signal.SIGTERM: 2.0, signal.SIGKILL: 10.0}
+_LOOK_INTERVAL = 0.03
 
 
 class TimeLimit:
@@ -112,46 +112,25 @@ class Supervisor:
 
     def end_device_users(self, devices: list[Device]) -> int:
         """End those of the test's remaining processes that use a device, and count them."""
-        if not self._await(list, time.monotonic() + _SECONDS_TO_LEAVE):
+        if not _await(self.left_running, self._idle, _SECONDS_TO_LEAVE):
             return 0
         from accelshard.devices.users import device_users
 
-        return self._end(lambda left: device_users(left, devices))
+        return end_leaks(lambda: device_users(self.left_running(), devices), self._idle)
 
     def end_rest(self) -> int:
-        deadline, stopped_by = time.monotonic() + _SECONDS_TO_FINISH, self.stopped_by
-        # A signal that comes only now is from somebody who does not want to wait.
-        self._await(lambda left: left if self.stopped_by == stopped_by else [], deadline)
-        return self._end(list)
+        def awaited() -> list[Process]:
+            # A signal that comes only now is from somebody who does not want to wait.
+            return self.left_running() if self.stopped_by == stopped_by else []
 
-    def _await(self, choose: Choice, deadline: float) -> list[Process]:
-        """Wait for the chosen processes to end, and give those that have not."""
-        while (chosen := choose(self.left_running())) and time.monotonic() < deadline:
-            self._relay.wait(0.05)
-            if self._lease:
-                self._lease.renew()
-        return chosen
+        stopped_by = self.stopped_by
+        _await(awaited, self._idle, _SECONDS_TO_FINISH)
+        return end_leaks(self.left_running, self._idle)
 
-    def _end(self, choose: Choice) -> int:
-        signalled: dict[tuple[int, int], Process] = {}
-
-        def send(number: int, left: list[Process]) -> list[Process]:
-            for process in (chosen := choose(left)):
-                if (process.pid, number) not in signalled:
-                    signalled[process.pid, number] = process
-                    processes.send(process.pid, number)
-                    processes.send(process.pid, signal.SIGCONT)
-            return chosen
-
-        outcome = "could not end all of"
-        for number, patience in _ENDING_STEPS:
-            if not self._await(lambda left: send(number, left), time.monotonic() + patience):  # noqa: B023
-                outcome = "ended"
-                break
-        if leaks := list({process.pid: process for process in signalled.values()}.values()):
-            count = counted(len(leaks), "process")
-            say(f"{outcome} {count} that the test leaked: {processes.describe(leaks)}")
-        return len(leaks)
+    def _idle(self) -> None:
+        self._relay.wait(_LOOK_INTERVAL)
+        if self._lease:
+            self._lease.renew()
 
     @property
     def stopped_by(self) -> int:
@@ -161,6 +140,37 @@ class Supervisor:
         """Restore signals before another test starts, and say whether we were asked to end."""
         self._relay.close()
         return bool(self.stopped_by)
+
+
+def _await(find: Finder, idle: Callable[[], None], seconds: float) -> list[Process]:
+    """Wait until no process is found, or else give those that still are."""
+    deadline = time.monotonic() + seconds
+    while (found := find()) and time.monotonic() < deadline:
+        idle()
+    return found
+
+
+def end_leaks(find: Finder, idle: Callable[[], None] = lambda: pause(_LOOK_INTERVAL)) -> int:
+    """Signal processes until no more are found. Name them, and give their number."""
+    leaks: dict[int, Process] = {}
+    signalled = set()
+
+    def send() -> list[Process]:
+        for process in (found := find()):
+            if (process.pid, number) not in signalled:
+                signalled.add((process.pid, number))
+                leaks[process.pid] = process
+                processes.send(process.pid, number)
+                processes.send(process.pid, signal.SIGCONT)
+        return found
+
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        if not (left := _await(send, idle, _SECONDS_TO_END[number])):
+            break
+    if leaks:
+        count, names = counted(len(leaks), "process"), processes.describe([*leaks.values()])
+        say(f"{'could not end all of' if left else 'ended'} {count} that the test leaked: {names}")
+    return len(leaks)
 
 
 class _Keeper:
@@ -178,7 +188,7 @@ class _Keeper:
         os.closerange(0, 3)  # somebody may read the test's output to its end
         os.read(self._watched, 1)
         while processes.is_alive(self._test):
-            pause(_KEEPERS_INTERVAL)
+            pause(_LOOK_INTERVAL)
 
     def dismiss(self) -> None:
         processes.send(self.pid, signal.SIGKILL)

@@ -70,6 +70,36 @@ def test_victim():
     finally:
         open("tried", "w").close()
 """
+# For each framework, sound work and a device-side assert.
+ASSERTING = {
+    "torch": """
+import torch
+def work(): assert torch.ones(8, device="cuda").sum().item() == 8
+def fault(): torch.ones(2, device="cuda")[torch.tensor([5], device="cuda")].item()
+""",
+    "cupy": """
+import cupy
+def work(): assert cupy.ones(8).sum().item() == 8
+def fault():
+    source = 'extern "C" __global__ void check() { assert(threadIdx.x); }'
+    cupy.RawKernel(source, "check")((1,), (1,), ())
+    cupy.cuda.runtime.deviceSynchronize()
+""",
+}
+SPOILING = """
+import contextlib, os, pytest
+
+def test_wrong(): work(); open("pid", "w").write(str(os.getpid())); assert False
+def test_same_worker(): assert open("pid").read() == str(os.getpid())
+def test_guilty(): fault()
+def test_between(): work()
+def test_guilty_in_silence(capfd):
+    with contextlib.suppress(RuntimeError): fault()
+    capfd.readouterr()
+    assert False
+@pytest.mark.parametrize("n", range(5))
+def test_later(n): work()
+"""
 
 
 @pytest.fixture
@@ -199,6 +229,15 @@ def test_a_suite_gives_each_case_what_it_asks_for(host):
         """,
     )
     assert "3 passed, 1 skipped" in host.ok("pytest", CUDA_VISIBLE_DEVICES="0")
+
+
+@pytest.mark.parametrize("framework", ASSERTING)
+def test_a_device_side_assert_costs_one_case(host, framework):
+    pytest.importorskip(framework)
+    host.write("test_gpu.py", ASSERTING[framework] + SPOILING)
+    result = host.run("pytest", "-n1", "-p", "no:randomly", CUDA_VISIBLE_DEVICES="0")
+    assert "3 failed, 7 passed in" in result.stdout
+    assert "test_guilty_in_silence, it has a spoilt context (CUDA error 710)" in result.stdout
 
 
 @pytest.mark.parametrize("framework", HOLD)

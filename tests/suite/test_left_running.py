@@ -50,3 +50,11 @@ def test_one_that_opens_a_device_after_its_lease_has_ended_is_ended_then(suite):
             until(lambda: not is_running("late"))
     """)
     assert "ended 1 process that opened a device with no lease" in suite.run()
+
+
+def test_under_exec_a_workers_lease_is_cleared_before_it_is_freed(suite, machine):
+    machine.load_plugins()
+    for name in "ab":
+        suite.write("def test_it(): leave_process(WORKER, uses_device=True)", f"test_{name}.py")
+    script = "pytest -n 2 && kill -0 $(cat gw0) && ! grep -qs ') [RS]' /proc/$(cat gw1)/stat"
+    machine.ok("exec", "--", "sh", "-c", script)

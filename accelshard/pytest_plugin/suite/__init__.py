@@ -7,7 +7,9 @@
    skips on its `first_try`.
 5. `outcomes` reports each case once, or has it tried again with every device.
 6. Workers mark their cases' `spans`, which give `footprints`. `attempts` acts on those.
+7. A worker tells its `deadlines`, and its `self_check` after a failure. `containment` acts on
+   those and on the devices' `health`, and a `termination` leaves a `post_mortem`.
 
 `takeover` hands pytest's main loop to the `controller`, which ends when every case is accounted
-for. Only `nodes` and `worker_loop` reach into xdist, execnet, pluggy and pytest.
+for. Only `nodes`, `gateway` and `worker_loop` reach into xdist, execnet and pluggy.
 """

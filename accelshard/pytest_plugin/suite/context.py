@@ -32,37 +32,41 @@ def sticky_error_in(text: str) -> str:
 
 
 def fault_of_contexts() -> str:
-    """Wait for the work of each context that exists, and give its error or "". None is created."""
+    """Wait for the work of each context that exists, and give its error or ""."""
     answers: list[str] = []
     # In a thread, since the failure may have been that a kernel never ends.
-    asker = Thread(target=lambda: answers.append(_ask_cuda() or _ask_pytorch()), daemon=True)
+    asker = Thread(target=lambda: answers.append(_ask()), daemon=True)
     asker.start()
     asker.join(_PATIENCE)
     return answers[0] if answers else f"its devices were still busy after {_PATIENCE:g} s"
 
 
-def _ask_cuda() -> str:
-    """PyTorch, JAX, CuPy and Triton all use the driver's primary contexts."""
+def _ask() -> str:
+    with suppress(Exception):  # CUDA is not loaded, or the suite has mocked something
+        return _ask_cuda(ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD))
+    return _ask_pytorch()
+
+
+def _ask_cuda(cuda: ctypes.CDLL) -> str:
+    """PyTorch, JAX, CuPy and Triton all use the driver's primary contexts. This creates none."""
     count, device, context = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
     flags, is_active = ctypes.c_uint(), ctypes.c_int()
-    with suppress(Exception):  # it is not loaded, or the suite has mocked something
-        cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-        cuda.cuDeviceGetCount(ctypes.byref(count))
-        for ordinal in range(count.value):
-            cuda.cuDeviceGet(ctypes.byref(device), ordinal)
-            error = cuda.cuDevicePrimaryCtxGetState(device, *map(ctypes.byref, (flags, is_active)))
-            if is_active.value and not error:
-                error = cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
-            if is_active.value and not error:
-                error = cuda.cuCtxSetCurrent(context) or cuda.cuCtxSynchronize()
-                cuda.cuDevicePrimaryCtxRelease_v2(device)
-            if error:
-                return f"CUDA error {error}"
+    cuda.cuDeviceGetCount(ctypes.byref(count))
+    for ordinal in range(count.value):
+        cuda.cuDeviceGet(ctypes.byref(device), ordinal)
+        error = cuda.cuDevicePrimaryCtxGetState(device, *map(ctypes.byref, (flags, is_active)))
+        if is_active.value and not error:
+            error = cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+        if is_active.value and not error:
+            error = cuda.cuCtxSetCurrent(context) or cuda.cuCtxSynchronize()
+            cuda.cuDevicePrimaryCtxRelease_v2(device)
+        if error:
+            return f"CUDA error {error}"
     return ""
 
 
 def _ask_pytorch() -> str:
-    """This reaches AMD's and Intel's GPUs too."""
+    """For AMD's and Intel's GPUs."""
     for name in ("cuda", "xpu"):
         backend = getattr(sys.modules.get("torch"), name, None)
         try:
