@@ -28,6 +28,7 @@ class WorkerSettings(Record):
     state_dir: str = ""
     lease: str = ""  # its name in the ledger
     leaks_file: str = ""
+    ignores_ctrl_c: bool = False  # until it runs a case, since that may be for another's debugger
 
 
 class Leaks(Record):
@@ -40,6 +41,8 @@ def supervise_worker(settings_file: str) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing to tidy, so no traceback
     with open(settings_file) as file:
         settings = WorkerSettings.decode(file.read())
+    if settings.ignores_ctrl_c:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     main = os.getppid()
     start = sys.argv.index(PYTHONS_ARGUMENTS) + 1
     command = [settings.python, *sys.argv[start:]]

@@ -19,9 +19,14 @@ def place_of(outcomes: list[Outcome], journal: Journal) -> str:
     return f"{', '.join(titles) or 'the CPU'} of {journal.header.host}"
 
 
+def _attempts(journal: Journal) -> list[Outcome]:
+    left_out = {test for entry in journal.left_out for test in entry.tests}
+    return [outcome for outcome in journal.attempts if outcome.test not in left_out]
+
+
 def by_device(journal: Journal) -> Iterator[str]:
     failed: dict[tuple[str, ...], list[Outcome]] = {}
-    for outcome in journal.attempts:
+    for outcome in _attempts(journal):
         if outcome.has_failed and outcome.is_final:
             failed.setdefault(outcome.devices, []).append(outcome)
     for _, outcomes in sorted(failed.items()):
@@ -31,7 +36,7 @@ def by_device(journal: Journal) -> Iterator[str]:
 
 def gathering(journal: Journal) -> Iterator[str]:
     """Name a device that has most of the failures, and far more than its part of the tests."""
-    ran = [each for each in journal.attempts if each.devices and each.result != SKIPPED]
+    ran = [each for each in _attempts(journal) if each.devices and each.result != SKIPPED]
     failed = [each for each in ran if each.has_failed]
     lines = []
     for title in {title for each in failed for title in each.devices}:

@@ -75,10 +75,10 @@ def describe_targets(journal: Journal, *, only_failures: bool) -> Iterator[str]:
     passed = [] if only_failures else [t for t in ran if t in attempts and t not in failed]
     for test in passed + [test for test in ran if test in failed]:
         its = attempts.get(test, [])
-        place = failures.place_of([each for each in its if each.has_failed] or its, journal)
-        yield f"{words[test].upper()} {test}{_times(its)}" + f", on {place}" * (
-            test in failed and bool(its)
-        )
+        line = f"{words[test].upper()} {test}{_times(its)}"
+        if test in failed and its:
+            line += f", on {failures.place_of([o for o in its if o.has_failed] or its, journal)}"
+        yield line
     if skipped := [test for test, word in words.items() if word == SKIPPED]:
         yield f"Bazel skipped {some(skipped)}: incompatible with the platform"
     for test, word in words.items():

@@ -153,7 +153,7 @@ def _await(find: Finder, idle: Callable[[], None], seconds: float) -> list[Proce
 def end_leaks(find: Finder, idle: Callable[[], None] = lambda: pause(_LOOK_INTERVAL)) -> int:
     """Signal processes until no more are found. Name them, and give their number."""
     leaks: dict[int, Process] = {}
-    signalled = set()
+    signalled: set[tuple[int, int]] = set()
 
     def send() -> list[Process]:
         for process in (found := find()):

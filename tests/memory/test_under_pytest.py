@@ -49,6 +49,7 @@ def test_a_suite_that_overflows_fails_then_passes_on_retry_then_passes(suite, gp
 def test_an_estimate_keeps_the_environment_and_falls_again(suite, gpus):
     def environment():
         varying = ("ACCELSHARD_LEASE", "ACCELSHARD_PYTEST", "ACCELSHARD_SLOT", "PYTEST_XDIST")
+        varying += ("MASTER_PORT", "PET_MASTER_PORT")
         return {k: v for k, v in suite.ran()["test_it"].env.items() if not k.startswith(varying)}
 
     suite.write(

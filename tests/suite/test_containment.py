@@ -52,6 +52,28 @@ def test_guilty(): launch(710)
     assert ran["test_wrong"].pid == ran["test_guilty"].pid != ran["test_other[0]"].pid
 
 
+def test_a_replaced_workers_teardown_still_fails_a_run_that_nothing_else_has(suite):
+    suite.write(f"""{TORCH}
+@pytest.fixture(scope="module")
+def server(): yield; raise RuntimeError("a leak")
+@pytest.mark.xfail
+def test_known(server): launch(1)
+def test_next(): pass
+""")
+    assert "1 passed, 1 xfailed, 1 error" in suite.run("-n", "1", status=1)
+
+
+def test_the_checks_call_nothing_that_a_suite_has_mocked(suite):
+    suite.write("""
+        from unittest import mock
+        @pytest.fixture(scope="module")
+        def listdir():
+            with mock.patch("os.listdir") as mocked: yield mocked
+        def test_it(listdir): listdir.assert_not_called()
+    """)
+    suite.run()
+
+
 def test_an_expected_failure_may_spoil_a_context_too(suite):
     suite.write(
         f"{TORCH}@pytest.mark.xfail\ndef test_known(): launch(1)\n{OTHERS.format('launch()')}"
@@ -128,6 +150,11 @@ def test_first(): bus.lose()
     output = driven.run("-n", "1", "--max-gpus=1", status=1)
     assert "21 passed, 1 error in" in output
     assert "was lost during the run" in driven.failures()["devices"]
+
+
+def test_a_lost_device_fails_a_run_in_which_every_case_passed(driven):
+    driven.write("import bus\ndef test_falls_back(): bus.lose()")
+    assert "was lost during the run" in driven.run(status=1)
 
 
 def test_cases_that_cannot_do_without_a_lost_device_are_errors(driven):

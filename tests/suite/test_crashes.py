@@ -160,7 +160,7 @@ def test_a_case_that_moves_after_a_crash_takes_along_what_it_depends_on(suite):
     suite.load("pytest_dependency")
     suite.write("""
         @pytest.mark.dependency()
-        def test_build(): pass
+        def test_build(): os.makedirs('built', exist_ok=True)
         @pytest.mark.dependency(depends=["test_build"])
         def test_dies(): os._exit(1)
         @pytest.mark.dependency(depends=["test_build"])

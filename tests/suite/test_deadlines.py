@@ -10,14 +10,16 @@ def test_a_case_past_its_deadline_fails_with_its_stacks_and_the_rest_run(suite):
     suite.write("""
         @pytest.fixture(scope="session")
         def server(): leave_process("server")
-        def test_hangs(server):
+        @pytest.fixture
+        def broker(): leave_process("broker")
+        def test_hangs(server, broker):
             __import__("signal").signal(15, __import__("signal").SIG_IGN)  # as will the rank
             leave_process("rank")
             print("all-" + "reduce")
             hang()
         def test_next():
-            assert is_running("server") and not is_running("rank")
-            os.kill(int(open("server").read()), 9)
+            assert is_running("server") and is_running("broker") and not is_running("rank")
+            for name in ("server", "broker"): os.kill(int(open(name).read()), 9)
     """)
     assert "1 failed, 1 passed" in suite.run("-n", "1", "--case-timeout", "3s", status=1)
     text = suite.failures()["test_hangs"]
@@ -41,10 +43,13 @@ def test_pytest_timeouts_limit_is_kept_where_it_cannot_act(suite):
         def test_thread(): print("step " + "7"); time.sleep(600)
         @pytest.mark.timeout(1, func_only=True)
         def test_untimed_teardown(slow): pass
+        @pytest.mark.timeout(1, func_only=True)
+        def test_failed(slow): assert False
     """)
-    suite.run("-n", "4", "--accelshard-shard-by=case", status=1)
+    output = suite.run("-n", "5", "--accelshard-shard-by=case", status=1)
     failures = suite.failures()
-    assert failures.keys() == {"test_native", "test_teardown", "test_thread"}
+    assert failures.keys() == {"test_native", "test_teardown", "test_thread", "test_failed"}
+    assert "test_failed outlasted" not in output
     assert "outlasted the timeout of 1.0 s" in failures["test_native"]
     assert all(words in failures["test_thread"] for words in ("Timeout", "step 7", "time.sleep"))
 
@@ -57,6 +62,16 @@ def test_a_fixture_that_hangs_after_its_workers_last_case_is_ended(suite):
         def test_it(engine): pass
     """)
     assert "outlasted the --case-timeout" in suite.run("--case-timeout=2", status=1)
+
+
+def test_a_later_worker_that_hangs_as_it_starts_is_ended(suite):
+    suite.write("def test_it(): pass")
+    suite.conftest("""
+        from accelshard.pytest_plugin.suite import containment
+        containment._SECONDS_TO_LEAVE = containment._SLOWER_STARTS = 0
+        if WORKER == "gw0": hang()
+    """)
+    assert "that a worker is given to start" in suite.run("-n1", "--case-timeout=5", status=1)
 
 
 def test_a_deadline_that_is_no_time_is_refused(suite, machine):

@@ -55,3 +55,17 @@ def test_mistakes_are_named(suite, machine):
     assert "fresh_process: 'always' is not valid" in suite.run(status=1)
     machine.write("accelshard.toml", '[[need]]\ntargets = ["//a"]\nfresh_process = true')
     assert_refused(machine.run("pytest"), "one process for all its cases")
+
+
+def test_ordered_cases_keep_their_order_and_run_once(suite):
+    suite.load("pytest_order.plugin")
+    suite.write("""
+        pytestmark = needs(fresh_process=True)
+        @pytest.mark.order(2)
+        def test_second(): pass
+        @pytest.mark.order(1)
+        def test_first(): pass
+    """)
+    suite.run("-n", "2")
+    first, second = suite.calls()
+    assert (first.name, first.pid != second.pid) == ("test_first", True)

@@ -48,6 +48,10 @@ def test_no_port_is_given_twice_or_while_it_is_in_use(monkeypatch):
     [
         ("os.environ['CUDA_VISIBLE_DEVICES'] = '0'", "sets CUDA_VISIBLE_DEVICES=0 in gw"),
         ("del os.environ['CUDA_VISIBLE_DEVICES']", "unsets CUDA_VISIBLE_DEVICES in gw"),
+        (
+            "@pytest.fixture(autouse=True)\ndef pick(): os.environ['CUDA_VISIBLE_DEVICES'] = '3'",
+            "the fixture pick sets CUDA_VISIBLE_DEVICES=3 in gw",
+        ),
     ],
 )
 def test_a_conftest_that_leaves_the_lease_is_an_error_before_any_case(suite, change, said):
@@ -68,7 +72,8 @@ def test_a_conftest_may_narrow_its_lease(suite):
 def test_a_case_that_leaves_the_lease_is_named_and_takes_no_other_along(suite):
     suite.write("""
         def test_hides(monkeypatch): monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        def test_borrows(monkeypatch): monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+        @__import__("unittest.mock").mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="0,1")
+        def test_borrows(): pass
         def test_takes(): os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
         def test_next(): assert os.environ["CUDA_VISIBLE_DEVICES"] == MASK
     """)

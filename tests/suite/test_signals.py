@@ -68,6 +68,16 @@ def test_a_second_signal_does_not_wait_for_a_worker_that_ignores_the_first(suite
     assert "stopped the run" in suite.failures()["test_stuck"]
 
 
+def test_a_signal_while_the_reports_are_written_loses_none(suite):
+    suite.write("def test_it(): pass")
+    suite.conftest("""
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_sessionfinish(): WORKER or os.kill(os.getpid(), 15)
+    """)
+    suite.run()
+    assert suite.outcomes() == {"test_it": "passed"}
+
+
 def test_a_lease_lasts_as_long_as_its_worker_if_the_rest_are_killed(suite, machine):
     run, (worker, rank) = start_stuck(suite, machine, "--max-gpus=1")
     [lease] = machine.status()["leases"]

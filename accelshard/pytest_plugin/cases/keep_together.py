@@ -39,6 +39,12 @@ def is_only_for_xdist(key: str) -> bool:
     return key.startswith(("within xdist's ", "group "))
 
 
+def is_for_dependency(key: str) -> bool:
+    """Say whether a key is for pytest-dependency, which knows only its own process's results."""
+    is_for_file = key.startswith("within ") and "::" not in key and not is_only_for_xdist(key)
+    return is_for_file or key.startswith(tuple(f"named {scope} " for scope in _SCOPES))
+
+
 def _groups(item: pytest.Item, xdist_mode: str) -> Iterator[str]:
     file = item.nodeid.partition("::")[0]
     if _may_call_depends(item):

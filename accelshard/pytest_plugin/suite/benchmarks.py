@@ -56,7 +56,7 @@ class Benchmarks:
         session = self._config._benchmarksession
         taken, session.benchmarks[:] = list(session.benchmarks), []
         for each in taken:
-            plain = json.loads(safe_dumps(each.as_dict(stats=False)))
+            plain = json.loads(safe_dumps(each.as_dict(stats=False), skipkeys=True))
             vars(each).update({name: plain[name] for name in ("params", "extra_info", "options")})
             each.fixture = SimpleNamespace(has_error=each.has_error)
             if each.cprofile_stats:

@@ -11,34 +11,34 @@ from accelshard.base.errors import Error, counted, duration, some
 from accelshard.devices.users import device_users
 from accelshard.pytest_plugin.suite.collection import node_id_of
 from accelshard.pytest_plugin.suite.health import Health
+from accelshard.pytest_plugin.suite.mask_check import Masks
 from accelshard.pytest_plugin.suite.nodes import Node, Nodes
 from accelshard.pytest_plugin.suite.policy import Policy
 from accelshard.pytest_plugin.suite.run import Run
-from accelshard.pytest_plugin.suite.self_check import Masks
 from accelshard.pytest_plugin.suite.termination import INTERRUPTING, KILLING, TERMINATING
 
 FIRST_NAMED, NAMED_AGAIN = 120.0, 300.0  # seconds, of a case that has no deadline
 _SECONDS_TO_LEAVE = 60.0  # for a worker that is not sound
+_SLOWER_STARTS = 10  # than the collector's, as when many workers share few cores
 
 
 class Containment:
     def __init__(self, run: Run, nodes: Nodes, policy: Policy, health: Health) -> None:
         self._run, self._nodes, self._policy, self._health = run, nodes, policy, health
         self._moved_masks: dict[str, None] = {}  # the cases that did
-        self._has_seen_masks_change = self.is_interrupted = False
+        self.is_interrupted = False
 
-    def check_masks(self, node: Node, changed: Masks) -> None:
-        """Raise Error if a worker, once it has collected, would use devices outside its lease."""
+    def check_masks(self, node: Node, changed: Masks, culprit: str) -> None:
+        """Raise Error if all of a worker's cases would use devices outside its lease."""
         if outside := self._outside_lease(node, changed):
             raise Error(
-                f"a conftest or a test file {outside}",
+                f"{culprit} {outside}",
                 "remove the code that picks devices, since each worker is shown only its own",
             )
         for name in changed:
             self._run.say(f"warning: the suite changes {name}, so cases may see too few devices")
         # What suits one worker's lease may not suit the next's.
-        self._policy.awaits_all_workers |= bool(changed) and not self._has_seen_masks_change
-        self._has_seen_masks_change |= bool(changed)
+        self._policy.awaits_all_workers |= bool(changed) and not node.is_in_case
 
     def _outside_lease(self, node: Node, changed: Masks) -> str:
         if not changed:
@@ -55,7 +55,7 @@ class Containment:
         return f"{' and '.join(edits)} in {node.name}, whose lease is of {titles}"
 
     def begin_case(self, node: Node, now: float) -> None:
-        node.is_in_case, node.case_began, node.named_at = True, now, now + FIRST_NAMED
+        node.is_in_case, node.case_began, node.named_at = True, now, -float("inf")
         node.may_be_victim = bool(node.doubts) or self._health.has_lost(node.lease)
 
     def inspect(self, node: Node, case: str, findings: dict[str, Any], has_failed: bool) -> None:
@@ -63,14 +63,15 @@ class Containment:
         trouble = ""
         if self._outside_lease(node, findings.get("masks", {})):
             self._moved_masks[case] = None
-            trouble = "left its mask outside the lease" * findings["has_left_masks"]
+            if findings["has_left_masks"]:
+                trouble = "left its mask outside the lease"
         if spoilt := findings.get("spoilt"):
             trouble = f"has a spoilt context ({spoilt})"
         elif "spoilt" in findings and (left := device_users(node.family.of_case(), node.devices)):
             trouble = f"left {processes.describe(left)} on its devices"
         if trouble:
             self._run.say(f"{node.name} is replaced: after {case}, it {trouble}")
-            self._dismiss(node, is_excused=has_failed)
+            self._dismiss(node, has_fault=bool(spoilt))
         if has_failed and self._health.can_check(node.lease) and not trouble:
             if self._health.hurry():
                 self._health.after_check(partial(self._resume, node))
@@ -83,8 +84,8 @@ class Containment:
         if not self._health.has_lost(node.lease):  # or else it is about to be dismissed
             node.command("resume")
 
-    def _dismiss(self, node: Node, is_excused: bool) -> None:
-        node.is_dismissed, node.is_excused = True, is_excused
+    def _dismiss(self, node: Node, has_fault: bool) -> None:
+        node.is_dismissed, node.has_fault = True, has_fault
         node.command("stop")
         self._policy.retire(node.worker)
 
@@ -93,11 +94,13 @@ class Containment:
             sent = node.worker.queue.sent
             case = node_id_of(sent[0].name) if node.is_in_case and sent else ""
             node.show_case(case)
-            if node.worker.is_ready and not node.is_dismissed and self._health.has_lost(node.lease):
-                self._dismiss(node, is_excused=True)
+            if node.worker.is_ready and not node.has_fault and self._health.has_lost(node.lease):
+                self._dismiss(node, has_fault=True)
             if node.ending or node.is_debugging:
                 continue
-            if node.is_excused and not node.deadline:
+            if not (node.deadline or node.worker.is_ready):
+                self._limit_start(node)
+            elif node.has_fault and not node.deadline:
                 node.deadline = now + _SECONDS_TO_LEAVE
                 node.limit = f"{duration(_SECONDS_TO_LEAVE)} that a worker with a fault is given"
             # An event that waits to be handled may be the case's end.
@@ -105,12 +108,25 @@ class Containment:
                 node.is_overdue = True
                 node.end(f"outlasted the {node.limit}, and was ended", TERMINATING)
                 self._policy.retire(node.worker)
-            elif case and not node.deadline and now > node.named_at:
-                node.named_at = now + NAMED_AGAIN
-                self._run.say(
-                    f"{case} has run for {duration(now - node.case_began)} on "
-                    f"{self._run.describe(node.devices)}; --case-timeout would end a hang"
-                )
+            elif not node.deadline and (case or not node.worker.is_ready):
+                self._name_if_long(node, case, now)
+
+    def _limit_start(self, node: Node) -> None:
+        """An import may hang on a device that an earlier hang has wedged."""
+        timeout, cost = self._run.settings.case_timeout, self._policy.cost
+        if timeout and cost.fixed and not self._run.takes_turns:
+            usual = cost.fixed + cost.of_files(cost.by_file)
+            seconds = timeout + _SECONDS_TO_LEAVE + _SLOWER_STARTS * usual
+            node.deadline = node.began + seconds
+            node.limit = f"{duration(seconds)} that a worker is given to start"
+
+    def _name_if_long(self, node: Node, case: str, now: float) -> None:
+        since = node.case_began or node.began
+        if now > max(since + FIRST_NAMED, node.named_at + NAMED_AGAIN):
+            node.named_at = now
+            subject = f"{case} has run" if case else f"{node.name} has been collecting"
+            place = self._run.describe(node.devices)
+            self._run.say(f"{subject} for {duration(now - since)} on {place}")
 
     def interrupt(self, number: int) -> None:
         """End every worker. Ctrl-C lets fixtures be torn down, and a second signal does not."""
@@ -118,7 +134,9 @@ class Containment:
         steps = INTERRUPTING if number == signal.SIGINT else TERMINATING
         steps, self.is_interrupted = KILLING if self.is_interrupted else steps, True
         for node in self._nodes.live.values():
-            node.end(f"was still running when {name} stopped the run", steps)
+            is_deaf = steps is INTERRUPTING and self._run.takes_turns and not node.worker.is_ready
+            reason = f"was still running when {name} stopped the run"
+            node.end(reason, TERMINATING if is_deaf else steps)
 
     def remarks(self) -> list[str]:
         if not (cases := sorted(self._moved_masks)):

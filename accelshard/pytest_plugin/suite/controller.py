@@ -34,7 +34,7 @@ from accelshard.pytest_plugin.suite.queues import QueuedCase
 from accelshard.pytest_plugin.suite.registry import Registry, SuiteCase
 from accelshard.pytest_plugin.suite.rendezvous import Ports
 from accelshard.pytest_plugin.suite.run import Run
-from accelshard.pytest_plugin.suite.signals import heeding_signals
+from accelshard.pytest_plugin.suite.signals import Signals
 from accelshard.pytest_plugin.suite.terminal import Streams
 from accelshard.results.journal import Problem, Remark
 from accelshard.wrapper.leasing import label_for
@@ -73,23 +73,24 @@ class Controller:
             self._discovery = Discovery(run, registry, outcomes, self._policy, self._leasing)
         self._exits = Exits(run, session, registry, outcomes)
         run.config.pluginmanager.register(self._discovery)
-        with heeding_signals(run.config, self._heed):
-            try:
-                self._review()
-                # Only now, so that no neighbour comes before the collector.
-                end_first_lease(str(run.folder), run.first_lease, run.pool)
-                self._review()
-                while not self._is_done:
-                    self._step()
-            except KeyboardInterrupt as interrupt:  # from a hook, or a conftest's signal handler
-                self._stop = interrupt
-                for node in self._nodes.live.values():
-                    outcomes.interrupt(node)
-            finally:
-                self._leasing.leave_other_queues()
-                self._nodes.see_out()
-                self._footprints.close()
-            self._close()
+        signals = Signals(run.config, self._heed)
+        try:
+            self._review()
+            # Only now, so that no neighbour comes before the collector.
+            end_first_lease(str(run.folder), run.first_lease, run.pool)
+            self._review()
+            while not self._is_done:
+                self._step()
+        except KeyboardInterrupt as interrupt:  # from a hook, or a conftest's signal handler
+            self._stop = interrupt
+            for node in self._nodes.live.values():
+                outcomes.interrupt(node)
+        finally:
+            signals.defer()
+            self._leasing.leave_other_queues()
+            self._nodes.see_out()
+            self._footprints.close()
+        self._close()
         return True
 
     @property
@@ -132,7 +133,10 @@ class Controller:
         policy, now = self._policy, time.monotonic()
         is_known = self._discovery.collection
         self._review_due = now + (_REVIEW_SECONDS if is_known else _COLLECTING_REVIEW_SECONDS)
-        self._health.review(now, is_idle=not any(worker.queue.sent for worker in policy.workers))
+        is_idle = not any(worker.queue.sent for worker in policy.workers)
+        if is_idle and self._health.was_used and not policy.has_work:
+            self._health.after_check()  # cases that fall back to the CPU pass on a lost device
+        self._health.review(now, is_idle)
         self._containment.review(now)
         self._nodes.tend(now)
         if self._stop:
@@ -232,7 +236,7 @@ class Controller:
         worker = node.worker
         sent = cast("list[SuiteCase]", worker.queue.sent)
         match event.name:
-            case "logstart" | "testreport" | "completed" | "lacks" if node.is_overdue:
+            case "ready" | "logstart" | "testreport" | "completed" | "lacks" if node.is_overdue:
                 pass  # it is too late for its case, and any next one runs again
             case "logstart" if sent:
                 self._containment.begin_case(node, now)
@@ -241,8 +245,12 @@ class Controller:
                 (report := details["rep"]).node = node.xdists
                 if sent and report.nodeid == node_id_of(sent[0].name):
                     node.reports.append(report)
-                elif not node.is_excused:
-                    self._hook.pytest_runtest_logreport(report=report)
+                else:
+                    self._outcomes.report_late(node, report)
+            case "fixture_sets_masks":
+                culprit = f"the fixture {details['fixture']}"
+                self._containment.check_masks(node, details["masks"], culprit)
+                node.command("resume")
             case "asks":
                 worker.is_asking = True
                 self._feed(worker, now)
@@ -313,7 +321,7 @@ class Controller:
                 self._policy.feed_all(now)
 
     def _ready(self, node: Node, details: dict[str, Any], now: float) -> None:
-        node.worker.is_ready = True
+        node.worker.is_ready, node.deadline = True, 0
         self._exits.ready(node.worker.group)
         node.family.parent, node.family.worker = details["entries"]
         node.family.case_began = details["tick"]
@@ -325,7 +333,7 @@ class Controller:
             names = self._registry.names(self._registry.cases.values())
             self._hook.pytest_xdist_node_collection_finished(node=node.xdists, ids=names)
         self._review_due = 0
-        self._containment.check_masks(node, details["masks"])
+        self._containment.check_masks(node, details["masks"], "a conftest or a test file")
 
     def _close(self) -> None:
         run = self._run

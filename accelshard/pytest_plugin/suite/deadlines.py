@@ -30,9 +30,14 @@ class Deadlines:
         if self._seconds:
             self._tell("deadline", seconds=self._seconds + extra, limit=self._name)
 
+    def _clear(self) -> None:
+        self._tell("deadline", seconds=0, limit="")
+
     def pytest_runtest_logstart(self) -> None:
         if self._case_timeout:
             self._set()
+        elif self._is_only_for_call:  # it is being run again
+            self._clear()
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, settings: Any) -> None:
@@ -48,12 +53,12 @@ class Deadlines:
     def pytest_timeout_cancel_timer(self) -> None:
         if self._is_calling:
             self._is_calling = False
-            self._tell("deadline", seconds=0, limit="")
+            self._clear()
 
     def pytest_exception_interact(self) -> None:
         """pytest-timeout stops at a failure, but a teardown that then waits for ranks may hang."""
         if self._case_timeout is None:
-            self._set()
+            self._set(_SECONDS_TO_CLEAN_UP if self._is_only_for_call else 0)
 
     def pytest_enter_pdb(self) -> None:
         self._seconds = 0
@@ -64,7 +69,7 @@ class Deadlines:
         if not self._is_only_for_call:
             self._set()
         yield
-        self._tell("deadline", seconds=0, limit="")
+        self._clear()
 
     def for_clean_up(self) -> None:
         self.begin()

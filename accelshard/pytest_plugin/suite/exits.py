@@ -94,7 +94,9 @@ class Exits:
         how = node.error or "pytest ended" if has_finished else _death(status, node.error)
         if node.xdists and not has_finished:
             self._note_down(node, how)
-        if node.ending or (node.is_excused and not node.is_in_case):
+        if node.is_overdue and not worker.is_ready:
+            how = f"it {node.ending}{node.post_mortem.text([])}"
+        elif node.ending or (node.is_excused and not node.is_in_case):
             return self._ended_by_us(node)
         has_crashed = (node.is_in_case or not has_finished) and not node.has_exited
         fault = fault_in(node.exit_file, status, node.has_run)
@@ -107,7 +109,11 @@ class Exits:
             self._untold[group].append((node.name, text))
             if _speaks_for_run(node) or group in self._have_started:
                 self._tell(group)
-        elif has_crashed and queue.sent and (node.is_in_case or not node.is_dismissed):
+        elif (
+            has_crashed
+            and queue.sent
+            and (node.is_in_case or not (queue.has_run or node.has_fault))
+        ):
             text = f"worker {node.name!r} crashed while running {node_id_of(queue.sent[0].name)!r}"
             self._outcomes.crash(node, f"{text}: {how}")
         elif has_crashed:

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from accelshard.base.errors import Error
 from accelshard.devices import Device
 from accelshard.memory.token_bucket import TokenBucket
 from accelshard.pool import Pool
@@ -36,6 +35,7 @@ class Health:
         self._actions: list[Callable[[], None]] = []  # that await the next check
         self._check: _Check | None = None
         self._is_awaited = False
+        self.was_used = False  # a case has ended since the last check began
         self._seconds = self._rest_until = 0.0
         self._for_waiting = TokenBucket(_TIME_FOR_WAITING, _BURST_OF_WAITING)
 
@@ -74,12 +74,13 @@ class Health:
             and (self._is_awaited or is_idle or now > self._rest_until)
         ):
             self._check, self._actions, self._is_awaited = _Check(now, self._actions), [], False
+            self.was_used = False
             threading.Thread(target=self._ask, args=[self._check], daemon=True).start()
 
     def _ask(self, check: _Check) -> None:
         try:
             check.result = Pool(self._run.settings.pool).devices_now()
-        except (Error, OSError) as error:
+        except Exception as error:  # whatever it was, the main thread must hear of it
             check.result = str(error)
         self._wake()
 

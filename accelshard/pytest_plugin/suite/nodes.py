@@ -128,7 +128,7 @@ class Node:
         self.allocation = allocation_of(lease).encode()
         self.masks: dict[str, str] = {}  # as it was started with
         self.ports: Ports | None = None
-        self.family = Family(nodes.strays.older)
+        self.family = Family()
         self.stacks_file = str(nodes.folder / f"{name}.stacks")
         self.post_mortem = PostMortem(self.stacks_file)
         self.exit_file = str(nodes.folder / f"{name}.exit")
@@ -137,14 +137,12 @@ class Node:
         self.is_partial = False  # it collects only some of the files
         self.is_tentative = False  # it is a collector with only some of the devices
         self.is_in_case = self.is_debugging = False
-        self.case_began = self.named_at = 0.0
+        self.case_began, self.named_at = 0.0, -float("inf")
         self.deadline, self.limit = 0.0, ""  # when it is to be ended, if ever, and by what rule
         self.ending = ""  # why we are ending it, as a phrase that follows its case's name
         self.is_overdue = False
         self.is_dismissed = False  # it is not sound, and runs no further case
-        self.is_excused = (
-            False  # its fault has failed the run, so what follows from that is not told
-        )
+        self.has_fault = False  # its context is spoilt, or its device lost
         self.doubts = 0  # its failures since which the devices have not been checked
         self.may_be_victim = False  # a device may have been lost before its case began
         self.handled = self._told = 0  # events
@@ -170,6 +168,7 @@ class Node:
             python=sys.executable,
             variables=model.env | settings.variables,
             leaks_file=str(self._leaks_file),
+            ignores_ctrl_c=given.takes_turns,
         )
         file = self._nodes.folder / f"{self.name}.settings"  # since any user can read arguments
         file.write_text(settings.encode())
@@ -201,6 +200,11 @@ class Node:
         details.pop("node", None)
         self._told += 1
         self._nodes.events.put(Event(self, name, details))
+
+    @property
+    def is_excused(self) -> bool:
+        """Whether its clean-up may fail unreported: it has a fault, and has failed a case."""
+        return self.has_fault and any(each.has_failed and each.is_final for each in self.outcomes)
 
     @property
     def is_heard_out(self) -> bool:

@@ -36,6 +36,7 @@ class Outcomes:
         self._registry, self._attempts, self._health = registry, attempts, health
         self.missed: set[SuiteCase] = set()  # they were tried again without a held device
         self._not_passed: set[str] = set()
+        self._unrepeatable: set[str] = set()  # they passed, but not when they were repeated
         self._needed_more: dict[str, list[str]] = {DEVICES: [], MEMORY: []}
         self._must_run_again = False
 
@@ -47,6 +48,8 @@ class Outcomes:
     def complete(self, node: Node, case: SuiteCase, seconds: float) -> None:
         reports, node.reports = node.reports, []
         if not (reports and case.is_open):
+            if not all(report.passed for report in reports):
+                self._unrepeatable.add(case.name)
             reason = "its worker gave no report of it; look for a hook that drops or swaps cases"
             self.refuse(case, Misfit(cause=ERROR, reason=reason))
             return
@@ -67,7 +70,8 @@ class Outcomes:
             return
         node.has_run |= not wants
         attempt = Attempt(node, reports, max(wants, default=""), measures)
-        if self._health.can_check(node.lease) and not all(r.passed or case.misfit for r in reports):
+        self._health.was_used |= (can_check := self._health.can_check(node.lease))
+        if can_check and not all(report.passed or case.misfit for report in reports):
             # The case that lost a device fails, and those that found it lost run again.
             if not wants and (node.may_be_victim or not any(r.failed for r in reports)):
                 self._health.after_check(partial(self._accept_unless_lost, case, attempt))
@@ -85,12 +89,26 @@ class Outcomes:
             self.settle(case)
 
     def repeat_what_is_needed(self, moving: Iterable[SuiteCase]) -> None:
-        """A case that goes to another worker takes along those that it depends on."""
+        """Cases that go to another worker take along those that they depend on.
+
+        Their first results stand. They run again only so that pytest-dependency sees them pass.
+        """
         for tied in {id(case.tied): case.tied for case in moving if case.is_dependent}.values():
-            for each in tied:
-                if each.attempt and each.is_dependent:
-                    each.earlier, each.attempt = None, None
-                    each.group.queues.add([each])
+            queues = tied[0].group.queues
+            for each in set(tied).difference(queues):
+                if each.is_dependent and each.attempt and not each.attempt.wants:
+                    self.conclude(each)
+                is_of_no_use = each.name in self._not_passed or each.name in self._unrepeatable
+                if each.is_dependent and not (each.is_open or is_of_no_use):
+                    queues.add([each])
+
+    def report_late(self, node: Node, report: pytest.TestReport) -> None:
+        """It is of a fixture that was torn down only after its last case had ended."""
+        if node.is_excused:
+            cause = outcome_of([report]).message
+            self._run.say(f"warning: {node.name} then failed to tear down a fixture: {cause}")
+        else:
+            self._hook.pytest_runtest_logreport(report=report)
 
     def interrupt(self, node: Node) -> None:
         """Keep the failure of a case that did not come to its end, for `close` to report."""
@@ -169,7 +187,7 @@ class Outcomes:
         case.is_confirmed = True
         self.start(case, reports[0].location)
         for report in reports:
-            if report.failed and hasattr(getattr(report, "node", None), "devices"):
+            if report.failed and hasattr(report, "node") and not case.misfit:
                 _add_note(report, f"It ran on {self._run.describe(report.node.devices)}.")
             self._hook.pytest_runtest_logreport(report=report)
         if is_last:
@@ -202,6 +220,10 @@ class Outcomes:
         queue = node.worker.queue
         case, reports, node.reports = cast(SuiteCase, queue.sent[0]), node.reports, []
         if node.may_be_victim and self._health.has_lost(node.lease):
+            return
+        if not case.is_open:  # it was only being repeated
+            self._unrepeatable.add(queue.sent.popleft().name)
+            self._run.fail(node.name, text)
             return
         details = text + node.post_mortem.text(reports)
         report = _made_up(case, "failed", details, "???", node=node.xdists)

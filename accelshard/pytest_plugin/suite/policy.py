@@ -65,7 +65,7 @@ class Policy:
     def __init__(self, groups: list[Group], cap: int, host: Host) -> None:
         self.workers: list[Worker] = []
         self.cost = StartCost()
-        self.awaits_all_workers = False  # no case is sent until those that are starting are ready
+        self.awaits_all_workers = False  # the next case waits until those that start are ready
         self._groups, self._cap, self._host = groups, cap, host
 
     @property
@@ -162,9 +162,9 @@ class Policy:
             self.feed(worker, now)
 
     def feed(self, worker: Worker, now: float) -> None:
-        if self.awaits_all_workers:
-            self.awaits_all_workers = not all(w.is_ready or w.is_leaving for w in self.workers)
-        if worker.is_leaving or not worker.is_ready or self.awaits_all_workers:
+        if worker.is_leaving or not worker.is_ready:
+            return
+        if self.awaits_all_workers and not all(w.is_ready or w.is_leaving for w in self.workers):
             return
         group, queue = worker.group, worker.queue
         wants_one = len(queue.sent) <= worker.is_asking
@@ -172,6 +172,7 @@ class Policy:
         has_seat = self._has_seat(worker)
         cases = group.queues.deal(queue, now, wants_one) if has_seat else []
         if cases:
+            self.awaits_all_workers = False
             self._host.send(worker, cases)
         if cases or not has_seat or not wants_one:
             is_done = not (group.is_serial or group.queues)

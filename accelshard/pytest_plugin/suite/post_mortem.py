@@ -8,11 +8,13 @@ import re
 import signal
 from contextlib import suppress
 from os import ftruncate
+from traceback import extract_tb
 from typing import Any
 
 import pytest
 
 STACKS_SIGNAL = signal.SIGRTMAX - 3  # faulthandler answers it even while a thread holds the GIL
+_CHAINED = (signal.SIGTERM, signal.SIGHUP)  # which mostly come to the whole process group
 _MOST_BYTES = 50_000  # of each part, from its end
 # In a stack, pytest's call of the case or its fixture, and all the frames below that.
 _PYTESTS_FRAMES = re.compile(r'(?m)^  File ".*/_pytest/.*", line \d+ in pytest_\w+\n(  .*\n?)*')
@@ -32,10 +34,10 @@ class Recorder:
         plugins = self._config.pluginmanager
         if faulthandler.is_enabled():
             faulthandler.enable(self._file)
-            os.register_at_fork(after_in_child=lambda: faulthandler.enable(2))
-        for number in (signal.SIGTERM, signal.SIGHUP):
+        for number in _CHAINED:
             if signal.getsignal(number) is signal.SIG_DFL:
                 faulthandler.register(number, self._file, chain=True)
+        os.register_at_fork(after_in_child=_stop_in_fork)
         if plugins.has_plugin("terminalreporter") and not has_terminal:
             self._writer = self._config.get_terminal_writer()  # pytest-timeout's stacks go there
             self._writer._file = self._file
@@ -51,17 +53,35 @@ class Recorder:
         self._file.flush()
         ftruncate(self._file.fileno(), 0)
 
-    def pytest_runtest_setup(self) -> None:
-        self.clear()
+    # The writer has added a letter for each report.
+    pytest_runtest_setup = pytest_runtest_teardown = clear
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if excinfo.type is KeyboardInterrupt:
-            print(excinfo.getrepr(style="short"), file=self._file, flush=True)
+            frames = (
+                f'  File "{f.filename}", line {f.lineno} in {f.name}'
+                for f in extract_tb(excinfo.tb)
+            )
+            print(
+                "Most recent call first:",
+                *reversed([*frames]),
+                sep="\n",
+                file=self._file,
+                flush=True,
+            )
 
     def stop(self) -> None:
         if self._writer:
             self.clear()
             self._writer._file = open(os.devnull, "w", errors="ignore")  # noqa: SIM115
+
+
+def _stop_in_fork() -> None:
+    if faulthandler.is_enabled():
+        faulthandler.enable(2)
+    for number in _CHAINED:
+        if signal.getsignal(number) is signal.SIG_DFL:  # or else a case's handler would be lost
+            faulthandler.unregister(number)
 
 
 class PostMortem:

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import pytest
 
 from accelshard.pool.fit import Misfit
-from accelshard.pytest_plugin.cases.keep_together import is_only_for_xdist
+from accelshard.pytest_plugin.cases.keep_together import is_for_dependency
 from accelshard.pytest_plugin.recording import recorded_durations
 from accelshard.pytest_plugin.suite.collection import (
     CollectedCase,
@@ -51,9 +51,7 @@ class SuiteCase(QueuedCase):
     @property
     def is_dependent(self) -> bool:
         """Whether it needs another case to have run in its process, or another needs it."""
-        return len(self.tied) > 1 and not all(
-            map(is_only_for_xdist, self.collected.case.keep_together)
-        )
+        return len(self.tied) > 1 and any(map(is_for_dependency, self.collected.case.keep_together))
 
 
 class Registry:

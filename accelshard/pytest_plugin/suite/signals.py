@@ -4,36 +4,52 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import pytest
 
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SECONDS_FOR_REPORTS = 10.0
 
-@contextmanager
-def heeding_signals(config: pytest.Config, heed: Callable[[int], None]) -> Iterator[None]:
+
+class Signals:
     """One that is ignored, as under nohup, or that a conftest handles, is left alone."""
-    stopping = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    defaults = (signal.SIG_DFL, signal.default_int_handler)
-    earlier = {n: handler for n in stopping if (handler := signal.getsignal(n)) in defaults}
-    pid = os.getpid()
 
-    def handle(number: int, _frame: object) -> None:
-        if os.getpid() != pid:  # a conftest's fork
-            signal.signal(number, earlier[signal.Signals(number)])
+    def __init__(self, config: pytest.Config, heed: Callable[[int], None]) -> None:
+        self._config, self._heed, self._pid = config, heed, os.getpid()
+        self._has_had_time = False
+        defaults = (signal.SIG_DFL, signal.default_int_handler)
+        self._earlier = {n: old for n in _STOPPING if (old := signal.getsignal(n)) in defaults}
+        for number in self._earlier:
+            signal.signal(number, self._handle)
+        config.add_cleanup(self._restore)
+
+    def defer(self) -> None:
+        """Only the reports are left to write, so a signal now gives them some time."""
+        self._heed = self._raise_later
+
+    def _raise_later(self, number: int) -> None:
+        def raise_again() -> None:
+            self._has_had_time = True
+            os.kill(self._pid, number)
+
+        timer = threading.Timer(_SECONDS_FOR_REPORTS, raise_again)
+        timer.daemon = True
+        timer.start()
+
+    def _handle(self, number: int, _frame: object) -> None:
+        if self._has_had_time or os.getpid() != self._pid:  # the latter is a conftest's fork
+            self._restore()
             signal.raise_signal(number)
-        if config.pluginmanager.has_plugin("terminalreporter"):
-            writer: Any = config.get_terminal_writer()
+        if self._config.pluginmanager.has_plugin("terminalreporter"):
+            writer: Any = self._config.get_terminal_writer()
             writer._file = _Unfailing(writer._file)
-        heed(number)
+        self._heed(number)
 
-    for number in earlier:
-        signal.signal(number, handle)
-    try:
-        yield
-    finally:
-        for number, handler in earlier.items():
+    def _restore(self) -> None:
+        for number, handler in self._earlier.items():
             signal.signal(number, handler)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+from contextlib import suppress
 from time import CLOCK_BOOTTIME, clock_gettime
 
 from accelshard.base import processes
@@ -23,10 +24,11 @@ def tick_now() -> int:
 class Family:
     """One worker's parent and its descendants, which include the worker's orphans."""
 
-    def __init__(self, older: frozenset[int]) -> None:
+    def __init__(self) -> None:
         self.parent = self.worker = ""  # their folders in /proc
         self.case_began = 0  # a tick
-        self.not_of_cases = older  # with those that wider fixtures have started
+        # The processes that are older than the worker, and those that its wider fixtures start.
+        self.not_of_cases = frozenset(map(int, filter(str.isdecimal, os.listdir("/proc"))))
 
     def of_case(self) -> list[Process]:
         """List what the running case, or the one that has just ended, started itself."""
@@ -39,19 +41,25 @@ class Family:
         ]
 
 
+def is_fixtures_daemon(process: Process) -> bool:
+    """Such a process may be a server that other workers use. pytest's variable tells its origin."""
+    with suppress(ProcessLookupError):
+        is_detached = os.getsid(process.pid) != os.getsid(0)
+        return is_detached and " (setup)\0" in processes.environment_of(process.entry)
+    return False
+
+
 class Strays:
     """What workers left that used no device. One that opens a device later has no lease for it."""
 
     def __init__(self) -> None:
-        # So that looking for a worker's family reads only the few that are new.
-        self.older = frozenset(map(int, filter(str.isdecimal, os.listdir("/proc"))))
         self.entries: set[str] = set()
         self._due = 0.0
 
     def watch(self, now: float) -> None:
         if not self.entries or now < self._due:
             return
-        self._due, running = now + _WATCH_INTERVAL, processes.descendants(self.older, self.entries)
+        self._due, running = now + _WATCH_INTERVAL, processes.descendants(of=self.entries)
         self.entries = {process.entry for process in running}
         if users := list(filter(has_node_open, running)):
             for process in users:

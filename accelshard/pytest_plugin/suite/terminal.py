@@ -56,10 +56,12 @@ def attach(config: pytest.Config, streams: Streams) -> None:
 
 
 @contextmanager
-def deaf_to_ctrl_c() -> Iterator[None]:
-    """For an idle worker, since it may be meant for another's debugger."""
-    earlier = signal.signal(signal.SIGINT, signal.SIG_IGN)
+def hearing_ctrl_c() -> Iterator[None]:
+    """A worker that takes turns ignores it outside its cases, unless a conftest has a handler."""
+    if is_ignored := signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, earlier or signal.SIG_DFL)
+        if is_ignored and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)

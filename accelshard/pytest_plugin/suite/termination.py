@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from accelshard.base import processes
 from accelshard.pytest_plugin.suite.post_mortem import STACKS_SIGNAL, PostMortem
-from accelshard.pytest_plugin.suite.strays import Family
+from accelshard.pytest_plugin.suite.strays import Family, is_fixtures_daemon
 
 Steps = Sequence[tuple[float, int]]  # seconds from the start, and the signal to send then
 TERMINATING: Steps = ((0, STACKS_SIGNAL), (0.5, signal.SIGTERM), (2.5, signal.SIGKILL))
@@ -36,7 +36,8 @@ class Termination:
             number = self._due.pop(0)[1]
             if number in (signal.SIGTERM, signal.SIGKILL):
                 self._post_mortem.stacks()
-                self._doomed.update(each.entry for each in self._family.of_case() if is_in_case)
+                started = self._family.of_case() if is_in_case else ()
+                self._doomed.update(each.entry for each in started if not is_fixtures_daemon(each))
                 self.signal_case(number)
             if number != STACKS_SIGNAL or self._family.worker:  # or else it has no handler yet
                 processes.send(pid, number)

@@ -28,6 +28,7 @@ from accelshard.pytest_plugin.suite.collecting import Collector, OwnFiles, Worke
 from accelshard.pytest_plugin.suite.collection import node_id_of
 from accelshard.pytest_plugin.suite.deadlines import Deadlines
 from accelshard.pytest_plugin.suite.first_try import DEVICES, Assignment, FirstTry
+from accelshard.pytest_plugin.suite.mask_check import MaskCheck
 from accelshard.pytest_plugin.suite.post_mortem import Recorder
 from accelshard.pytest_plugin.suite.self_check import SelfCheck
 from accelshard.pytest_plugin.suite.spans import Spans
@@ -70,13 +71,13 @@ class WorkerLoop:
         self._is_closed = False  # nothing more will be sent
         self._is_stopped = False
         self._try = FirstTry(config)
-        self._check = SelfCheck(self._tell)
+        self._check, self._masks = SelfCheck(self._tell), MaskCheck(self._ask)
         self._deadlines = Deadlines(given.case_timeout, self._tell)
         self._recorder = Recorder(config, given.stacks_file)
         self._benchmarks = benchmarks_of(config, is_worker=True) if given.takes_turns else None
-        for plugin in (self._try, self._check, self._deadlines, self._recorder, self._benchmarks):
-            if plugin:
-                plugins.register(plugin)
+        checks = self._check, self._masks, self._deadlines
+        for plugin in filter(None, (self._try, *checks, self._recorder, self._benchmarks)):
+            plugins.register(plugin)
         self._is_paused = False  # until the main process has judged its state
         self._has_run = self._is_used_up = False
         # The case that pytest was told comes next, and the one that the teardown was done for.
@@ -87,6 +88,15 @@ class WorkerLoop:
     def _tell(self, event: str, **details: Any) -> None:
         if getpid() == self._pid:  # a case may run in a fork
             self._xdist.sendevent(EVENT, event=event, **details)
+
+    def _ask(self, event: str, **details: Any) -> None:
+        """In a case: go on only if the main process agrees."""
+        self._tell(event, **details)
+        self._is_paused = getpid() == self._pid
+        while self._is_paused and not self._is_stopped:
+            self._obey(*self._commands.get())
+        if self._is_paused:
+            pytest.exit("the run has stopped")
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
@@ -119,21 +129,21 @@ class WorkerLoop:
         self._tell(
             "ready",
             collection=collection,
-            masks=self._check.adopt_masks(),
+            masks=self._masks.start(),
             captured=self._recorder.start(self._given.takes_turns),
             entries=(status["PPid"], status["Pid"]),
             tick=tick_now(),
         )
         last = None
         while True:
-            with terminal.deaf_to_ctrl_c() if self._given.takes_turns else nullcontext():
-                coming = None if session.shouldfail or session.shouldstop else self._await_next()
+            coming = None if session.shouldfail or session.shouldstop else self._await_next()
             if last and coming is not self._next:
                 with self._deadlines.for_late_teardown():
                     _tear_down_rest(last, coming)
             if not (last := coming):
                 break
-            self._run(*self._queue.popleft())
+            with terminal.hearing_ctrl_c() if self._given.takes_turns else nullcontext():
+                self._run(*self._queue.popleft())
         self._recorder.stop()
         self._deadlines.for_clean_up()
         return True
@@ -150,7 +160,7 @@ class WorkerLoop:
         began = now()
         self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._guess)
         self._must_ask = False
-        seconds, findings = now() - began, self._check.findings()
+        seconds, findings = now() - began, self._check.findings() | self._masks.findings()
         if self._given.streams:
             print(end="", flush=True)
         if self._benchmarks and (figures := self._benchmarks.take()):
@@ -169,18 +179,21 @@ class WorkerLoop:
             if is_ending_one and self._commands.empty():
                 self._tell("asks")
             command, details = self._commands.get()
-            self._is_paused &= command != "resume"
-            self._is_closed |= command in ("shutdown", "stop")
-            self._is_stopped |= command == "stop"
+            self._obey(command, details)
             if command == "run" and is_ending_one and not details["cases"]:
                 return self._guess
-            for fields in details.get("cases", ()):
-                if item := self._find(assignment := Assignment(*fields)):
-                    self._queue.append((item, assignment))
-                else:
-                    self._try.moving[assignment.tie] = DEVICES
-                    self._tell("lacks", case=assignment.name)
         return self._first_in_queue() if self._queue and not self._is_stopped else None
+
+    def _obey(self, command: str, details: dict[str, Any]) -> None:
+        self._is_paused &= command != "resume"
+        self._is_closed |= command in ("shutdown", "stop")
+        self._is_stopped |= command == "stop"
+        for fields in details.get("cases", ()):
+            if item := self._find(assignment := Assignment(*fields)):
+                self._queue.append((item, assignment))
+            else:
+                self._try.moving[assignment.tie] = DEVICES
+                self._tell("lacks", case=assignment.name)
 
     def _knows_next(self) -> bool:
         return self._is_stopped or (not self._is_paused and bool(self._queue or self._is_closed))
