@@ -16,8 +16,12 @@ import pytest
 STACKS_SIGNAL = signal.SIGRTMAX - 3  # faulthandler answers it even while a thread holds the GIL
 _CHAINED = (signal.SIGTERM, signal.SIGHUP)  # which mostly come to the whole process group
 _MOST_BYTES = 50_000  # of each part, from its end
-# In a stack, pytest's call of the case or its fixture, and all the frames below that.
-_PYTESTS_FRAMES = re.compile(r'(?m)^  File ".*/_pytest/.*", line \d+ in pytest_\w+\n(  .*\n?)*')
+# Of faulthandler's stacks: pytest's call of the case and all below it, and execnet's thread.
+_NOISE = re.compile(
+    r'^  File ".*/_pytest/.*", line \d+ in pytest_\w+\n(  .*\n?)*'
+    r'|^Thread .*\n(  File "<string>".*\n)+\n',
+    re.MULTILINE,
+)
 
 
 class Recorder:
@@ -100,7 +104,7 @@ class PostMortem:
     def stacks(self) -> str:
         """The first that were seen stand, since a signal that ends the worker adds them again."""
         with suppress(OSError), open(self._path, "rb") as file:
-            self._stacks = self._stacks or _PYTESTS_FRAMES.sub("", _tail(file.fileno()))
+            self._stacks = self._stacks or _NOISE.sub("", _tail(file.fileno()))
         return self._stacks
 
     def text(self, reports: list[pytest.TestReport]) -> str:
