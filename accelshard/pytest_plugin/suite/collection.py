@@ -106,7 +106,9 @@ class LastCollection:
         self._file = None if files.is_stream(estimates) else Path(f"{estimates}.collection")
         given = config.invocation_params  # any option may be a plugin's that selects cases
         options = given.args, os.environ.get("PYTEST_ADDOPTS"), config.getini("addopts")
-        self._key = ascii([accelshard.__version__, str(given.dir), options, settings.rules])
+        # An install from git may change the layout, and not the version.
+        layout = [kind._fields for kind in (Collection, CollectedCase, Case, Requirements)]
+        self._key = ascii([accelshard.__version__, layout, str(given.dir), options, settings.rules])
 
     def load(self) -> tuple[Collection, float] | None:
         """Give it and its collector's start in seconds, if it was by the same command."""
