@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator
-from os import environ, fsdecode, putenv
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from os import environ, fsdecode, fsencode, putenv, unsetenv
 from typing import Any
-
-import pytest
 
 from accelshard.devices.masks import mask_variables
 from accelshard.wrapper.launch import original_environment
@@ -21,7 +21,8 @@ class MaskCheck:
         leased = original_environment()
         self._masks: Masks = {name: leased[name] for name in mask_variables() if name in leased}
         self._seen: Masks = {}  # during the running case
-        self._has_fixture_changed_them = False
+        self._is_touched = self._has_fixture_changed_them = False
+        self._encoded_names = set(map(fsencode, self._masks))
 
     def _changed(self) -> Masks:
         return {n: now for n, then in self._masks.items() if (now := environ.get(n)) != then}
@@ -30,34 +31,42 @@ class MaskCheck:
         """Give what conftests and imports have changed, for which no case is to blame."""
         changed = self._changed()
         self._masks |= changed
-        os.putenv = self._putenv  # type: ignore[assignment]
+        os.putenv = partial(self._note, putenv)
+        os.unsetenv = partial(self._note, unsetenv)
         return changed
 
-    def _putenv(self, name: bytes, value: bytes) -> None:
+    def _note(self, change: Callable[..., None], name: Any, *value: Any) -> None:
         """os.environ calls this, so a change is seen even if the case undoes it."""
-        putenv(name, value)
-        variable, text = fsdecode(name), fsdecode(value)
-        if text and self._masks.get(variable, text) != text:
-            self._seen[variable] = text
+        change(name, *value)
+        if name in self._encoded_names:
+            self._is_touched = True
+            # Unsetting is also a step in restoring the environment, so it is judged at the end.
+            if value and fsdecode(value[0]) not in ("", self._masks[fsdecode(name)]):
+                self._seen[fsdecode(name)] = fsdecode(value[0])
 
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, None]:
+    @contextmanager
+    def around_fixture(self, fixturedef: Any) -> Iterator[None]:
+        """For one that is wider than a case, or is used automatically."""
         before = self._changed()
         yield
         if (changed := self._changed()) == before:
             return
         self._has_fixture_changed_them |= fixturedef.scope != "function"
-        is_for_all = fixturedef.scope == "session" or getattr(fixturedef, "_autouse", False)
-        is_conftests = getattr(fixturedef.func, "__module__", "").endswith("conftest")
-        if is_for_all and is_conftests:
+        is_for_all = fixturedef.scope == "session" or is_autouse(fixturedef)
+        if is_for_all and getattr(fixturedef.func, "__module__", "").endswith("conftest"):
             self._ask("fixture_sets_masks", fixture=fixturedef.argname, masks=changed)
 
-    def pytest_runtest_teardown(self) -> None:
-        self._seen |= self._changed()  # which has those that are unset too
+    def note_phase(self) -> None:
+        if self._is_touched:
+            self._seen |= self._changed()
 
     def findings(self) -> dict[str, Any]:
         """After a case."""
-        left = self._changed()
-        seen, self._seen = self._seen | left, {}
+        left = self._changed() if self._is_touched else {}
+        seen, self._seen, self._is_touched = self._seen | left, {}, bool(left)
         is_left = bool(left) and not self._has_fixture_changed_them
         return {"masks": seen, "has_left_masks": is_left} if seen else {}
+
+
+def is_autouse(fixturedef: Any) -> bool:
+    return getattr(fixturedef, "_autouse", False)

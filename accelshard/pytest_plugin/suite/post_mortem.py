@@ -30,6 +30,7 @@ class Recorder:
     def __init__(self, config: pytest.Config, path: str) -> None:
         self._config = config
         self._file = open(path, "a", errors="backslashreplace")  # noqa: SIM115
+        self._nowhere = open(os.devnull, "w", errors="ignore")  # noqa: SIM115
         self._writer: Any = None
         faulthandler.register(STACKS_SIGNAL, self._file)
 
@@ -43,8 +44,8 @@ class Recorder:
                 faulthandler.register(number, self._file, chain=True)
         os.register_at_fork(after_in_child=_stop_in_fork)
         if plugins.has_plugin("terminalreporter") and not has_terminal:
-            self._writer = self._config.get_terminal_writer()  # pytest-timeout's stacks go there
-            self._writer._file = self._file
+            self._writer = self._config.get_terminal_writer()
+            self.mute()
         capturing = getattr(plugins.get_plugin("capturemanager"), "_global_capturing", None)
         parts = {f"std{name}": getattr(capturing, name, None) for name in ("out", "err")}
         return {
@@ -53,12 +54,11 @@ class Recorder:
             if part and hasattr(part, "targetfd")
         }
 
-    def clear(self) -> None:
-        self._file.flush()
-        ftruncate(self._file.fileno(), 0)
-
-    # The writer has added a letter for each report.
-    pytest_runtest_setup = pytest_runtest_teardown = clear
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, settings: Any) -> None:
+        """With this method, pytest-timeout writes its stacks to the terminal and exits."""
+        if self._writer and settings.method == "thread":
+            self._writer._file = self._file
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if excinfo.type is KeyboardInterrupt:
@@ -74,10 +74,12 @@ class Recorder:
                 flush=True,
             )
 
-    def stop(self) -> None:
-        if self._writer:
-            self.clear()
-            self._writer._file = open(os.devnull, "w", errors="ignore")  # noqa: SIM115
+    def mute(self) -> None:
+        """Discard what pytest writes to the terminal, and what it has written."""
+        if self._writer and self._writer._file is not self._nowhere:
+            self._writer._file = self._nowhere
+            self._file.flush()
+            ftruncate(self._file.fileno(), 0)
 
 
 def _stop_in_fork() -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from os import listdir  # by name, since a suite may mock that of the module
 from typing import Any
 
@@ -25,13 +25,10 @@ class SelfCheck:
         self._has_failed = False
         self._sticky_error = ""
 
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, None]:
-        if fixturedef.scope == "function":
-            yield
-            return
+    @contextmanager
+    def around_wider_fixture(self) -> Iterator[None]:
         pids = _all_pids()
-        yield
+        yield  # what one that fails has started is the case's to answer for
         if pids and (started := _all_pids() - pids):
             self._tell("fixture_started", pids=sorted(started))
 

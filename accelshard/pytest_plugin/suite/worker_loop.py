@@ -28,7 +28,7 @@ from accelshard.pytest_plugin.suite.collecting import Collector, OwnFiles, Worke
 from accelshard.pytest_plugin.suite.collection import node_id_of
 from accelshard.pytest_plugin.suite.deadlines import Deadlines
 from accelshard.pytest_plugin.suite.first_try import DEVICES, Assignment, FirstTry
-from accelshard.pytest_plugin.suite.mask_check import MaskCheck
+from accelshard.pytest_plugin.suite.mask_check import MaskCheck, is_autouse
 from accelshard.pytest_plugin.suite.post_mortem import Recorder
 from accelshard.pytest_plugin.suite.self_check import SelfCheck
 from accelshard.pytest_plugin.suite.spans import Spans
@@ -75,8 +75,7 @@ class WorkerLoop:
         self._deadlines = Deadlines(given.case_timeout, self._tell)
         self._recorder = Recorder(config, given.stacks_file)
         self._benchmarks = benchmarks_of(config, is_worker=True) if given.takes_turns else None
-        checks = self._check, self._masks, self._deadlines
-        for plugin in filter(None, (self._try, *checks, self._recorder, self._benchmarks)):
+        for plugin in filter(None, (self._try, self._deadlines, self._recorder, self._benchmarks)):
             plugins.register(plugin)
         self._is_paused = False  # until the main process has judged its state
         self._has_run = self._is_used_up = False
@@ -144,13 +143,14 @@ class WorkerLoop:
                 break
             with terminal.hearing_ctrl_c() if self._given.takes_turns else nullcontext():
                 self._run(*self._queue.popleft())
-        self._recorder.stop()
+        self._recorder.mute()
         self._deadlines.for_clean_up()
         return True
 
     def _run(self, item: pytest.Item, assignment: Assignment) -> None:
         self._try.begin(assignment)
         self._deadlines.begin()
+        self._recorder.mute()
         self._has_run, self._is_used_up = True, assignment.is_fresh
         self._xdist.item_index = place = self._places[item]
         self._must_ask = not (self._queue or self._is_closed or self._is_used_up)
@@ -218,6 +218,13 @@ class WorkerLoop:
             implementations = self._for_terminal(hook, implementations, arguments)
         if hook == "pytest_runtest_logreport":
             self._check.note(arguments["report"])
+            self._masks.note_phase()
+        elif hook == "pytest_fixture_setup":  # a hook's wrapper would slow every case's own too
+            fixture = arguments["fixturedef"]
+            if (is_wider := fixture.scope != "function") or is_autouse(fixture):
+                check = self._check.around_wider_fixture() if is_wider else nullcontext()
+                with self._masks.around_fixture(fixture), check:
+                    return self._call_hook(hook, implementations, arguments, *rest)
         if hook == "pytest_runtest_teardown" and arguments["nextitem"] is self._guess:
             session = arguments["item"].session
             if not (session.shouldfail or session.shouldstop) and getpid() == self._pid:
