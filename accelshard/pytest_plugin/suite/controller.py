@@ -79,7 +79,7 @@ class Controller:
             # Only now, so that no neighbour comes before the collector.
             end_first_lease(str(run.folder), run.first_lease, run.pool)
             self._review()
-            while not self._is_done:
+            while self._policy.workers or self._has_more_to_do():
                 self._step()
         except KeyboardInterrupt as interrupt:  # from a hook, or a conftest's signal handler
             self._stop = interrupt
@@ -93,11 +93,9 @@ class Controller:
         self._close()
         return True
 
-    @property
-    def _is_done(self) -> bool:
+    def _has_more_to_do(self) -> bool:
         is_checking = self._health.is_busy and not self._containment.is_interrupted
-        has_work = self._policy.has_work and not self._stop
-        return not (self._policy.workers or has_work or is_checking)
+        return is_checking or (self._policy.has_work and not self._stop)
 
     def _wake(self) -> None:
         self._nodes.events.put(None)

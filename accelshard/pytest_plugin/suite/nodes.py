@@ -101,11 +101,13 @@ class Nodes:
             node.tend(now)
 
     def next_event(self, timeout: float) -> Event | None:
-        with suppress(Empty):
-            if event := self.events.get(timeout=timeout):
-                event.node.handled += 1
-                return event if event.node.worker in self.live else None
-        return None
+        try:
+            event = self.events.get(timeout=timeout)
+        except Empty:
+            return None
+        if event:
+            event.node.handled += 1
+        return event if event and event.node.worker in self.live else None
 
     def see_out(self) -> None:
         """After an error in the main process. A lease is freed only when its worker has gone."""
