@@ -38,8 +38,7 @@ def test_no_port_is_given_twice_or_while_it_is_in_use(monkeypatch):
         taken, free = busy.getsockname()[1], rendezvous.Ports()
         port = int(free.variables["MASTER_PORT"])
         monkeypatch.setattr(rendezvous, "_BLOCKS", range(port, taken + 1, taken - port))
-        with pytest.raises(Exception, match="no port from"):
-            rendezvous.Ports()
+        assert not rendezvous.Ports().variables
         free.close()
 
 

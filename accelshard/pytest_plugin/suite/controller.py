@@ -214,6 +214,8 @@ class Controller:
     def _defaults_for(self, node: Node) -> dict[str, str]:
         """Give the variables that keep workers out of each other's way."""
         run, node.ports = self._run, Ports()
+        if not node.ports.variables:
+            run.say("warning: no port is free for a worker, so its ranks may meet another's")
         # A conftest may set it on import, where a worker's own import would then come too late.
         if run.takes_turns or _THREADS in os.environ:
             return node.ports.variables

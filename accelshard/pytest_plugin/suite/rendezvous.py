@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import random
 import socket
-from contextlib import suppress
-
-from accelshard.base.errors import Error
+from contextlib import ExitStack, suppress
 
 # Below the ephemeral ports and PyTorch's defaults. Suites count upwards from their own.
 _BLOCKS = range(20000, 29000, 16)
@@ -17,20 +15,19 @@ class Ports:
     """A block of ports that no other worker of any run has, until `close`."""
 
     def __init__(self) -> None:
+        self.variables: dict[str, str] = {}  # none if no block is free
         # At random, so that a block whose connections are still closing is seldom the next.
         for first in random.SystemRandom().sample(_BLOCKS, len(_BLOCKS)):
-            self._lock = socket.socket(socket.AF_UNIX)
-            with suppress(OSError):
+            with suppress(OSError), ExitStack() as stack:
                 # An abstract name is shared by just those who share the ports.
-                self._lock.bind(f"\0accelshard-port-{first}")
+                stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0accelshard-{first}")
                 for offset in _OFFSETS.values():
                     with socket.socket() as probe:
                         probe.bind(("", first + offset))
                 self.variables = {name: str(first + offset) for name, offset in _OFFSETS.items()}
-                return
-            self.close()
-        cause = f"no port from {_BLOCKS.start} to {_BLOCKS.stop} is free for a worker"
-        raise Error(cause, "run fewer workers at once")
+                self._lock = stack.pop_all()
+                break
 
     def close(self) -> None:
-        self._lock.close()
+        if self.variables:
+            self._lock.close()

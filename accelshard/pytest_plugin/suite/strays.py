@@ -37,7 +37,9 @@ class Family:
             process
             for process in family
             if process.entry not in (self.parent, self.worker)
-            if processes.start_tick(process.entry) >= self.case_began
+            if not 0
+            < processes.start_tick(process.entry)
+            < self.case_began  # a sandbox may not say
         ]
 
 
