@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import sys
 import time
@@ -11,13 +10,11 @@ from typing import Any, cast
 import pytest
 
 from accelshard.base.errors import Error
-from accelshard.pool.capacity import cores
 from accelshard.pytest_driver.first_lease import end_first_lease
 from accelshard.pytest_driver.suite_settings import Capacity
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite.attempts import Attempts
 from accelshard.pytest_plugin.suite.benchmarks import benchmarks_of
-from accelshard.pytest_plugin.suite.collecting import WorkerInput
 from accelshard.pytest_plugin.suite.collection import node_id_of
 from accelshard.pytest_plugin.suite.containment import Containment
 from accelshard.pytest_plugin.suite.discovery import Discovery
@@ -32,29 +29,26 @@ from accelshard.pytest_plugin.suite.outcomes import Outcomes
 from accelshard.pytest_plugin.suite.policy import Policy, Worker
 from accelshard.pytest_plugin.suite.queues import QueuedCase
 from accelshard.pytest_plugin.suite.registry import Registry, SuiteCase
-from accelshard.pytest_plugin.suite.rendezvous import Ports
 from accelshard.pytest_plugin.suite.run import Run
 from accelshard.pytest_plugin.suite.signals import Signals
+from accelshard.pytest_plugin.suite.starting import Starter
 from accelshard.pytest_plugin.suite.terminal import Streams
 from accelshard.results.journal import Problem, Remark
 from accelshard.wrapper.leasing import label_for
 
 _REVIEW_SECONDS, _COLLECTING_REVIEW_SECONDS = 0.25, 0.05
-_ASKS_A_SECOND = 40  # of the sampler, by all workers together
-_THREADS = "OMP_NUM_THREADS"
 
 
 class Controller:
     def __init__(self, run: Run, environment: Environment, streams: Streams) -> None:
-        self._run, self._environment, self._hook = run, environment, run.config.hook
-        given = WorkerInput.of(run.config, run.settings)
-        self._input = given._replace(takes_turns=run.takes_turns, streams=streams)
+        self._run, self._hook = run, run.config.hook
         self._nodes = Nodes(run.config, run.folder)
         self._policy = Policy(run.groups.all, run.cap.number, self)
         self._health = Health(run, self._wake)
         self._containment = Containment(run, self._nodes, self._policy, self._health)
         self._leasing = Leasing(run, self._health)
         self._footprints = Footprints(run)
+        self._starter = Starter(run, environment, self._footprints, streams)
         self._attempts = Attempts(run, self._footprints, self._nodes, self._policy)
         self._benchmarks = benchmarks_of(run.config, is_worker=False) if run.takes_turns else None
         for plugin in (self._nodes, self._footprints, self._attempts, self._benchmarks):
@@ -191,36 +185,9 @@ class Controller:
 
     def start(self, worker: Worker) -> None:
         node = self._nodes.live[worker]
-        node.is_partial = self._discovery.is_part(files := worker.queue.files)
+        node.is_partial = self._discovery.is_part(worker.queue.files)
         node.is_tentative = worker.is_collector and self._discovery.is_tentative(worker.group)
-        if node.lease and (names := self._environment.withheld()):
-            self._run.say(
-                "warning: pytest's main process sees no device here, so workers do not inherit "
-                f"{', '.join(sorted(names))} from its hooks; pass them in `workerinput`"
-            )
-        settings, late = self._environment.for_worker(
-            worker.group.need, node.lease, self._run.settings, self._defaults_for(node)
-        )
-        given = self._input._replace(
-            stacks_file=node.stacks_file,
-            is_collector=worker.is_collector,
-            paths=sorted(files or ()),
-            late_variables=tuple(late.items()),
-            samples=self._footprints.start_sampler() if node.lease else "",
-            asks_a_second=_ASKS_A_SECOND / self._run.cap.number,
-        )
-        node.start(settings, given)
-
-    def _defaults_for(self, node: Node) -> dict[str, str]:
-        """Give the variables that keep workers out of each other's way."""
-        run, node.ports = self._run, Ports()
-        if not node.ports.variables:
-            run.say("warning: no port is free for a worker, so its ranks may meet another's")
-        # A conftest may set it on import, where a worker's own import would then come too late.
-        if run.takes_turns or _THREADS in os.environ:
-            return node.ports.variables
-        threads = max(1, cores(run.settings.pool.sysroot) // run.cap.number)
-        return node.ports.variables | {_THREADS: str(threads)}
+        self._starter.start(node)
 
     def send(self, worker: Worker, cases: list[QueuedCase]) -> None:
         assignments = [tuple(self._registry.assignment(cast(SuiteCase, case))) for case in cases]

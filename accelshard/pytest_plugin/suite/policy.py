@@ -164,8 +164,6 @@ class Policy:
     def feed(self, worker: Worker, now: float) -> None:
         if worker.is_leaving or not worker.is_ready:
             return
-        if self.awaits_all_workers and not all(w.is_ready or w.is_leaving for w in self.workers):
-            return
         group, queue = worker.group, worker.queue
         wants_one = len(queue.sent) <= worker.is_asking
         was_asking, worker.is_asking = worker.is_asking and wants_one, False
@@ -185,6 +183,8 @@ class Policy:
 
     def _has_seat(self, worker: Worker) -> bool:
         """Say whether it may run a case. Serial cases go first, since they cannot be shared out."""
+        if self.awaits_all_workers and not all(w.is_ready or w.is_leaving for w in self.workers):
+            return False
         busy = [other for other in self.workers if other.queue.sent and other is not worker]
         if worker.group.is_serial:
             return len(busy) < self._cap and not any(other.group.is_serial for other in busy)
