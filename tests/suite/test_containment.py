@@ -157,6 +157,24 @@ def test_a_lost_device_fails_a_run_in_which_every_case_passed(driven):
     assert "was lost during the run" in driven.run(status=1)
 
 
+def test_a_device_that_is_lost_while_the_suite_is_collected_fails_the_run(driven):
+    driven.write("import bus\nbus.is_lost() or bus.lose()\npytest.importorskip('cuda_kernels')")
+    assert "was lost during the run" in driven.run(status=1)
+
+
+@pytest.mark.parametrize("ending", ["pytest.xfail", "pytest.skip"])
+def test_a_case_that_finds_its_device_lost_fails_none_that_is_tied_to_it(driven, ending):
+    driven.write(f"""
+        import bus
+        pytestmark = pytest.mark.xdist_group("engine")
+        def test_first(): assert not bus.is_lost()
+        def test_second():
+            if not os.path.exists("lost"): open("lost", "w"); bus.lose()
+            if bus.is_lost(): {ending}("no GPU")
+    """)
+    assert "2 passed, 1 error in" in driven.run("--dist=loadgroup", status=1)
+
+
 def test_cases_that_cannot_do_without_a_lost_device_are_errors(driven):
     driven.write("""
         import bus

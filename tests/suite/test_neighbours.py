@@ -42,9 +42,14 @@ def test_no_port_is_given_twice_or_while_it_is_in_use(monkeypatch):
         free.close()
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("change", "said"),
     [
+        (
+            "def pytest_runtest_setup(): os.environ['CUDA_VISIBLE_DEVICES'] = '3'",
+            "the hook pytest_runtest_setup sets CUDA_VISIBLE_DEVICES=3 in gw",
+        ),
         ("os.environ['CUDA_VISIBLE_DEVICES'] = '0'", "sets CUDA_VISIBLE_DEVICES=0 in gw"),
         ("del os.environ['CUDA_VISIBLE_DEVICES']", "unsets CUDA_VISIBLE_DEVICES in gw"),
         (
@@ -68,8 +73,24 @@ def test_a_conftest_may_narrow_its_lease(suite):
     assert suite.run().count("warning: the suite changes CUDA_VISIBLE_DEVICES") == 1
 
 
+def test_a_fixture_may_empty_the_environment(suite):
+    suite.conftest("""
+        @pytest.fixture(autouse=True)
+        def clean(monkeypatch): monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    """)
+    suite.write("def test_it(): pass")
+    assert "1 case pointed the mask outside" in suite.run()
+
+
 def test_a_case_that_leaves_the_lease_is_named_and_takes_no_other_along(suite):
     suite.write("""
+        @pytest.fixture(scope="class")
+        def hidden():
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            yield
+            os.environ["CUDA_VISIBLE_DEVICES"] = MASK
+        class TestHidden:
+            def test_it(self, hidden): pass
         def test_hides(monkeypatch): monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         @__import__("unittest.mock").mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="0,1")
         def test_borrows(): pass

@@ -39,10 +39,14 @@ def is_only_for_xdist(key: str) -> bool:
     return key.startswith(("within xdist's ", "group "))
 
 
-def is_for_dependency(key: str) -> bool:
-    """Say whether a key is for pytest-dependency, which knows only its own process's results."""
+def is_declared_dependency(key: str) -> bool:
+    """Say whether a key is from a marker of pytest-dependency, which knows only its own process."""
+    return key.startswith(tuple(f"named {scope} " for scope in _SCOPES))
+
+
+def may_be_dependency(key: str) -> bool:
     is_for_file = key.startswith("within ") and "::" not in key and not is_only_for_xdist(key)
-    return is_for_file or key.startswith(tuple(f"named {scope} " for scope in _SCOPES))
+    return is_for_file or is_declared_dependency(key)
 
 
 def _groups(item: pytest.Item, xdist_mode: str) -> Iterator[str]:

@@ -58,16 +58,16 @@ class Containment:
         node.is_in_case, node.case_began, node.named_at = True, now, -float("inf")
         node.may_be_victim = bool(node.doubts) or self._health.has_lost(node.lease)
 
-    def inspect(self, node: Node, case: str, findings: dict[str, Any], has_failed: bool) -> None:
+    def inspect(self, node: Node, case: str, findings: dict[str, Any]) -> None:
         """The worker waits for this answer: to go on, or to make way for a new one."""
-        trouble = ""
+        trouble, has_failed = "", "spoilt" in findings
         if self._outside_lease(node, findings.get("masks", {})):
             self._moved_masks[case] = None
             if findings["has_left_masks"]:
                 trouble = "left its mask outside the lease"
         if spoilt := findings.get("spoilt"):
             trouble = f"has a spoilt context ({spoilt})"
-        elif "spoilt" in findings and (left := device_users(node.family.of_case(), node.devices)):
+        elif has_failed and (left := device_users(node.family.of_case(), node.devices)):
             trouble = f"left {processes.describe(left)} on its devices"
         if trouble:
             self._run.say(f"{node.name} is replaced: after {case}, it {trouble}")

@@ -6,8 +6,9 @@ import ctypes
 import os
 import re
 import sys
+from _thread import start_new_thread  # a suite may mock `threading`
 from contextlib import suppress
-from threading import Thread
+from queue import Empty, SimpleQueue
 
 _PATIENCE = 30.0
 # The errors after which CUDA's header says that the process must be relaunched, and the two for
@@ -33,12 +34,13 @@ def sticky_error_in(text: str) -> str:
 
 def fault_of_contexts() -> str:
     """Wait for the work of each context that exists, and give its error or ""."""
-    answers: list[str] = []
+    answers: SimpleQueue[str] = SimpleQueue()
     # In a thread, since the failure may have been that a kernel never ends.
-    asker = Thread(target=lambda: answers.append(_ask()), daemon=True)
-    asker.start()
-    asker.join(_PATIENCE)
-    return answers[0] if answers else f"its devices were still busy after {_PATIENCE:g} s"
+    start_new_thread(lambda: answers.put(_ask()), ())
+    try:
+        return answers.get(timeout=_PATIENCE)
+    except Empty:
+        return f"its devices were still busy after {_PATIENCE:g} s"
 
 
 def _ask() -> str:

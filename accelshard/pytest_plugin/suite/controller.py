@@ -129,6 +129,7 @@ class Controller:
         if is_idle and self._health.was_used and not policy.has_work:
             self._health.after_check()  # cases that fall back to the CPU pass on a lost device
         self._health.review(now, is_idle)
+        policy.expects_more = bool(self._outcomes.awaiting_check)
         self._containment.review(now)
         self._nodes.tend(now)
         if self._stop:
@@ -214,9 +215,8 @@ class Controller:
                     node.reports.append(report)
                 else:
                     self._outcomes.report_late(node, report)
-            case "fixture_sets_masks":
-                culprit = f"the fixture {details['fixture']}"
-                self._containment.check_masks(node, details["masks"], culprit)
+            case "conftest_sets_masks":
+                self._containment.check_masks(node, details["masks"], details["culprit"])
                 node.command("resume")
             case "asks":
                 worker.is_asking = True
@@ -252,12 +252,13 @@ class Controller:
                 node.handle(event)
 
     def _completed(self, node: Node, details: dict[str, Any], now: float) -> None:
-        worker, has_failed = node.worker, any(report.failed for report in node.reports)
+        worker = node.worker
         node.is_in_case = node.is_debugging = worker.is_asking = False
         case = worker.group.queues.finish(worker.queue, details["seconds"], now)
         self._outcomes.complete(node, cast(SuiteCase, case), details["seconds"])
+        self._policy.expects_more = bool(self._outcomes.awaiting_check)
         if findings := details["findings"]:
-            self._containment.inspect(node, node_id_of(case.name), findings, has_failed)
+            self._containment.inspect(node, node_id_of(case.name), findings)
             self._review_due = 0
         node.deadline, node.family.case_began = 0, details["tick"]
         _mind_session_timeout(self._session)
@@ -289,6 +290,7 @@ class Controller:
 
     def _ready(self, node: Node, details: dict[str, Any], now: float) -> None:
         node.worker.is_ready, node.deadline = True, 0
+        self._health.was_used |= self._health.can_check(node.lease)  # a whole file may have skipped
         self._exits.ready(node.worker.group)
         node.family.parent, node.family.worker = details["entries"]
         node.family.case_began = details["tick"]

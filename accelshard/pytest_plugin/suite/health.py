@@ -35,7 +35,7 @@ class Health:
         self._actions: list[Callable[[], None]] = []  # that await the next check
         self._check: _Check | None = None
         self._is_awaited = False
-        self.was_used = False  # a case has ended since the last check began
+        self.was_used = False  # a worker has collected, or run a case, since the last check began
         self._seconds = self._rest_until = 0.0
         self._for_waiting = TokenBucket(_TIME_FOR_WAITING, _BURST_OF_WAITING)
 

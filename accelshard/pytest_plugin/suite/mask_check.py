@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from os import environ, fsdecode, fsencode, putenv, unsetenv
+from traceback import walk_stack
 from typing import Any
 
 from accelshard.devices.masks import mask_variables
@@ -21,7 +23,8 @@ class MaskCheck:
         leased = original_environment()
         self._masks: Masks = {name: leased[name] for name in mask_variables() if name in leased}
         self._seen: Masks = {}  # during the running case
-        self._is_touched = self._has_fixture_changed_them = False
+        self._by_wider_fixture: Masks = {}
+        self._is_touched = False
         self._encoded_names = set(map(fsencode, self._masks))
 
     def _changed(self) -> Masks:
@@ -42,19 +45,25 @@ class MaskCheck:
             self._is_touched = True
             # Unsetting is also a step in restoring the environment, so it is judged at the end.
             if value and fsdecode(value[0]) not in ("", self._masks[fsdecode(name)]):
-                self._seen[fsdecode(name)] = fsdecode(value[0])
+                self._seen |= (changed := {fsdecode(name): fsdecode(value[0])})
+                if hook := _calling_hook():
+                    self._ask("conftest_sets_masks", culprit=f"the hook {hook}", masks=changed)
 
     @contextmanager
-    def around_fixture(self, fixturedef: Any) -> Iterator[None]:
+    def around_fixture(self, fixturedef: Any, request: Any) -> Iterator[None]:
         """For one that is wider than a case, or is used automatically."""
         before = self._changed()
         yield
         if (changed := self._changed()) == before:
             return
-        self._has_fixture_changed_them |= fixturedef.scope != "function"
-        is_for_all = fixturedef.scope == "session" or is_autouse(fixturedef)
+        if fixturedef.scope != "function":
+            self._by_wider_fixture = changed
+        else:  # one that empties the environment for its case picks no device
+            changed = {name: text for name, text in changed.items() if text is not None}
+        is_for_all = fixturedef.scope == "session" or is_autouse(fixturedef, request)
         if is_for_all and getattr(fixturedef.func, "__module__", "").endswith("conftest"):
-            self._ask("fixture_sets_masks", fixture=fixturedef.argname, masks=changed)
+            culprit = f"the fixture {fixturedef.argname}"
+            self._ask("conftest_sets_masks", culprit=culprit, masks=changed)
 
     def note_phase(self) -> None:
         if self._is_touched:
@@ -64,9 +73,20 @@ class MaskCheck:
         """After a case."""
         left = self._changed() if self._is_touched else {}
         seen, self._seen, self._is_touched = self._seen | left, {}, bool(left)
-        is_left = bool(left) and not self._has_fixture_changed_them
+        is_left = bool(left) and left != self._by_wider_fixture
         return {"masks": seen, "has_left_masks": is_left} if seen else {}
 
 
-def is_autouse(fixturedef: Any) -> bool:
-    return getattr(fixturedef, "_autouse", False)
+def is_autouse(fixturedef: Any, request: Any) -> bool:
+    if hasattr(fixturedef, "_autouse"):
+        return bool(fixturedef._autouse)
+    by_node = request._fixturemanager._nodeid_autousenames  # before pytest 9
+    return fixturedef.argname in by_node.get(fixturedef.baseid, ())
+
+
+def _calling_hook() -> str:
+    """Name the conftest's hook that is running, if nothing of pytest's has been called since."""
+    for frame, _ in walk_stack(sys._getframe()):
+        if (code := frame.f_code).co_name.startswith("pytest_"):
+            return code.co_name if code.co_filename.endswith("conftest.py") else ""
+    return ""

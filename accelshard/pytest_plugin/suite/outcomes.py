@@ -39,6 +39,7 @@ class Outcomes:
         self._unrepeatable: set[str] = set()  # they passed, but not when they were repeated
         self._needed_more: dict[str, list[str]] = {DEVICES: [], MEMORY: []}
         self._must_run_again = False
+        self.awaiting_check = 0  # cases, which may yet have to run again
 
     def start(self, case: SuiteCase, location: Any) -> None:
         if case.is_confirmed and case.is_open and not case.has_started:
@@ -73,7 +74,8 @@ class Outcomes:
         self._health.was_used |= (can_check := self._health.can_check(node.lease))
         if can_check and not all(report.passed or case.misfit for report in reports):
             # The case that lost a device fails, and those that found it lost run again.
-            if not wants and (node.may_be_victim or not any(r.failed for r in reports)):
+            if wants or node.may_be_victim or not any(report.failed for report in reports):
+                self.awaiting_check += 1
                 self._health.after_check(partial(self._accept_unless_lost, case, attempt))
                 return
             self._health.after_check()
@@ -81,7 +83,9 @@ class Outcomes:
         self.settle(case)
 
     def _accept_unless_lost(self, case: SuiteCase, attempt: Attempt) -> None:
-        if case.is_open and self._health.has_lost(attempt.node.lease):
+        self.awaiting_check -= 1
+        if case.is_open and self._health.has_lost(attempt.node.lease) and not case.has_met_loss:
+            case.has_met_loss = True  # only once, in case it is what loses devices
             case.group.queues.add([case])
             self.repeat_what_is_needed([case])
         elif case.is_open:
@@ -178,6 +182,10 @@ class Outcomes:
         awaited = self._registry.cases.get(getattr(report, AWAITED, ""))
         if awaited and not (awaited.misfit or awaited.name in self._not_passed):
             report.outcome = "failed"
+            if awaited.name in self._unrepeatable:
+                cause = "which passed, but not when it was repeated in a new worker"
+                report.longrepr = f"accelshard: it depends on {awaited.name}, {cause}"
+                return
             report.longrepr = (
                 f"accelshard: it depends on {awaited.name}, which did not run in this worker; give "
                 "both one need, and declare the dependency in a `dependency` marker"

@@ -65,6 +65,7 @@ class Policy:
     def __init__(self, groups: list[Group], cap: int, host: Host) -> None:
         self.workers: list[Worker] = []
         self.cost = StartCost()
+        self.expects_more = False  # cases that have ended may yet be queued again
         self.awaits_all_workers = False  # the next case waits until those that start are ready
         self._groups, self._cap, self._host = groups, cap, host
 
@@ -197,7 +198,7 @@ class Policy:
             is_collecting = any(other.is_collector and not other.is_ready for other in self.workers)
             return is_collecting and worker.queue.files is None and not worker.queue.has_run
         others_run = any(other.queue.sent for other in self.workers if other is not worker)
-        return not worker.group.queues and (others_run or self.has_work)
+        return not worker.group.queues and (others_run or self.has_work or self.expects_more)
 
     def retire(self, worker: Worker) -> None:
         if not worker.is_leaving:

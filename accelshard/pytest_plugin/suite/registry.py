@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import pytest
 
 from accelshard.pool.fit import Misfit
-from accelshard.pytest_plugin.cases.keep_together import is_for_dependency
+from accelshard.pytest_plugin.cases.keep_together import is_declared_dependency, may_be_dependency
 from accelshard.pytest_plugin.recording import recorded_durations
 from accelshard.pytest_plugin.suite.collection import (
     CollectedCase,
@@ -44,14 +44,15 @@ class SuiteCase(QueuedCase):
     is_confirmed: bool = True  # if not, the last collection may not have it
     is_open: bool = True
     has_started: bool = False  # as far as pytest's main process was told
+    has_met_loss: bool = False  # it was queued again since its device was lost
     attempt: Attempt | None = None  # which has ended, and is held back
     earlier: Attempt | None = None  # after which it was moved
     out_of_memory: list[pytest.TestReport] | None = None  # the reports before --retry-oom's try
 
     @property
     def is_dependent(self) -> bool:
-        """Whether it needs another case to have run in its process, or another needs it."""
-        return len(self.tied) > 1 and any(map(is_for_dependency, self.collected.case.keep_together))
+        """Whether it may need another case to have run in its process, or another may need it."""
+        return len(self.tied) > 1 and any(map(may_be_dependency, self.collected.case.keep_together))
 
 
 class Registry:
@@ -211,13 +212,13 @@ class Registry:
             return known._replace(misfit=(case.misfit.cause, case.misfit.reason))
         wider, whole = self._groups.wider(group, False), self._groups.wider(group, True)
         is_known = case.is_confirmed and wider and wider.count <= self.seen_with
+        shares_process = any(map(is_declared_dependency, collected.case.keep_together))
         return known._replace(
             fingerprint=collected.fingerprint,
             may_differ=not wider or collected.requirements.has_stated_need,
             may_want=(DEVICES,) * bool(wider) + (MEMORY,) * bool(whole) if group.count else (),
             skips=collected.skips if is_known else (),
-            # Cases that depend on each other share their fresh process.
-            is_fresh=bool(collected.requirements.is_fresh) and not case.is_dependent,
+            is_fresh=bool(collected.requirements.is_fresh and not shares_process),
             tie=case.tied[0].name if len(case.tied) > 1 else "",
             requirements=() if case.is_confirmed else tuple(collected.requirements),
         )

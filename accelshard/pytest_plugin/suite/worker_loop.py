@@ -78,7 +78,7 @@ class WorkerLoop:
         for plugin in filter(None, (self._try, self._deadlines, self._recorder, self._benchmarks)):
             plugins.register(plugin)
         self._is_paused = False  # until the main process has judged its state
-        self._has_run = self._is_used_up = False
+        self._is_running = self._has_run = self._is_used_up = False
         # The case that pytest was told comes next, and the one that the teardown was done for.
         self._guess: pytest.Item | None = None
         self._next: pytest.Item | None = None
@@ -90,8 +90,10 @@ class WorkerLoop:
 
     def _ask(self, event: str, **details: Any) -> None:
         """In a case: go on only if the main process agrees."""
+        if not self._is_running or getpid() != self._pid:
+            return
         self._tell(event, **details)
-        self._is_paused = getpid() == self._pid
+        self._is_paused = True
         while self._is_paused and not self._is_stopped:
             self._obey(*self._commands.get())
         if self._is_paused:
@@ -157,9 +159,9 @@ class WorkerLoop:
         neighbour = self._items[place + 1 - len(self._items)]
         guess = neighbour if self._must_ask and neighbour is not item else None
         self._next = self._guess = self._first_in_queue() if self._queue else guess
-        began = now()
+        began, self._is_running = now(), True
         self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._guess)
-        self._must_ask = False
+        self._must_ask = self._is_running = False
         seconds, findings = now() - began, self._check.findings() | self._masks.findings()
         if self._given.streams:
             print(end="", flush=True)
@@ -220,10 +222,10 @@ class WorkerLoop:
             self._check.note(arguments["report"])
             self._masks.note_phase()
         elif hook == "pytest_fixture_setup":  # a hook's wrapper would slow every case's own too
-            fixture = arguments["fixturedef"]
-            if (is_wider := fixture.scope != "function") or is_autouse(fixture):
+            fixture, request = arguments["fixturedef"], arguments["request"]
+            if (is_wider := fixture.scope != "function") or is_autouse(fixture, request):
                 check = self._check.around_wider_fixture() if is_wider else nullcontext()
-                with self._masks.around_fixture(fixture), check:
+                with self._masks.around_fixture(fixture, request), check:
                     return self._call_hook(hook, implementations, arguments, *rest)
         if hook == "pytest_runtest_teardown" and arguments["nextitem"] is self._guess:
             session = arguments["item"].session
