@@ -108,7 +108,9 @@ def test_one_invocation_has_the_users_id_and_files(workspace, machine):
     machine.simulate("2xh100")
     outcome = workspace.drive(f"--invocation_id={mine}", *outputs, "//...")
     assert outcome.status == 3
-    assert re.search(r"accelshard: FAILED //:b in .*, on nvidia:\d of \S+\n", outcome.output)
+    assert re.search(
+        r"accelshard: FAILED //:b in .*, on nvidia:., nvidia:. of \S+\n", outcome.output
+    )
     assert outcome.output.endswith("accelshard: 4 tests: 3 passed, 1 failed\n")
     [file] = workspace.path.glob("events*")
     events = [json.loads(line) for line in file.read_text().splitlines()]
