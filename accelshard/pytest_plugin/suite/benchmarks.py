@@ -7,7 +7,6 @@ a file for each worker the next run would be compared with only the last.
 from __future__ import annotations
 
 import json
-import pickle
 from types import SimpleNamespace
 from typing import Any
 
@@ -51,6 +50,8 @@ class Benchmarks:
 
     def take(self) -> bytes:
         """In a worker: give the figures so far, with nothing of the suite's own types."""
+        import pickle
+
         from pytest_benchmark.utils import safe_dumps
 
         session = self._config._benchmarksession
@@ -64,4 +65,6 @@ class Benchmarks:
         return pickle.dumps(taken) if taken else b""
 
     def add(self, figures: bytes) -> None:
+        import pickle
+
         self._config._benchmarksession.benchmarks += pickle.loads(figures)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import subprocess
 from collections.abc import Collection
@@ -25,7 +26,7 @@ class Connection(gateway_io.Popen2IOMaster):
                 stdout=theirs.fileno(),
                 pass_fds=descriptors,
             )
-        reader = self._socket.makefile("rb")
+        reader = open(os.dup(self._socket.fileno()), "rb")  # noqa: SIM115 (`makefile` reads in Python)
         super(gateway_io.Popen2IOMaster, self).__init__(self.popen.stdin, reader, execmodel)
 
     def wait_and_hang_up(self) -> int | None:

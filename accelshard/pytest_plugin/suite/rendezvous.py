@@ -17,7 +17,8 @@ class Ports:
     def __init__(self) -> None:
         self.variables: dict[str, str] = {}  # none if no block is free
         # At random, so that a block whose connections are still closing is seldom the next.
-        for first in random.SystemRandom().sample(_BLOCKS, len(_BLOCKS)):
+        start = random.SystemRandom().randrange(len(_BLOCKS))
+        for first in (*_BLOCKS[start:], *_BLOCKS[:start]):
             with suppress(OSError), ExitStack() as stack:
                 # An abstract name is shared by just those who share the ports.
                 stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0accelshard-{first}")
