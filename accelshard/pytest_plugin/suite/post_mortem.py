@@ -62,17 +62,10 @@ class Recorder:
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if excinfo.type is KeyboardInterrupt:
-            frames = (
-                f'  File "{f.filename}", line {f.lineno} in {f.name}'
-                for f in extract_tb(excinfo.tb)
-            )
-            print(
-                "Most recent call first:",
-                *reversed([*frames]),
-                sep="\n",
-                file=self._file,
-                flush=True,
-            )
+            self._file.write("Most recent call first:\n")
+            for at in reversed(extract_tb(excinfo.tb)):  # in faulthandler's form
+                self._file.write(f'  File "{at.filename}", line {at.lineno} in {at.name}\n')
+            self._file.flush()
 
     def mute(self) -> None:
         """Discard what pytest writes to the terminal, and what it has written."""
@@ -126,6 +119,5 @@ class PostMortem:
 
 def _tail(descriptor: int) -> str:
     start = max(0, os.fstat(descriptor).st_size - _MOST_BYTES)
-    return "[...] " * bool(start) + os.pread(descriptor, _MOST_BYTES, start).decode(
-        errors="replace"
-    )
+    text = os.pread(descriptor, _MOST_BYTES, start).decode(errors="replace")
+    return f"[...] {text}" if start else text
