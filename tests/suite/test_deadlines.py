@@ -84,10 +84,10 @@ def test_a_long_case_is_named_and_status_shows_it(suite, machine):
         from accelshard.pytest_plugin.suite import containment
         containment.FIRST_NAMED = 0
     """)
-    run = machine.start("pytest", "--max-gpus=1")
+    run = machine.start("pytest", "--max-gpus=1", "-n", "1")
     eventually(lambda: "test_it.py::test_long" in machine.ok("status", COLUMNS="200"))
-    [lease] = machine.status()["leases"]
-    assert lease["case"] == "test_it.py::test_long"
+    cases = [lease["case"] for lease in machine.status()["leases"]]
+    assert list(filter(None, cases)) == ["test_it.py::test_long"]
     public = [file for file in machine.state.glob("lease.*.*.*") if file.stat().st_mode & 0o044]
     assert public
     assert not any("test_long" in file.read_text() for file in public)
