@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from os import listdir  # by name, since a suite may mock that of the module
 
 from accelshard.base.record import Record
 
@@ -64,6 +65,11 @@ def _process(status: dict[str, str], depth: int) -> Process:
     return Process(pid=int(pid), entry=status["Pid"], name=status["Name"], pending=pending)
 
 
+def all_pids() -> list[int]:
+    """List the processes as /proc numbers them."""
+    return [int(entry) for entry in listdir("/proc") if entry.isdecimal()]
+
+
 def is_running(status: dict[str, str]) -> bool:
     # A process whose first thread has ended looks like a zombie too.
     return not status.get("State", "Z").startswith("Z") or status.get("Threads", "1") != "1"
@@ -78,9 +84,9 @@ def descendants(spared: frozenset[int] = frozenset(), of: Iterable[str] = ()) ->
     depth = len(me.get("NSpid", "0").split()) - 1
     children: dict[str, list[dict[str, str]]] = {}
     roots = set(of)
-    for entry in filter(str.isdecimal, os.listdir("/proc")):
-        if (depth or int(entry) not in spared) and (status := process_status(entry)):
-            children.setdefault("" if entry in roots else status["PPid"], []).append(status)
+    for pid in all_pids():
+        if (depth or pid not in spared) and (status := process_status(pid)):
+            children.setdefault("" if str(pid) in roots else status["PPid"], []).append(status)
     found = []
     parents = ["" if roots else me["Pid"]]
     while parents:

@@ -82,8 +82,7 @@ class Owners:
         return ((self._owner(process), amount) for process, amount in by_process.items())
 
     def leased_processes(self) -> list[int]:
-        pids = map(int, filter(str.isdecimal, os.listdir("/proc")))
-        return [pid for pid in pids if self._owner(self._process(pid)).leases]
+        return [pid for pid in processes.all_pids() if self._owner(self._process(pid)).leases]
 
     def _owner(self, process: _Process) -> Owner:
         if process not in self._owners:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from os import listdir  # by name, since a suite may mock that of the module
 from typing import Any
 
 import pytest
 
+from accelshard.base import processes
 from accelshard.pytest_plugin.suite.context import fault_of_contexts, sticky_error_in
 
 
@@ -50,5 +50,5 @@ class SelfCheck:
 
 def _all_pids() -> set[int]:
     with suppress(Exception):  # the suite may have mocked anything
-        return set(map(int, filter(str.isdecimal, listdir("/proc"))))
+        return set(processes.all_pids())
     return set()

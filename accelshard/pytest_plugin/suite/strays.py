@@ -28,19 +28,14 @@ class Family:
         self.parent = self.worker = ""  # their folders in /proc
         self.case_began = 0  # a tick
         # The processes that are older than the worker, and those that its wider fixtures start.
-        self.not_of_cases = frozenset(map(int, filter(str.isdecimal, os.listdir("/proc"))))
+        self.not_of_cases = frozenset(processes.all_pids())
 
     def of_case(self) -> list[Process]:
         """List what the running case, or the one that has just ended, started itself."""
         family = processes.descendants(self.not_of_cases, [self.parent]) if self.parent else []
-        return [
-            process
-            for process in family
-            if process.entry not in (self.parent, self.worker)
-            if not 0
-            < processes.start_tick(process.entry)
-            < self.case_began  # a sandbox may not say
-        ]
+        others = [each for each in family if each.entry not in (self.parent, self.worker)]
+        # A sandbox may give 0 for every start.
+        return [p for p in others if not 0 < processes.start_tick(p.entry) < self.case_began]
 
 
 def is_fixtures_daemon(process: Process) -> bool:
