@@ -28,6 +28,16 @@ def test_a_case_past_its_deadline_fails_with_its_stacks_and_the_rest_run(suite):
     assert not is_running(suite.ran()["test_hangs"].pid)
 
 
+def test_a_case_that_returns_once_it_is_signalled_still_fails_with_its_output(suite):
+    suite.write("""
+        def test_waits():
+            print("all-" + "reduce")
+            __import__("ctypes").PyDLL(None).pause()
+    """)
+    suite.run("-n", "1", "--case-timeout", "2s", status=1)
+    assert "all-reduce" in suite.failures()["test_waits"]
+
+
 def test_pytest_timeouts_limit_is_kept_where_it_cannot_act(suite):
     suite.load("pytest_timeout")
     suite.write("""

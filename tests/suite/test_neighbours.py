@@ -94,9 +94,14 @@ def test_a_case_that_leaves_the_lease_is_named_and_takes_no_other_along(suite):
         def test_hides(monkeypatch): monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         @__import__("unittest.mock").mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="0,1")
         def test_borrows(): pass
+        def test_lends(): subprocess.run("true", env={b"CUDA_VISIBLE_DEVICES": b"0,1"})
+        def test_passes_on(): subprocess.run("true", env=dict(os.environ))
         def test_takes(): os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
         def test_next(): assert os.environ["CUDA_VISIBLE_DEVICES"] == MASK
     """)
     output = suite.run("-n", "1")
-    assert "2 cases pointed the mask outside the lease" in output
-    assert "devices: test_it.py::test_borrows test_it.py::test_takes\n" in output
+    assert "3 cases pointed the mask outside the lease" in output
+    assert (
+        "devices: test_it.py::test_borrows test_it.py::test_lends test_it.py::test_takes\n"
+        in output
+    )

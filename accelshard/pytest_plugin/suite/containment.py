@@ -26,11 +26,13 @@ class Containment:
     def __init__(self, run: Run, nodes: Nodes, policy: Policy, health: Health) -> None:
         self._run, self._nodes, self._policy, self._health = run, nodes, policy, health
         self._moved_masks: dict[str, None] = {}  # the cases that did
+        self._has_blamed_suite = False  # for its masks, so that no case is blamed too
         self.is_interrupted = False
 
     def check_masks(self, node: Node, changed: Masks, culprit: str) -> None:
         """Raise Error if all of a worker's cases would use devices outside its lease."""
         if outside := self._outside_lease(node, changed):
+            self._has_blamed_suite = True
             raise Error(
                 f"{culprit} {outside}",
                 "remove the code that picks devices, since each worker is shown only its own",
@@ -39,6 +41,10 @@ class Containment:
             self._run.say(f"warning: the suite changes {name}, so cases may see too few devices")
         # What suits one worker's lease may not suit the next's.
         self._policy.awaits_all_workers |= bool(changed) and not node.is_in_case
+
+    def note_masks(self, node: Node, case: str, changed: Masks) -> None:
+        if self._outside_lease(node, changed):
+            self._moved_masks[case] = None
 
     def _outside_lease(self, node: Node, changed: Masks) -> str:
         if not changed:
@@ -61,10 +67,8 @@ class Containment:
     def inspect(self, node: Node, case: str, findings: dict[str, Any]) -> None:
         """The worker waits for this answer: to go on, or to make way for a new one."""
         trouble, has_failed = "", "spoilt" in findings
-        if self._outside_lease(node, findings.get("masks", {})):
-            self._moved_masks[case] = None
-            if findings["has_left_masks"]:
-                trouble = "left its mask outside the lease"
+        if self._outside_lease(node, findings.get("left_masks", {})):
+            trouble = "left its mask outside the lease"
         if spoilt := findings.get("spoilt"):
             trouble = f"has a spoilt context ({spoilt})"
         elif has_failed and (left := device_users(node.family.of_case(), node.devices)):
@@ -139,7 +143,7 @@ class Containment:
             node.end(reason, TERMINATING if is_deaf else steps)
 
     def remarks(self) -> list[str]:
-        if not (cases := sorted(self._moved_masks)):
+        if self._has_blamed_suite or not (cases := sorted(self._moved_masks)):
             return []
         return [
             f"warning: {counted(len(cases), 'case')} pointed the mask outside the lease, and so "

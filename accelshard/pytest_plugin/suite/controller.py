@@ -218,6 +218,8 @@ class Controller:
             case "conftest_sets_masks":
                 self._containment.check_masks(node, details["masks"], details["culprit"])
                 node.command("resume")
+            case "case_sets_masks" if node.is_in_case:
+                self._containment.note_masks(node, node_id_of(sent[0].name), details["masks"])
             case "asks":
                 worker.is_asking = True
                 self._feed(worker, now)
@@ -260,7 +262,7 @@ class Controller:
         if findings := details["findings"]:
             self._containment.inspect(node, node_id_of(case.name), findings)
             self._review_due = 0
-        node.deadline, node.family.case_began = 0, details["tick"]
+        node.deadline, node.family.fork, node.family.case_began = 0, 0, details["tick"]
         _mind_session_timeout(self._session)
         self._feed(worker, now)
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from os import environ, fsdecode, fsencode, putenv, unsetenv
+from subprocess import Popen
 from traceback import walk_stack
 from typing import Any
 
@@ -15,14 +16,15 @@ from accelshard.devices.masks import mask_variables
 from accelshard.wrapper.launch import original_environment
 
 Masks = dict[str, str | None]  # None: it is unset
+_PLACE_OF_ENV = 7  # among the arguments of Popen._execute_child
 
 
 class MaskCheck:
-    def __init__(self, ask: Callable[..., None]) -> None:
-        self._ask = ask
+    def __init__(self, tell: Callable[..., None], ask: Callable[..., None]) -> None:
+        self._tell, self._ask = tell, ask
         leased = original_environment()
         self._masks: Masks = {name: leased[name] for name in mask_variables() if name in leased}
-        self._seen: Masks = {}  # during the running case
+        self._told: list[Masks] = []  # during the running case
         self._by_wider_fixture: Masks = {}
         self._is_touched = False
         self._encoded_names = set(map(fsencode, self._masks))
@@ -30,12 +32,27 @@ class MaskCheck:
     def _changed(self) -> Masks:
         return {n: now for n, then in self._masks.items() if (now := environ.get(n)) != then}
 
+    def _picked_in(self, variables: Mapping[Any, Any]) -> Masks:
+        """Give the masks that name other devices than they did."""
+        given = {
+            fsdecode(name): fsdecode(text)
+            for name, text in variables.items()
+            if fsencode(name) in self._encoded_names
+        }
+        return {name: text for name, text in given.items() if text not in ("", self._masks[name])}
+
+    def _tell_once(self, changed: Masks) -> None:
+        if changed and changed not in self._told:
+            self._told.append(changed)
+            self._tell("case_sets_masks", masks=changed)
+
     def start(self) -> Masks:
         """Give what conftests and imports have changed, for which no case is to blame."""
         changed = self._changed()
         self._masks |= changed
         os.putenv = partial(self._note, putenv)
         os.unsetenv = partial(self._note, unsetenv)
+        self._watch_subprocesses()
         return changed
 
     def _note(self, change: Callable[..., None], name: Any, *value: Any) -> None:
@@ -44,10 +61,23 @@ class MaskCheck:
         if name in self._encoded_names:
             self._is_touched = True
             # Unsetting is also a step in restoring the environment, so it is judged at the end.
-            if value and fsdecode(value[0]) not in ("", self._masks[fsdecode(name)]):
-                self._seen |= (changed := {fsdecode(name): fsdecode(value[0])})
+            if value and (picked := self._picked_in({name: value[0]})):
                 if hook := _calling_hook():
-                    self._ask("conftest_sets_masks", culprit=f"the hook {hook}", masks=changed)
+                    self._ask("conftest_sets_masks", culprit=f"the hook {hook}", masks=picked)
+                self._tell_once(picked)
+
+    def _watch_subprocesses(self) -> None:
+        """Cases often pick devices for a server or for ranks, in `env`."""
+        popen: Any = Popen
+        execute = popen._execute_child
+
+        @wraps(execute)
+        def execute_child(*arguments: Any) -> None:
+            __tracebackhide__ = True
+            execute(*arguments)
+            self._tell_once(self._picked_in(arguments[_PLACE_OF_ENV] or {}))
+
+        popen._execute_child = execute_child
 
     @contextmanager
     def around_fixture(self, fixturedef: Any, request: Any) -> Iterator[None]:
@@ -67,14 +97,13 @@ class MaskCheck:
 
     def note_phase(self) -> None:
         if self._is_touched:
-            self._seen |= self._changed()
+            self._tell_once(self._changed())
 
     def findings(self) -> dict[str, Any]:
         """After a case."""
         left = self._changed() if self._is_touched else {}
-        seen, self._seen, self._is_touched = self._seen | left, {}, bool(left)
-        is_left = bool(left) and left != self._by_wider_fixture
-        return {"masks": seen, "has_left_masks": is_left} if seen else {}
+        self._told, self._is_touched = [], bool(left)
+        return {"left_masks": left} if left and left != self._by_wider_fixture else {}
 
 
 def is_autouse(fixturedef: Any, request: Any) -> bool:

@@ -229,6 +229,8 @@ class Node:
                 self.deadline = seconds and time.monotonic() + seconds
             case "debugs":
                 self.is_debugging = True
+            case "runs_in_fork":
+                self.family.fork = event.details["pid"]
             case "fixture_started":
                 self.family.not_of_cases |= frozenset(event.details["pids"])
             case "interrupted":  # a second SIGINT would cut its teardown short

@@ -16,10 +16,11 @@ import pytest
 STACKS_SIGNAL = signal.SIGRTMAX - 3  # faulthandler answers it even while a thread holds the GIL
 _CHAINED = (signal.SIGTERM, signal.SIGHUP)  # which mostly come to the whole process group
 _MOST_BYTES = 50_000  # of each part, from its end
-# Of faulthandler's stacks: pytest's call of the case and all below it, and execnet's thread.
+# Of faulthandler's stacks: pytest's call of the case and all below it, and the worker's threads.
 _NOISE = re.compile(
     r'^  File ".*/_pytest/.*", line \d+ in pytest_\w+\n(  .*\n?)*'
-    r'|^Thread .*\n(  File "<string>".*\n)+\n',
+    r'|^Thread .*\n(  File "<string>".*\n)+\n'
+    r"|^Thread .*\n(  .*\n)?  .* in _answer_forks\n\n",
     re.MULTILINE,
 )
 
@@ -89,6 +90,7 @@ class PostMortem:
     def __init__(self, path: str) -> None:
         self._path, self._stacks = path, ""
         self._captured: dict[str, int] = {}
+        self._printed: dict[str, str] = {}
 
     def keep_captured(self, entry: str, descriptors: dict[str, int]) -> None:
         """Those files have no names, so they would go with the worker."""
@@ -102,10 +104,16 @@ class PostMortem:
             self._stacks = self._stacks or _NOISE.sub("", _tail(file.fileno()))
         return self._stacks
 
+    def printed(self) -> dict[str, str]:
+        """The first that is seen stands, since pytest drops it if a signal ends the case's wait."""
+        for name, descriptor in self._captured.items():
+            self._printed[name] = self._printed.get(name) or _tail(descriptor)
+        return self._printed
+
     def text(self, reports: list[pytest.TestReport]) -> str:
         """`reports` are of the phases that the case has finished."""
         parts = [("Where it was", self.stacks()), *(reports[-1].sections if reports else ())]
-        parts += [(f"Captured {name}", _tail(each)) for name, each in self._captured.items()]
+        parts += [(f"Captured {name}", text) for name, text in self.printed().items()]
         return "".join(
             f"\n{f' {title} ':-^70}\n{text.strip(chr(10))}"
             for title, text in parts

@@ -26,9 +26,15 @@ class Family:
 
     def __init__(self) -> None:
         self.parent = self.worker = ""  # their folders in /proc
+        self.fork = 0  # the pid of the worker's fork that runs its case, if one does
         self.case_began = 0  # a tick
         # The processes that are older than the worker, and those that its wider fixtures start.
         self.not_of_cases = frozenset(processes.all_pids())
+
+    def runner_or(self, workers_pid: int) -> int:
+        """Give the pid of the process whose stacks show the running case."""
+        is_in_fork = self.fork and any(each.pid == self.fork for each in self.of_case())
+        return self.fork if is_in_fork else workers_pid
 
     def of_case(self) -> list[Process]:
         """List what the running case, or the one that has just ended, started itself."""

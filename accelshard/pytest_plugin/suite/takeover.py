@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import os
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -84,7 +85,10 @@ def _load_xdist(config: pytest.Config) -> None:
     if hasattr(config.known_args_namespace, "numprocesses"):
         return
     if not importlib.util.find_spec("xdist"):
-        raise Error("`accelshard pytest` needs pytest-xdist", "`pip install pytest-xdist`")
+        raise Error(
+            f"`accelshard pytest` needs pytest-xdist, which pytest's Python {sys.executable} lacks",
+            "`pip install pytest-xdist` there, or activate the environment that has it",
+        )
     if config.pluginmanager.is_blocked("xdist"):
         raise Error("`accelshard pytest` needs pytest-xdist", "remove `-p no:xdist`")
     config.pluginmanager.consider_pluginarg("xdist")  # autoloading is off

@@ -25,6 +25,7 @@ class Termination:
         self._doomed: set[str] = set()  # the case's processes, by their folders in /proc
 
     def begin(self, steps: Steps, now: float) -> None:
+        self._post_mortem.printed()
         self._due = [(now + delay, number) for delay, number in steps]
 
     def skip_to_last_step(self) -> None:
@@ -39,8 +40,10 @@ class Termination:
                 started = self._family.of_case() if is_in_case else ()
                 self._doomed.update(each.entry for each in started if not is_fixtures_daemon(each))
                 self.signal_case(number)
-            if number != STACKS_SIGNAL or self._family.worker:  # or else it has no handler yet
+            if number != STACKS_SIGNAL:
                 processes.send(pid, number)
+            elif self._family.worker:  # or else it has no handler yet
+                processes.send(self._family.runner_or(pid), number)
             if not self._due:
                 self._hopeless_at = min(self._hopeless_at, now + _SECONDS_TO_DIE)
         return now < self._hopeless_at

@@ -28,6 +28,7 @@ from accelshard.pytest_plugin.suite.collecting import Collector, OwnFiles, Worke
 from accelshard.pytest_plugin.suite.collection import node_id_of
 from accelshard.pytest_plugin.suite.deadlines import Deadlines
 from accelshard.pytest_plugin.suite.first_try import DEVICES, Assignment, FirstTry
+from accelshard.pytest_plugin.suite.forks import InWorker
 from accelshard.pytest_plugin.suite.mask_check import MaskCheck, is_autouse
 from accelshard.pytest_plugin.suite.post_mortem import Recorder
 from accelshard.pytest_plugin.suite.self_check import SelfCheck
@@ -71,7 +72,10 @@ class WorkerLoop:
         self._is_closed = False  # nothing more will be sent
         self._is_stopped = False
         self._try = FirstTry(config)
-        self._check, self._masks = SelfCheck(self._tell), MaskCheck(self._ask)
+        self._send = InWorker(self._send_event)
+        self._case_pid = self._pid  # a plugin may run each case in a fork
+        self._check = SelfCheck(self._tell)
+        self._masks = MaskCheck(self._tell_of_case, self._ask)
         self._deadlines = Deadlines(given.case_timeout, self._tell)
         self._recorder = Recorder(config, given.stacks_file)
         self._benchmarks = benchmarks_of(config, is_worker=True) if given.takes_turns else None
@@ -85,19 +89,27 @@ class WorkerLoop:
         self._must_ask = False
 
     def _tell(self, event: str, **details: Any) -> None:
-        if getpid() == self._pid:  # a case may run in a fork
-            self._xdist.sendevent(EVENT, event=event, **details)
+        if getpid() in (self._pid, self._case_pid):  # and not a fork that a case has made
+            self._send(event, details, False)
+
+    def _tell_of_case(self, event: str, **details: Any) -> None:
+        """The case's own forks may say this too."""
+        if self._is_running:
+            self._send(event, details, False)
 
     def _ask(self, event: str, **details: Any) -> None:
         """In a case: go on only if the main process agrees."""
-        if not self._is_running or getpid() != self._pid:
-            return
-        self._tell(event, **details)
+        if self._is_running and getpid() == self._case_pid and not self._send(event, details, True):
+            pytest.exit("the run has stopped")
+
+    def _send_event(self, event: str, details: dict[str, Any], needs_consent: bool) -> bool:
+        self._xdist.sendevent(EVENT, event=event, **details)
+        if not needs_consent:
+            return True
         self._is_paused = True
         while self._is_paused and not self._is_stopped:
             self._obey(*self._commands.get())
-        if self._is_paused:
-            pytest.exit("the run has stopped")
+        return not self._is_paused
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
@@ -219,12 +231,19 @@ class WorkerLoop:
         if self._given.takes_turns:
             implementations = self._for_terminal(hook, implementations, arguments)
         if hook == "pytest_runtest_logreport":
+            if self._is_running and self._is_paused:  # its fork was refused, and has not failed
+                pytest.exit("the run has stopped")
             self._check.note(arguments["report"])
+        elif hook == "pytest_runtest_makereport":
             self._masks.note_phase()
+        elif hook == "pytest_runtest_setup" and (pid := getpid()) != self._case_pid:
+            self._case_pid = pid
+            self._tell("runs_in_fork", pid=pid)
         elif hook == "pytest_fixture_setup":  # a hook's wrapper would slow every case's own too
             fixture, request = arguments["fixturedef"], arguments["request"]
             if (is_wider := fixture.scope != "function") or is_autouse(fixture, request):
-                check = self._check.around_wider_fixture() if is_wider else nullcontext()
+                outlives_case = is_wider and self._case_pid == self._pid
+                check = self._check.around_wider_fixture() if outlives_case else nullcontext()
                 with self._masks.around_fixture(fixture, request), check:
                     return self._call_hook(hook, implementations, arguments, *rest)
         if hook == "pytest_runtest_teardown" and arguments["nextitem"] is self._guess:
