@@ -12,7 +12,11 @@ from accelshard.base.processes import Process
 from accelshard.devices import Device
 from accelshard.devices.vendors import nvidia
 
-_NODE = re.compile(r"/dev/(nvidia|nvgpu/|nvhost-|dxg|kfd|dri/|accel|vfio/)")
+# Under any root, as in a chroot. Names are whole, since people keep their projects in ~/dev too.
+_NODE = re.compile(
+    r"/dev/(nvidia(\d+|ctl|-uvm)|nvgpu/igpu\d+/[\w-]+|nvhost-[\w-]*gpu|dxg|kfd"
+    r"|dri/(card|renderD)\d+|(accel/)?accel\d+|vfio/(devices/)?(vfio\d*|\d+))( \(deleted\))?$"
+)
 
 
 def has_node_open(process: Process) -> bool:

@@ -173,6 +173,11 @@ def end_leaks(find: Finder, idle: Callable[[], None] = lambda: pause(_LOOK_INTER
     return len(leaks)
 
 
+def end_after_grace(find: Finder) -> None:
+    _await(find, lambda: pause(_LOOK_INTERVAL), _SECONDS_TO_FINISH)
+    end_leaks(find)
+
+
 class _Keeper:
     """A child that holds our lease if we are killed, since a test may close its own descriptor."""
 

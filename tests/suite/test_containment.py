@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -81,6 +82,22 @@ def test_an_expected_failure_may_spoil_a_context_too(suite):
     assert "20 passed, 1 xfailed" in suite.run("-n", "1")
 
 
+def test_a_reason_that_names_an_error_replaces_a_worker_only_if_its_context_is_spoilt(suite):
+    suite.write(f"""{TORCH}
+BUG = "illegal memory " + "access on H100"
+@pytest.mark.skip(reason=BUG)
+def test_marked(): pass
+@pytest.mark.xfail(reason=BUG, run=False)
+def test_not_run(): pass
+def test_skips(): pytest.skip(BUG)
+def test_gives_up(): pytest.xfail(BUG)
+def test_guilty(): errors.append(1); pytest.skip(BUG)
+def test_next(): launch()
+""")
+    output = suite.run("-n", "1", "--max-gpus=1")
+    assert set(re.findall(r"is replaced: after test_it.py::(\w+)", output)) == {"test_guilty"}
+
+
 @pytest.mark.parametrize(
     ("text", "is_sticky"),
     [
@@ -126,6 +143,42 @@ def test_later(): assert not (is_running("rank") or is_running("engine"))
     assert ran["test_wrong"].pid == ran["test_guilty"].pid != ran["test_later"].pid
 
 
+def test_ranks_that_the_workers_clean_up_would_wait_for_are_ended_at_once(suite):
+    suite.write("""
+        import multiprocessing, signal
+        def rank():
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            with open("dev/nvidia0", "w"): time.sleep(600)
+        @pytest.fixture(scope="module")
+        def ranks():
+            yield (started := [])
+            for each in started: each.join()
+        def test_guilty(ranks):
+            os.mkdir("dev")
+            ranks.append(multiprocessing.get_context("fork").Process(target=rank))
+            ranks[0].start()
+            until(lambda: os.path.exists("dev/nvidia0"))
+            assert False
+        def test_next(): pass
+    """)
+    assert "1 failed, 1 passed in" in suite.run("-n", "1", status=1)
+
+
+def test_a_device_that_was_faulty_at_the_start_stays_out_of_the_run(driven, machine):
+    description = machine.driver / "nvml.txt"
+    healthy = description.read_text()
+    uuids = re.findall(r"uuid=(\S+)", healthy)
+    description.write_text(healthy.replace(uuids[0], f"{uuids[0]} failing=15"))
+    driven.write(f"""import bus
+def test_first():
+    open("healthy", "w").write({healthy!r})
+    os.rename("healthy", bus.DESCRIPTION)
+    os.abort()  # after which the devices are listed again
+@needs(fresh_process=True)
+{OTHERS.replace("20", "4").format("assert bus.UUIDS[0] not in bus.mine()")}""")
+    assert "1 failed, 4 passed in" in driven.run("-n", "1", status=1)
+
+
 def test_a_lost_device_is_named_and_leaves_the_run(driven):
     driven.write(f"""import bus
 def test_guilty(): bus.lose(); assert False
@@ -150,6 +203,7 @@ def test_first(): bus.lose()
     output = driven.run("-n", "1", "--max-gpus=1", status=1)
     assert "21 passed, 1 error in" in output
     assert "was lost during the run" in driven.failures()["devices"]
+    assert not any("devices" in f.read_text() for f in driven.machine.cwd.glob("**/lastfailed"))
 
 
 def test_a_lost_device_fails_a_run_in_which_every_case_passed(driven):

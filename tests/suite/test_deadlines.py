@@ -55,13 +55,47 @@ def test_pytest_timeouts_limit_is_kept_where_it_cannot_act(suite):
         def test_untimed_teardown(slow): pass
         @pytest.mark.timeout(1, func_only=True)
         def test_failed(slow): assert False
+        @pytest.mark.timeout(1)
+        @pytest.mark.xfail
+        def test_known(slow): time.sleep(600)
     """)
-    output = suite.run("-n", "5", "--accelshard-shard-by=case", status=1)
+    output = suite.run("-n", "6", "--accelshard-shard-by=case", status=1)
     failures = suite.failures()
     assert failures.keys() == {"test_native", "test_teardown", "test_thread", "test_failed"}
     assert "test_failed outlasted" not in output
     assert "outlasted the timeout of 1.0 s" in failures["test_native"]
     assert all(words in failures["test_thread"] for words in ("Timeout", "step 7", "time.sleep"))
+
+
+def test_neither_the_check_after_a_failure_nor_the_pause_before_a_rerun_is_the_cases_time(suite):
+    suite.load("xdist", "rerunfailures")
+    suite.write("""
+        import types
+        cuda = types.SimpleNamespace(is_initialized=lambda: True, synchronize=lambda: time.sleep(4))
+        @pytest.mark.xfail
+        def test_leaves_a_long_kernel():
+            sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
+            assert False
+        @pytest.mark.flaky(reruns=1, reruns_delay=4)
+        def test_flaky():
+            if not os.path.exists("tried"): open("tried", "w").close(); assert False
+    """)
+    output = suite.run("-n", "2", "--accelshard-shard-by=case", "--case-timeout=2")
+    assert "1 passed, 1 xfailed, 1 rerun" in output
+    assert len({call.pid for call in suite.calls() if call.name == "test_flaky"}) == 1
+
+
+def test_a_rerun_has_a_deadline_too_and_none_follows_a_hang(suite):
+    suite.load("xdist", "rerunfailures", "pytest_timeout")
+    suite.write("""
+        @pytest.mark.timeout(1)
+        def test_it():
+            if os.path.exists("tried"): hang()
+            open("tried", "w").close()
+            assert False
+    """)
+    assert "outlasted the timeout" in suite.run("--reruns=3", status=1)
+    assert len(suite.calls()) == 2
 
 
 def test_a_fixture_that_hangs_after_its_workers_last_case_is_ended(suite):

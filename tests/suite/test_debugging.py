@@ -30,6 +30,13 @@ def test_pdb_opens_in_each_needs_process_in_turn(suite):
     assert len({call.pid for call in suite.calls()}) == 2
 
 
+def test_a_plugin_that_refuses_pdb_does_so_in_one_line(suite):
+    suite.load("xdist", "rerunfailures")
+    suite.write("def test_it(): pass")
+    output = suite.run("--pdb", "--reruns=1", status=4)
+    assert ("--reruns incompatible with --pdb" in output, "Traceback" in output) == (True, False)
+
+
 def test_trace_stops_in_the_case_and_quitting_ends_the_run(suite):
     suite.write(TWO_NEEDS)
     output = suite.run("--trace", status=2, input="p 6 * 7\nq\n")
@@ -71,6 +78,19 @@ def test_what_cases_print_is_shown_while_they_run_side_by_side(suite, option):
     assert [output.count(words) for words in ("loss a", "loss b", "passed in")] == [1, 1, 1]
 
 
+def test_a_suite_may_replace_stdout_by_something_that_only_writes(suite):
+    suite.write("""
+        @pytest.fixture(scope="module", autouse=True)
+        def quiet():
+            real, sys.stdout = sys.stdout, type("Log", (), {"write": lambda *_: 0})()
+            yield
+            sys.stdout = real
+        def test_a(): pass
+        def test_b(): pass
+    """)
+    assert "2 passed" in suite.run("-s", "-n", "1")
+
+
 def test_benchmarks_of_all_needs_are_saved_and_compared_together(suite, machine):
     suite.load("pytest_benchmark.plugin")
     suite.conftest("def pytest_benchmark_generate_machine_info(): return {}")
@@ -82,8 +102,9 @@ def test_benchmarks_of_all_needs_are_saved_and_compared_together(suite, machine)
             benchmark.pedantic(list, rounds=2)
         @pytest.mark.parametrize("shape", [Shape()])
         def test_one(benchmark, shape): measure(benchmark, 1)
-        @needs(gpus=2)
-        def test_two(benchmark): measure(benchmark, int(os.environ.get("SLOWDOWN", 1)))
+        def test_two(benchmark):
+            measure(benchmark, int(os.environ.get("SLOWDOWN", 1)))
+            if len(DEVICES) < 2: pytest.skip("so it is measured twice")
     """)
     suite.run("--benchmark-autosave", "--benchmark-only", "--benchmark-cprofile=tottime")
     [saved] = machine.cwd.glob(".benchmarks/*/*.json")

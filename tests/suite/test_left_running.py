@@ -58,3 +58,23 @@ def test_under_exec_a_workers_lease_is_cleared_before_it_is_freed(suite, machine
         suite.write("def test_it(): leave_process(WORKER, uses_device=True)", f"test_{name}.py")
     script = "pytest -n 2 && kill -0 $(cat gw0) && ! grep -qs ') [RS]' /proc/$(cat gw1)/stat"
     machine.ok("exec", "--", "sh", "-c", script)
+
+
+def test_a_crash_ends_only_what_the_cases_own_fixtures_would_have(suite):
+    suite.write("""
+        def start(name, *command): open(name, "w").write(str(subprocess.Popen(command).pid))
+        @pytest.fixture(scope="session")
+        def shared(): start("shared", "sleep", "600")
+        @pytest.fixture
+        def helpers():
+            start("server", "sleep", "600")
+            start("writer", "sh", "-c", f"tail --pid={os.getpid()} -f /dev/null; sleep 1; >log")
+            leave_process("daemon")
+        def test_crashes(shared, helpers): os.abort()
+        def test_next():
+            assert os.path.exists("log") and not is_running("server")
+            for name in ("shared", "daemon"):
+                assert is_running(name)
+                os.kill(int(open(name).read()), 9)
+    """)
+    assert "1 failed, 1 passed in" in suite.run("-n", "1", status=1)

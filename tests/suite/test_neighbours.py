@@ -18,7 +18,10 @@ def test_ring_{{}}():
 
 
 def test_workers_get_ports_of_their_own_and_a_part_of_the_cores(suite):
-    suite.conftest("os.environ.setdefault('MASTER_PORT', '29500')")
+    suite.conftest("""
+        os.environ.setdefault("MASTER_PORT", "29500")
+        def pytest_sessionstart(): os.environ.setdefault("PET_MASTER_PORT", "29400")
+    """)
     for name in "ab":
         suite.write(PAIR.format(name), f"test_{name}.py")
     suite.run("-n", "2")

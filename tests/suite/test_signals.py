@@ -68,6 +68,33 @@ def test_a_second_signal_does_not_wait_for_a_worker_that_ignores_the_first(suite
     assert "stopped the run" in suite.failures()["test_stuck"]
 
 
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_during_collection_leaves_a_report_of_the_import_that_hung(suite, machine, send):
+    suite.write("hang()")
+    run = machine.start("pytest", "--junitxml=r.xml")
+    eventually((machine.cwd / "hanging").exists)
+    send(run.pid, signal.SIGTERM)
+    assert run.wait(PATIENCE) == -signal.SIGTERM
+    [text] = suite.failures().values()
+    assert ("collection was still running" in text, "in hang\n" in text) == (True, True)
+
+
+def test_a_run_that_is_stopped_between_cases_leaves_no_green_report(suite):
+    suite.write("@needs(gpus=2)\ndef test_a(): pass\n@needs(gpus=3)\ndef test_b(): pass")
+    suite.conftest("def pytest_runtest_logfinish(): WORKER or os.kill(os.getpid(), 15)")
+    suite.run("-n", "0", status=2)
+    assert "it was stopped (SIGTERM)" in suite.failures()["run"]
+
+
+def test_a_conftests_handler_that_exits_stops_the_run_as_ctrl_c_does(suite, machine):
+    suite.conftest("WORKER or __import__('signal').signal(15, lambda *_: sys.exit(1))")
+    run, _ = start_stuck(suite, machine)
+    os.kill(run.pid, signal.SIGTERM)
+    output = run.communicate(timeout=PATIENCE)[0].decode()
+    assert run.returncode == -signal.SIGTERM
+    assert ("INTERNALERROR" in output, "test_stuck" in output) == (False, True)
+
+
 def test_a_signal_while_the_reports_are_written_loses_none(suite):
     suite.write("def test_it(): pass")
     suite.conftest("""

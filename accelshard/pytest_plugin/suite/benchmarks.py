@@ -67,4 +67,6 @@ class Benchmarks:
     def add(self, figures: bytes) -> None:
         import pickle
 
-        self._config._benchmarksession.benchmarks += pickle.loads(figures)
+        added, kept = pickle.loads(figures), self._config._benchmarksession.benchmarks
+        names = {each.fullname for each in added}  # a case that is tried again measures again
+        kept[:] = [each for each in kept if each.fullname not in names] + added

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import time
 from functools import partial
 from typing import Any
 
@@ -61,7 +62,7 @@ class Containment:
         return f"{' and '.join(edits)} in {node.name}, whose lease is of {titles}"
 
     def begin_case(self, node: Node, now: float) -> None:
-        node.is_in_case, node.case_began, node.named_at = True, now, -float("inf")
+        node.is_in_case, node.busy_since, node.named_at = True, now, -float("inf")
         node.may_be_victim = bool(node.doubts) or self._health.has_lost(node.lease)
 
     def inspect(self, node: Node, case: str, findings: dict[str, Any]) -> None:
@@ -69,10 +70,11 @@ class Containment:
         trouble, has_failed = "", "spoilt" in findings
         if self._outside_lease(node, findings.get("left_masks", {})):
             trouble = "left its mask outside the lease"
+        if has_failed and (left := device_users(node.family.of_case(), node.devices)):
+            trouble = f"left {processes.describe(left)} on its devices"
+            node.termination.end_processes(left, time.monotonic())  # or its clean-up waits for them
         if spoilt := findings.get("spoilt"):
             trouble = f"has a spoilt context ({spoilt})"
-        elif has_failed and (left := device_users(node.family.of_case(), node.devices)):
-            trouble = f"left {processes.describe(left)} on its devices"
         if trouble:
             self._run.say(f"{node.name} is replaced: after {case}, it {trouble}")
             self._dismiss(node, has_fault=bool(spoilt))
@@ -90,6 +92,8 @@ class Containment:
 
     def _dismiss(self, node: Node, has_fault: bool) -> None:
         node.is_dismissed, node.has_fault = True, has_fault
+        if not node.is_in_case:
+            node.busy_since = time.monotonic()
         node.command("stop")
         self._policy.retire(node.worker)
 
@@ -112,7 +116,7 @@ class Containment:
                 node.is_overdue = True
                 node.end(f"outlasted the {node.limit}, and was ended", TERMINATING)
                 self._policy.retire(node.worker)
-            elif not node.deadline and (case or not node.worker.is_ready):
+            elif not node.deadline and (case or node.is_dismissed or not node.worker.is_ready):
                 self._name_if_long(node, case, now)
 
     def _limit_start(self, node: Node) -> None:
@@ -125,10 +129,11 @@ class Containment:
             node.limit = f"{duration(seconds)} that a worker is given to start"
 
     def _name_if_long(self, node: Node, case: str, now: float) -> None:
-        since = node.case_began or node.began
+        since = node.busy_since or node.began
         if now > max(since + FIRST_NAMED, node.named_at + NAMED_AGAIN):
             node.named_at = now
-            subject = f"{case} has run" if case else f"{node.name} has been collecting"
+            task = "cleaning up" if node.worker.is_ready else "collecting"
+            subject = f"{case} has run" if case else f"{node.name} has been {task}"
             place = self._run.describe(node.devices)
             self._run.say(f"{subject} for {duration(now - since)} on {place}")
 

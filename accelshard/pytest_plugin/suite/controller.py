@@ -75,8 +75,9 @@ class Controller:
             self._review()
             while self._policy.workers or self._has_more_to_do():
                 self._step()
-        except KeyboardInterrupt as interrupt:  # from a hook, or a conftest's signal handler
-            self._stop = interrupt
+        except (KeyboardInterrupt, SystemExit) as error:  # from a conftest's hook or signal handler
+            is_exit = isinstance(error, SystemExit)
+            self._stop = session.Interrupted(repr(error)) if is_exit else error
             for node in self._nodes.live.values():
                 outcomes.interrupt(node)
         finally:
@@ -246,10 +247,12 @@ class Controller:
                 if error := self._exits.finished(node):
                     self._stop_with(error)
             case "errordown":
-                node.error = node.error or str(details["error"])
                 self._policy.retire(worker)
+                if error := self._exits.errordown(node, str(details["error"])):
+                    self._stop_with(error)
             case "gone":
-                self._gone(node, details["status"])
+                if not node.begin_ending_helpers(details["status"]):
+                    self._gone(node, details["status"])
             case _:
                 node.handle(event)
 
@@ -312,8 +315,11 @@ class Controller:
         self._health.close()
         self._discovery.close(was_stopped=bool(self._stop))
         self._outcomes.close(was_stopped=bool(self._stop))
+        # Each of these is needed, or the reports would be green.
         for text in () if self._session.testsfailed else self._health.problems:
-            run.fail("devices", text)  # or the reports would be green
+            run.fail("devices", text)
+        if self._containment.is_interrupted and not self._session.testsfailed:
+            run.fail("run", f"it was stopped ({self._stop})")
         parts = self._outcomes, self._discovery, self._containment
         remarks = [text for part in parts for text in part.remarks()]
         devices = {device.id for group in self._registry.sizes() for device in group.candidates}

@@ -24,7 +24,7 @@ class Deadlines:
     def begin(self) -> None:
         self._seconds = self._case_timeout or 0.0
         self._name = f"--case-timeout of {duration(self._seconds)}" if self._seconds else ""
-        self._is_only_for_call = self._is_calling = False
+        self._is_only_for_call = self._is_calling = self._has_failed = False
 
     def _set(self, extra: float = 0) -> None:
         if self._seconds:
@@ -34,10 +34,9 @@ class Deadlines:
         self._tell("deadline", seconds=0, limit="")
 
     def pytest_runtest_logstart(self) -> None:
-        if self._case_timeout:
+        # If it has failed, it is being run again, for which pytest-timeout sets no timer.
+        if self._case_timeout or (self._has_failed and not self._is_only_for_call):
             self._set()
-        elif self._is_only_for_call:  # it is being run again
-            self._clear()
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, settings: Any) -> None:
@@ -55,10 +54,21 @@ class Deadlines:
             self._is_calling = False
             self._clear()
 
-    def pytest_exception_interact(self) -> None:
-        """pytest-timeout stops at a failure, but a teardown that then waits for ranks may hang."""
-        if self._case_timeout is None:
-            self._set(_SECONDS_TO_CLEAN_UP if self._is_only_for_call else 0)
+    def after_phase(self, report: pytest.TestReport) -> None:
+        if not self._seconds:
+            return
+        has_failed = report.failed or hasattr(report, "wasxfail")
+        self._has_failed |= has_failed
+        if self._has_failed and report.when == "teardown":
+            self._clear()  # the pause before a rerun is not the case's time
+        elif has_failed and self._case_timeout is None:
+            # pytest-timeout stops at a failure, but a teardown that then waits for ranks may hang.
+            is_lenient = self._is_only_for_call or not report.failed  # an xfail may still be green
+            self._set(_SECONDS_TO_CLEAN_UP if is_lenient else 0)
+
+    def for_self_check(self) -> None:
+        if self._has_failed:
+            self._set(_SECONDS_TO_CLEAN_UP)
 
     def pytest_enter_pdb(self) -> None:
         self._seconds = 0

@@ -7,6 +7,7 @@ import os
 from accelshard.needs import Need
 from accelshard.pool.held import HeldLease
 from accelshard.pytest_driver.worker_parent import WorkerSettings
+from accelshard.pytest_plugin.suite.rendezvous import PLACEHOLDERS
 from accelshard.wrapper.environment import lease_variables
 from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.launch import original_environment
@@ -39,6 +40,7 @@ class Environment:
         self._base = _replay(original_environment(), self._imported, dict(os.environ))
 
     def before_hooks(self) -> None:
+        os.environ.update({k: v for k, v in PLACEHOLDERS.items() if k not in os.environ})
         self._before_hooks = dict(os.environ)
 
     def withheld(self) -> set[str]:

@@ -58,7 +58,16 @@ class Exits:
             node, error = self._down.pop(0)
             self._run.config.hook.pytest_testnodedown(node=node.xdists, error=error)
 
-    # These two give what to end the run with, if anything.
+    # These three give what to end the run with, if anything.
+
+    def errordown(self, node: Node, error: str) -> BaseException | None:
+        """Only a worker's plugins see --pdb, so only there can they refuse it."""
+        node.error = node.error or error
+        kind, _, message = error.rstrip().rpartition("\n")[2].partition(": ")
+        if kind != "pytest.UsageError" or node.worker.is_ready or not _speaks_for_run(node):
+            return None
+        node.has_exited = True
+        return pytest.UsageError(message)
 
     def exits(self, node: Node, reason: str, status: int) -> BaseException | None:
         """A worker has called pytest.exit. With 0, that would hide the cases that have not run."""
@@ -132,8 +141,10 @@ class Exits:
     def _ended_by_us(self, node: Node) -> bool:
         if node.is_in_case and (sent := node.worker.queue.sent):
             text = f"accelshard: {node_id_of(sent[0].name)} {node.ending}"
-            self._outcomes.crash(node, text, may_rerun=node.is_overdue)
+            self._outcomes.crash(node, text, may_rerun=False)
             return True
+        if node.worker.is_collector and not node.worker.is_ready:
+            self._run.fail(node.name, f"collection {node.ending}{node.post_mortem.text([])}")
         if has_failed := node.is_overdue and not node.is_excused:
             text = f"after its last case, a worker {node.ending}{node.post_mortem.text([])}"
             self._run.fail(node.name, text)

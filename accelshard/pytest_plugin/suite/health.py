@@ -18,6 +18,7 @@ from accelshard.pytest_plugin.suite.run import Run
 
 _TIME_FOR_WAITING, _BURST_OF_WAITING = 0.1, 10.0  # a part of the time; seconds
 _REST = 10  # after a check, as a multiple of its time, unless a worker waits for the next
+_WAS_OUT = "it could not be used when the run began"
 
 
 @dataclass
@@ -85,7 +86,7 @@ class Health:
         self._wake()
 
     def without_lost(self, devices: list[Device]) -> list[Device]:
-        """Take note of any loss that a listing shows. A device that comes back stays out."""
+        """Take note of any loss that a listing shows. A device that was ever out stays out."""
         usable = {device.id for device in devices if device.usable}
         for device in self._run.groups.devices:
             if device.usable and device.id not in usable:
@@ -99,7 +100,10 @@ class Health:
                 self._lost[device.id] = reason
                 self._run.groups.lose(device, reason)
                 self._fail(f"{self._run.describe([device])} was lost during the run: {reason}")
-        return [d.with_fault(self._lost[d.id]) if d.id in self._lost else d for d in devices]
+        back = usable - {device.id for device in self._run.groups.devices if device.usable}
+        return [
+            d.with_fault(self._lost.get(d.id, _WAS_OUT)) if d.id in back else d for d in devices
+        ]
 
     def _fail(self, text: str) -> None:
         self._run.say(text)

@@ -19,7 +19,7 @@ import execnet
 import pytest
 from xdist.workermanage import WorkerController
 
-from accelshard.base import children
+from accelshard.base import children, processes
 from accelshard.base.errors import duration
 from accelshard.devices import sysfs
 from accelshard.devices.masks import masks_in
@@ -43,6 +43,7 @@ from accelshard.pytest_plugin.suite.termination import INTERRUPTING, Steps, Term
 from accelshard.pytest_plugin.suite.worker_loop import EVENT
 from accelshard.results import history
 from accelshard.results.outcome import Outcome, allocation_of
+from accelshard.wrapper.supervise import end_after_grace
 
 _SECONDS_TO_EXIT = 300  # for Python, once pytest has cleaned up
 _LONGEST_NAME = 300
@@ -139,7 +140,7 @@ class Node:
         self.is_partial = False  # it collects only some of the files
         self.is_tentative = False  # it is a collector with only some of the devices
         self.is_in_case = self.is_debugging = False
-        self.case_began, self.named_at = 0.0, -float("inf")
+        self.busy_since, self.named_at = 0.0, -float("inf")
         self.deadline, self.limit = 0.0, ""  # when it is to be ended, if ever, and by what rule
         self.ending = ""  # why we are ending it, as a phrase that follows its case's name
         self.is_overdue = False
@@ -158,7 +159,7 @@ class Node:
         self._gateway: Any = None
         self._pid = 0  # the worker's, and not its parent's
         self._early_commands: list[str] = []
-        self._termination = Termination(self.family, self.post_mortem)
+        self.termination = Termination(self.family, self.post_mortem)
         self._shown_case = ""
 
     def start(self, settings: WorkerSettings, given: WorkerInput) -> None:
@@ -234,7 +235,7 @@ class Node:
             case "fixture_started":
                 self.family.not_of_cases |= frozenset(event.details["pids"])
             case "interrupted":  # a second SIGINT would cut its teardown short
-                self._termination.skip_to_last_step()
+                self.termination.skip_to_last_step()
             case "closed":  # and no sooner, since execnet interrupts a clean-up after 5 s
                 self.close()
                 if not self.deadline:
@@ -276,24 +277,44 @@ class Node:
         """Signal the worker, and the processes that its case started, until they have gone."""
         self.command("stop")
         self.ending = self.ending or reason
-        self._termination.begin(steps, time.monotonic())
+        self.termination.begin(steps, time.monotonic())
         if self.worker.is_ready and not (self.is_in_case or self.is_overdue):
-            self._termination.skip_to_last_step()  # it leaves by itself
+            self.termination.skip_to_last_step()  # it leaves by itself
 
     def tend(self, now: float) -> None:
         if self.lease:
             self.lease.renew()
-        if self._pid and not self._termination.advance(self._pid, self.is_in_case, now):
+        if self._pid and not self.termination.advance(self._pid, self.is_in_case, now):
             self._tell(("gone", {"status": -signal.SIGKILL}))  # its parent keeps the lease
+
+    def _leaks(self) -> Leaks:
+        return Leaks.decode(self._leaks_file.read_text() if self._leaks_file.exists() else "")
+
+    def begin_ending_helpers(self, status: int | None) -> bool:
+        """A crash has skipped the teardown of its case's fixtures, so their servers are in the way.
+
+        If there are any, "gone" is told again once they have ended.
+        """
+        is_crash, self._pid = self._pid and self.is_in_case and not self.ending, 0
+        if not (is_crash and (helpers := self.family.helpers_among(self._leaks().left))):
+            return False
+
+        def end() -> None:
+            end_after_grace(lambda: processes.descendants(of=helpers))
+            self._tell(("gone", {"status": status}))
+
+        self.deadline = float("inf")
+        threading.Thread(target=end, daemon=True).start()
+        return True
 
     def release(self, has_failed: bool, peak: int) -> None:
         del self._nodes.live[self.worker]
         self.close()
-        self._termination.signal_case(signal.SIGKILL)
+        self.termination.signal_case(signal.SIGKILL)
         self.post_mortem.close()
         if self.ports:
             self.ports.close()
-        leaks = Leaks.decode(self._leaks_file.read_text() if self._leaks_file.exists() else "")
+        leaks = self._leaks()
         self._nodes.strays.entries.update(leaks.left)
         if lease := self.lease:
             has_failed = has_failed or any(outcome.has_failed for outcome in self.outcomes)

@@ -34,16 +34,16 @@ class Recorder:
         self._nowhere = open(os.devnull, "w", errors="ignore")  # noqa: SIM115
         self._writer: Any = None
         faulthandler.register(STACKS_SIGNAL, self._file)
+        for number in _CHAINED:
+            if signal.getsignal(number) is signal.SIG_DFL:
+                faulthandler.register(number, self._file, chain=True)
+        os.register_at_fork(after_in_child=_stop_in_fork)
 
     def start(self, has_terminal: bool) -> dict[str, int]:
         """Give the descriptors of the files in which pytest captures output, by stream."""
         plugins = self._config.pluginmanager
         if faulthandler.is_enabled():
             faulthandler.enable(self._file)
-        for number in _CHAINED:
-            if signal.getsignal(number) is signal.SIG_DFL:
-                faulthandler.register(number, self._file, chain=True)
-        os.register_at_fork(after_in_child=_stop_in_fork)
         if plugins.has_plugin("terminalreporter") and not has_terminal:
             self._writer = self._config.get_terminal_writer()
             self.mute()
@@ -91,6 +91,10 @@ class PostMortem:
         self._path, self._stacks = path, ""
         self._captured: dict[str, int] = {}
         self._printed: dict[str, str] = {}
+
+    @property
+    def is_recording(self) -> bool:
+        return os.path.exists(self._path)
 
     def keep_captured(self, entry: str, descriptors: dict[str, int]) -> None:
         """Those files have no names, so they would go with the worker."""

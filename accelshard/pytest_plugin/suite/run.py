@@ -91,3 +91,6 @@ class Run:
         """Report an error that belongs to no case."""
         report = pytest.CollectReport(subject, "failed", f"accelshard: {text}", [])
         self.config.hook.pytest_collectreport(report=report)
+        # No later run could pass it, so it would stay in the --lf cache for ever.
+        if last_failed := self.config.pluginmanager.get_plugin("lfplugin"):
+            last_failed.pytest_collectreport(pytest.CollectReport(subject, "passed", None, []))

@@ -11,6 +11,8 @@ import pytest
 from accelshard.base import processes
 from accelshard.pytest_plugin.suite.context import fault_of_contexts, sticky_error_in
 
+_XFAILED = ("_pytest.outcomes.XFailed", "XFailed")  # how the words of pytest.xfail() begin
+
 
 def words_of(report: pytest.TestReport) -> str:
     """Its exceptions and its output. The source code in a traceback may only mention a message."""
@@ -22,7 +24,7 @@ def words_of(report: pytest.TestReport) -> str:
 class SelfCheck:
     def __init__(self, tell: Callable[..., None]) -> None:
         self._tell = tell
-        self._has_failed = False
+        self._has_failed = self._is_suspect = False
         self._sticky_error = ""
 
     @contextmanager
@@ -33,18 +35,24 @@ class SelfCheck:
             self._tell("fixture_started", pids=sorted(started))
 
     def note(self, report: pytest.TestReport) -> None:
-        if not report.passed:
-            self._has_failed |= not report.skipped or hasattr(report, "wasxfail")
-            self._sticky_error = self._sticky_error or sticky_error_in(words_of(report))
+        if report.passed:
+            return
+        self._has_failed |= not report.skipped or hasattr(report, "wasxfail")
+        error = sticky_error_in(words := words_of(report))
+        if isinstance(report.longrepr, tuple) or words.startswith(_XFAILED):
+            # The reason for a skip may only name a known bug.
+            self._is_suspect |= bool(error)
+            error = sticky_error_in("\n".join(text for _, text in report.sections))
+        self._sticky_error = self._sticky_error or error
 
     def findings(self) -> dict[str, Any]:
         """After a case. If there are any, the worker waits to hear whether it may go on."""
-        found: dict[str, Any] = {}
-        if self._has_failed or self._sticky_error:
+        spoilt = self._sticky_error
+        if (self._has_failed or self._is_suspect) and not spoilt:
             with suppress(Exception):  # the suite may have mocked anything
-                self._sticky_error = self._sticky_error or fault_of_contexts()
-            found["spoilt"] = self._sticky_error
-        self._has_failed, self._sticky_error = False, ""
+                spoilt = fault_of_contexts()
+        found = {"spoilt": spoilt} if self._has_failed or spoilt else {}
+        self._has_failed, self._is_suspect, self._sticky_error = False, False, ""
         return found
 
 

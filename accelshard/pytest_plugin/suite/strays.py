@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+from collections.abc import Collection
 from contextlib import suppress
 from time import CLOCK_BOOTTIME, clock_gettime
 
@@ -38,18 +39,34 @@ class Family:
 
     def of_case(self) -> list[Process]:
         """List what the running case, or the one that has just ended, started itself."""
-        family = processes.descendants(self.not_of_cases, [self.parent]) if self.parent else []
+        return self._of_case_from([self.parent] if self.parent else [])
+
+    def helpers_among(self, left: Collection[str]) -> list[str]:
+        """Pick from a dead worker's orphans those that its case's own fixtures would have ended."""
+        eldest = [each for each in left if processes.process_status(each).get("PPid") not in left]
+        started = self._of_case_from(eldest)
+        return [each.entry for each in started if _is_from_setup(each) and not _is_detached(each)]
+
+    def _of_case_from(self, roots: list[str]) -> list[Process]:
+        family = processes.descendants(self.not_of_cases, roots) if roots else []
         others = [each for each in family if each.entry not in (self.parent, self.worker)]
         # A sandbox may give 0 for every start.
         return [p for p in others if not 0 < processes.start_tick(p.entry) < self.case_began]
 
 
 def is_fixtures_daemon(process: Process) -> bool:
-    """Such a process may be a server that other workers use. pytest's variable tells its origin."""
+    """Such a process may be a server that other workers use."""
+    return _is_detached(process) and _is_from_setup(process)
+
+
+def _is_detached(process: Process) -> bool:
     with suppress(ProcessLookupError):
-        is_detached = os.getsid(process.pid) != os.getsid(0)
-        return is_detached and " (setup)\0" in processes.environment_of(process.entry)
+        return os.getsid(process.pid) != os.getsid(0)
     return False
+
+
+def _is_from_setup(process: Process) -> bool:
+    return " (setup)\0" in processes.environment_of(process.entry)  # PYTEST_CURRENT_TEST
 
 
 class Strays:

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Sequence
 
 from accelshard.base import processes
+from accelshard.base.processes import Process
 from accelshard.pytest_plugin.suite.post_mortem import STACKS_SIGNAL, PostMortem
 from accelshard.pytest_plugin.suite.strays import Family, is_fixtures_daemon
 
@@ -14,6 +15,7 @@ TERMINATING: Steps = ((0, STACKS_SIGNAL), (0.5, signal.SIGTERM), (2.5, signal.SI
 KILLING: Steps = ((0, STACKS_SIGNAL), (0.25, signal.SIGKILL))
 # Ctrl-C has mostly reached the worker already, and then its fixtures are being torn down.
 INTERRUPTING: Steps = ((2, STACKS_SIGNAL), (2.5, signal.SIGINT), (20, signal.SIGKILL))
+_SECONDS_TO_KILL = 2
 _SECONDS_TO_DIE = 20  # a process that is stuck in a driver may never
 
 
@@ -21,18 +23,27 @@ class Termination:
     def __init__(self, family: Family, post_mortem: PostMortem) -> None:
         self._family, self._post_mortem = family, post_mortem
         self._due: list[tuple[float, int]] = []
-        self._hopeless_at = float("inf")
+        self._hopeless_at = self._kill_case_at = float("inf")
         self._doomed: set[str] = set()  # the case's processes, by their folders in /proc
 
     def begin(self, steps: Steps, now: float) -> None:
         self._post_mortem.printed()
         self._due = [(now + delay, number) for delay, number in steps]
 
+    def end_processes(self, listed: list[Process], now: float) -> None:
+        """End some of the case's processes, and not the worker."""
+        self._doomed.update(each.entry for each in listed)
+        self.signal_case(signal.SIGTERM)
+        self._kill_case_at = now + _SECONDS_TO_KILL
+
     def skip_to_last_step(self) -> None:
         del self._due[:-1]
 
     def advance(self, pid: int, is_in_case: bool, now: float) -> bool:
         """Send the next signal if it is due. Give False once the worker has survived them all."""
+        if now >= self._kill_case_at:
+            self._kill_case_at = float("inf")
+            self.signal_case(signal.SIGKILL)
         if self._due and now >= self._due[0][0]:
             number = self._due.pop(0)[1]
             if number in (signal.SIGTERM, signal.SIGKILL):
@@ -42,7 +53,7 @@ class Termination:
                 self.signal_case(number)
             if number != STACKS_SIGNAL:
                 processes.send(pid, number)
-            elif self._family.worker:  # or else it has no handler yet
+            elif self._post_mortem.is_recording:  # or else it has no handler yet
                 processes.send(self._family.runner_or(pid), number)
             if not self._due:
                 self._hopeless_at = min(self._hopeless_at, now + _SECONDS_TO_DIE)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict, deque
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from os import environ, getpid
 from queue import SimpleQueue
 from typing import Any
@@ -174,9 +174,11 @@ class WorkerLoop:
         began, self._is_running = now(), True
         self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._guess)
         self._must_ask = self._is_running = False
+        self._deadlines.for_self_check()
         seconds, findings = now() - began, self._check.findings() | self._masks.findings()
         if self._given.streams:
-            print(end="", flush=True)
+            with suppress(Exception):  # the suite may have put anything in its place
+                sys.stdout.flush()
         if self._benchmarks and (figures := self._benchmarks.take()):
             self._tell("benchmarks", figures=figures)
         self._is_paused = bool(findings)
@@ -236,6 +238,9 @@ class WorkerLoop:
             self._check.note(arguments["report"])
         elif hook == "pytest_runtest_makereport":
             self._masks.note_phase()
+            report = self._call_hook(hook, implementations, arguments, *rest)
+            self._deadlines.after_phase(report)
+            return report
         elif hook == "pytest_runtest_setup" and (pid := getpid()) != self._case_pid:
             self._case_pid = pid
             self._tell("runs_in_fork", pid=pid)
