@@ -16,7 +16,6 @@ from accelshard.base import children, processes
 from accelshard.base.errors import counted
 from accelshard.base.processes import Process
 from accelshard.base.statedir import RENEW_INTERVAL, StateDir
-from accelshard.devices.users import device_users
 from accelshard.needs import ALL, Need
 from accelshard.pool import Pool
 from accelshard.pool.capacity import job_count, most_at_once
@@ -33,7 +32,6 @@ from accelshard.wrapper.environment import lease_variables
 from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.leasing import label_for
 from accelshard.wrapper.settings import Settings, read_surroundings
-from accelshard.wrapper.supervise import end_leaks
 
 
 def set_environment(config: pytest.Config, variables: dict[str, str]) -> None:
@@ -167,8 +165,10 @@ class WorkerLeases:
 
     def _left_on_devices(self) -> list[Process]:
         """Find the wrapper's orphans that have a worker's lease. It would end them too late."""
+        from accelshard.devices.users import device_users
+
         leases = list(self._leases.values())
-        wrapper = leases and Ledger(leases[0].own.state).read(self._inherited.root)
+        wrapper = Ledger(leases[0].own.state).read(self._inherited.root)
         left = [
             process
             for process in (processes.descendants(of=[str(wrapper.pid)]) if wrapper else ())
@@ -177,7 +177,10 @@ class WorkerLeases:
         return device_users(left, self._inherited.leased_devices())
 
     def _release(self) -> None:
-        end_leaks(self._left_on_devices)
+        if self._leases:  # most workers have none of their own, and start sooner without this
+            from accelshard.wrapper.supervise import end_leaks
+
+            end_leaks(self._left_on_devices)
         for lease in self._leases.values():
             history.release(lease, Outcome.of_exit(int(lease in self._failed)))
 

@@ -43,6 +43,7 @@ class WorkerInput(NamedTuple):
     require_all: bool
     may_retry: bool  # so that only the main process knows which failures count
     case_timeout: float | None
+    mask_variables: Sequence[str] = ()  # so that it need not import every vendor
     takes_turns: bool = False  # no other worker runs a case meanwhile, and it has the terminal
     streams: tuple[tuple[int, int], ...] = ()  # those that it is lent
     stacks_file: str = ""

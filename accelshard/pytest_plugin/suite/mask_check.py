@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial, wraps
 from os import environ, fsdecode, fsencode, putenv, unsetenv
@@ -12,7 +12,6 @@ from subprocess import Popen
 from traceback import walk_stack
 from typing import Any
 
-from accelshard.devices.masks import mask_variables
 from accelshard.wrapper.launch import original_environment
 
 Masks = dict[str, str | None]  # None: it is unset
@@ -20,10 +19,12 @@ _PLACE_OF_ENV = 7  # among the arguments of Popen._execute_child
 
 
 class MaskCheck:
-    def __init__(self, tell: Callable[..., None], ask: Callable[..., None]) -> None:
+    def __init__(
+        self, names: Iterable[str], tell: Callable[..., None], ask: Callable[..., None]
+    ) -> None:
         self._tell, self._ask = tell, ask
         leased = original_environment()
-        self._masks: Masks = {name: leased[name] for name in mask_variables() if name in leased}
+        self._masks: Masks = {name: leased[name] for name in names if name in leased}
         self._told: list[Masks] = []  # during the running case
         self._by_wider_fixture: Masks = {}
         self._is_touched = False

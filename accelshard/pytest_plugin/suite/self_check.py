@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from os import sysconf
+from time import CLOCK_BOOTTIME, clock_gettime
 from typing import Any
 
 import pytest
@@ -11,7 +13,13 @@ import pytest
 from accelshard.base import processes
 from accelshard.pytest_plugin.suite.context import fault_of_contexts, sticky_error_in
 
+_TICKS_A_SECOND = sysconf("SC_CLK_TCK")
 _XFAILED = ("_pytest.outcomes.XFailed", "XFailed")  # how the words of pytest.xfail() begin
+
+
+def tick_now() -> int:
+    """Give the time as /proc dates a process's start."""
+    return int(clock_gettime(CLOCK_BOOTTIME) * _TICKS_A_SECOND)
 
 
 def words_of(report: pytest.TestReport) -> str:

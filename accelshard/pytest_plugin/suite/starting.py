@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from accelshard.devices.masks import mask_variables
 from accelshard.pool.capacity import cores
 from accelshard.pytest_plugin.suite.collecting import WorkerInput
 from accelshard.pytest_plugin.suite.environment import Environment
@@ -23,6 +24,7 @@ class Starter:
     ) -> None:
         self._run, self._environment, self._footprints = run, environment, footprints
         self._input = WorkerInput.of(run.config, run.settings)._replace(
+            mask_variables=mask_variables(),
             takes_turns=run.takes_turns,
             streams=streams,
             asks_a_second=_ASKS_A_SECOND / run.cap.number,

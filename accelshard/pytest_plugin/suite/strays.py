@@ -6,20 +6,13 @@ import os
 import signal
 from collections.abc import Collection
 from contextlib import suppress
-from time import CLOCK_BOOTTIME, clock_gettime
 
 from accelshard.base import processes
 from accelshard.base.errors import counted, say
 from accelshard.base.processes import Process
 from accelshard.devices.users import has_node_open
 
-_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _WATCH_INTERVAL = 1.0
-
-
-def tick_now() -> int:
-    """Give the time as /proc dates a process's start."""
-    return int(clock_gettime(CLOCK_BOOTTIME) * _TICKS_A_SECOND)
 
 
 class Family:

@@ -31,9 +31,8 @@ from accelshard.pytest_plugin.suite.first_try import DEVICES, Assignment, FirstT
 from accelshard.pytest_plugin.suite.forks import InWorker
 from accelshard.pytest_plugin.suite.mask_check import MaskCheck, is_autouse
 from accelshard.pytest_plugin.suite.post_mortem import Recorder
-from accelshard.pytest_plugin.suite.self_check import SelfCheck
+from accelshard.pytest_plugin.suite.self_check import SelfCheck, tick_now
 from accelshard.pytest_plugin.suite.spans import Spans
-from accelshard.pytest_plugin.suite.strays import tick_now
 
 EVENT = "accelshard"  # in xdist's channel
 # The main process has done this once, and a late worker would wipe what earlier ones wrote.
@@ -75,7 +74,7 @@ class WorkerLoop:
         self._send = InWorker(self._send_event)
         self._case_pid = self._pid  # a plugin may run each case in a fork
         self._check = SelfCheck(self._tell)
-        self._masks = MaskCheck(self._tell_of_case, self._ask)
+        self._masks = MaskCheck(given.mask_variables, self._tell_of_case, self._ask)
         self._deadlines = Deadlines(given.case_timeout, self._tell)
         self._recorder = Recorder(config, given.stacks_file)
         self._benchmarks = benchmarks_of(config, is_worker=True) if given.takes_turns else None
