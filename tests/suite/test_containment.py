@@ -170,13 +170,14 @@ def test_a_device_that_was_faulty_at_the_start_stays_out_of_the_run(driven, mach
     uuids = re.findall(r"uuid=(\S+)", healthy)
     description.write_text(healthy.replace(uuids[0], f"{uuids[0]} failing=15"))
     driven.write(f"""import bus
+pytestmark = needs(fresh_process=True)  # so that each case takes a new lease
 def test_first():
     open("healthy", "w").write({healthy!r})
     os.rename("healthy", bus.DESCRIPTION)
-    os.abort()  # after which the devices are listed again
-@needs(fresh_process=True)
+    assert False  # after which the devices are listed again
 {OTHERS.replace("20", "4").format("assert bus.UUIDS[0] not in bus.mine()")}""")
     assert "1 failed, 4 passed in" in driven.run("-n", "1", status=1)
+    assert driven.calls()[0].name == "test_first"
 
 
 def test_a_lost_device_is_named_and_leaves_the_run(driven):

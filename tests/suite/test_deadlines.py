@@ -62,7 +62,7 @@ def test_pytest_timeouts_limit_is_kept_where_it_cannot_act(suite):
     output = suite.run("-n", "6", "--accelshard-shard-by=case", status=1)
     failures = suite.failures()
     assert failures.keys() == {"test_native", "test_teardown", "test_thread", "test_failed"}
-    assert "test_failed outlasted" not in output
+    assert ("test_failed outlasted" in output, "test_known outlasted" in output) == (False, False)
     assert "outlasted the timeout of 1.0 s" in failures["test_native"]
     assert all(words in failures["test_thread"] for words in ("Timeout", "step 7", "time.sleep"))
 

@@ -50,18 +50,19 @@ def test_no_port_is_given_twice_or_while_it_is_in_use(monkeypatch):
     ("change", "said"),
     [
         (
-            "def pytest_runtest_setup(): os.environ['CUDA_VISIBLE_DEVICES'] = '3'",
-            "the hook pytest_runtest_setup sets CUDA_VISIBLE_DEVICES=3 in gw",
+            "def pytest_runtest_setup(): os.environ['CUDA_VISIBLE_DEVICES'] = '0,1'",
+            "the hook pytest_runtest_setup sets CUDA_VISIBLE_DEVICES=0,1 in gw",
         ),
-        ("os.environ['CUDA_VISIBLE_DEVICES'] = '0'", "sets CUDA_VISIBLE_DEVICES=0 in gw"),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = '0,1'", "sets CUDA_VISIBLE_DEVICES=0,1 in gw"),
         ("del os.environ['CUDA_VISIBLE_DEVICES']", "unsets CUDA_VISIBLE_DEVICES in gw"),
         (
-            "@pytest.fixture(autouse=True)\ndef pick(): os.environ['CUDA_VISIBLE_DEVICES'] = '3'",
-            "the fixture pick sets CUDA_VISIBLE_DEVICES=3 in gw",
+            "@pytest.fixture(autouse=True)\ndef pick(): os.environ['CUDA_VISIBLE_DEVICES'] = '0,1'",
+            "the fixture pick sets CUDA_VISIBLE_DEVICES=0,1 in gw",
         ),
     ],
 )
 def test_a_conftest_that_leaves_the_lease_is_an_error_before_any_case(suite, change, said):
+    """The masks name two devices, since any single one may be the lease of the only worker."""
     suite.conftest(change)
     for name in "ab":
         suite.write("@needs(exclusive=True)\ndef test_it(): pass", f"test_{name}.py")

@@ -113,6 +113,15 @@ def test_small_cases_run_while_whole_devices_are_held_elsewhere():
     assert [each.end < 20 for each in run.play().ran] == [True] * 4 + [False]
 
 
+@pytest.mark.parametrize("awaits_all", [False, True])
+def test_cases_can_wait_until_every_starting_worker_is_checked(awaits_all):
+    cases = [Fake("a", 1), Fake("b", 1, HALF), Fake("c", 1, HALF)]
+    run = FakeRun(cases, cap=2, start=0, per_file=10).queue_cases()
+    run.policy.awaits_all_workers = awaits_all
+    first = min(each.start for each in run.play().ran)
+    assert first == (30 if awaits_all else 10)  # the collector takes 30 s
+
+
 def test_quick_files_stay_whole():
     cases = [Fake(str(n // 10), 0.01) for n in range(40)]
     run = FakeRun(cases, cap=2).play()
