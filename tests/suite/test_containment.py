@@ -4,10 +4,13 @@ import os
 import random
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
+from accelshard.devices.simulation import simulate
 from accelshard.pytest_plugin.suite.context import sticky_error_in
+from accelshard.pytest_plugin.suite.health import Health
 
 from support.machine import is_running
 
@@ -164,20 +167,12 @@ def test_ranks_that_the_workers_clean_up_would_wait_for_are_ended_at_once(suite)
     assert "1 failed, 1 passed in" in suite.run("-n", "1", status=1)
 
 
-def test_a_device_that_was_faulty_at_the_start_stays_out_of_the_run(driven, machine):
-    description = machine.driver / "nvml.txt"
-    healthy = description.read_text()
-    uuids = re.findall(r"uuid=(\S+)", healthy)
-    description.write_text(healthy.replace(uuids[0], f"{uuids[0]} failing=15"))
-    driven.write(f"""import bus
-pytestmark = needs(fresh_process=True)  # so that each case takes a new lease
-def test_first():
-    open("healthy", "w").write({healthy!r})
-    os.rename("healthy", bus.DESCRIPTION)
-    assert False  # after which the devices are listed again
-{OTHERS.replace("20", "4").format("assert bus.UUIDS[0] not in bus.mine()")}""")
-    assert "1 failed, 4 passed in" in driven.run("-n", "1", status=1)
-    assert driven.calls()[0].name == "test_first"
+def test_a_device_that_was_faulty_at_the_start_stays_out_of_the_run():
+    """Nothing would watch for its second loss."""
+    first, second = simulate("2xh100")
+    run = SimpleNamespace(groups=SimpleNamespace(devices=[first.with_fault("GPU is lost"), second]))
+    offered = Health(run, wake=None).without_lost([first, second])
+    assert [device.usable for device in offered] == [False, True]
 
 
 def test_a_lost_device_is_named_and_leaves_the_run(driven):
