@@ -29,6 +29,6 @@ def simulate(spec: str) -> list[Device]:
                 simulated=True,
             )
             # Hex digits that differ early, for masks with short prefixes.
-            serial = f"{index:02x}{model.encode().hex():0<14}"
+            serial = f"{index:02x}{model.encode().hex():0<14.14}"
             devices.append(maker.simulate(device, serial))
     return devices

@@ -30,6 +30,7 @@ class Need(Record):
     exclusive: bool | None = None
     vendor: str = ""
     min_capability: int = 0
+    arch: tuple[str, ...] = ()  # the test names these, and any of them will do
     slots_per_device: int = 0
     archs: tuple[str, ...] = ()  # those that a Bazel config was generated for
 
@@ -40,7 +41,11 @@ class Need(Record):
     @property
     def is_mandatory(self) -> bool:
         """Whether it needs a device. If not, a host with none runs the test on its CPU."""
-        return self.gpus is not None or bool(self.vendor or self.min_capability)
+        return self.gpus is not None or self.names_hardware
+
+    @property
+    def names_hardware(self) -> bool:
+        return bool(self.vendor or self.min_capability or self.arch)
 
     @property
     def states_memory(self) -> bool:
@@ -88,6 +93,8 @@ class Need(Record):
             return f"not made by {self.vendor}"
         if device.capability < self.min_capability:
             return f"below capability {self.min_capability / 10:.1f}"
+        if self.arch and device.arch not in self.arch:
+            return f"{device.arch or 'of unknown architecture'}, not {' or '.join(self.arch)}"
         if self.archs and device.kind not in self.archs:
             return (
                 f"{device.arch}, but the Bazel config is for {', '.join(self.archs)}: "

@@ -16,6 +16,8 @@ _UNITS = {"b": 1} | {
     for power, letter in enumerate("kmgt", 1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
+# NVIDIA's, AMD's, TPUs' and Intel's. The last are PCI ids, for which a100 and its like must not pass.
+_ARCH = r"sm\d{2,3}|gfx[0-9a-f]{3,4}|v\d[a-z]?|\d[a-z]|pvc|dg2|bmg|(?![a-z]\d00)[0-9a-f]{4}"
 
 
 def _gpus(text: str) -> Need:
@@ -52,6 +54,16 @@ def _capability(text: str) -> Need:
     return Need(min_capability=int(digits))
 
 
+def _archs(text: str) -> Need:
+    import re
+
+    # nvcc's sm_90a is code that runs on sm90 alone.
+    archs = re.sub(r"sm_?(\d+)a?\b", r"sm\1", text).replace(",", " ").split()
+    if not (archs and all(re.fullmatch(_ARCH, arch, re.ASCII) for arch in archs)):
+        raise ValueError("write each as `accelshard devices` does, as in sm90 or gfx942")
+    return Need(arch=tuple(sorted(set(archs))))
+
+
 NEED_READERS: dict[str, Callable[[str], Need]] = {
     "gpus": _gpus,
     "slots-per-device": lambda text: Need(slots_per_device=values.count(text)),
@@ -59,8 +71,9 @@ NEED_READERS: dict[str, Callable[[str], Need]] = {
     "exclusive": lambda text: Need(exclusive=values.switch(text)),
     "vendor": lambda text: Need(vendor=values.choice(text, vendor_names())),
     "min-capability": _capability,
+    "arch": _archs,
 }
-TEST_SETTINGS = ("gpus", "memory", "exclusive", "vendor", "min-capability")  # the host has slots
+TEST_SETTINGS = tuple(name for name in NEED_READERS if name != "slots-per-device")  # the host's
 
 
 def parse_need(settings: Mapping[str, object], source_of: Callable[[str], str]) -> Need:
@@ -68,7 +81,10 @@ def parse_need(settings: Mapping[str, object], source_of: Callable[[str], str]) 
     need = UNSTATED
     for setting, reader in NEED_READERS.items():
         if setting in settings:
-            need = values.parse(reader, settings[setting], source_of(setting)).over(need)
+            typed = settings[setting]
+            if reader is _archs and isinstance(typed, list | tuple | set | frozenset):
+                typed = ",".join(map(str, typed))
+            need = values.parse(reader, typed, source_of(setting)).over(need)
     return need
 
 
@@ -81,6 +97,7 @@ def spell(need: Need) -> dict[str, str]:
         "exclusive": {None: "", True: "1", False: "0"}[need.exclusive],
         "vendor": need.vendor,
         "min-capability": f"sm{need.min_capability:02}" if need.min_capability else "",
+        "arch": ",".join(need.arch),
     }
     return {setting: text for setting, text in settings.items() if text}
 

@@ -55,7 +55,8 @@ def fit(
         lack = Misfit(cause=HARDWARE, reason=error.cause)
     if not (faults := [f"{d.title} is faulty: {d.trouble}" for d in devices if d.trouble]):
         return lack
-    mended = [device.mended(max(capability, need.min_capability)) for device in devices]
+    wanted = [capability, need.min_capability, *(Device(arch=a).capability for a in need.arch)]
+    mended = [device.mended(max(wanted)) for device in devices]
     try:
         candidates = ticket_of(need, mended).candidates(mended)
     except Error:

@@ -115,7 +115,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "accelerator(gpus=1, memory=None, exclusive=False, vendor=None, min_capability=None, "
-        "fresh_process=False): the devices that `accelshard pytest` gives this case",
+        "arch=None, fresh_process=False): the devices that `accelshard pytest` gives this case",
     )
     if hasattr(config, "workerinput"):
         active = config.workerinput.get("accelshard", False)

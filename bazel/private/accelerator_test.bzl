@@ -9,6 +9,8 @@ _VENDOR_TAGS = {
     "nvidia": "requires-gpu-nvidia",
 }
 _MIB = 1024 * 1024
+_HEX = "0123456789abcdef"
+_LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
 def _unit_bytes(unit):
     if unit == "b":
@@ -40,6 +42,26 @@ def _capability(text):
 def _tidy(value):
     return "" if value == None else str(value).lower().replace(" ", "")
 
+def _archs(arch):
+    """Gives each architecture's vendor, by its name as `accelshard devices` prints it."""
+    text = ",".join([str(each) for each in arch]) if type(arch) in ("list", "tuple") else str(arch)
+    vendors = {}
+    for name in [name for name in text.lower().replace(" ", ",").split(",") if name] or [""]:
+        level = name.removeprefix("sm").removeprefix("_").removesuffix("a")
+        if name.startswith("sm") and level.isdigit() and len(level) in (2, 3):
+            vendors["sm" + level] = "nvidia"
+        elif name.startswith("gfx") and len(name) in (6, 7) and not name[3:].strip(_HEX):
+            vendors[name] = "amd"
+        elif len(name.removeprefix("v").rstrip(_LETTERS)) == 1 and name.removeprefix("v")[0].isdigit() and len(name) in (2, 3):
+            vendors[name] = "google"
+        elif name in ("pvc", "dg2", "bmg") or (len(name) == 4 and not name.strip(_HEX) and not name.endswith("00")):
+            vendors[name] = "intel"
+        else:
+            fail("arch = %r is not valid; write each as `accelshard devices` does, as in \"sm90\" or \"gfx942\"" % (arch,))
+    if "google" in vendors.values() and any([maker != "google" for maker in vendors.values()]):
+        fail("arch = %r has both TPUs and GPUs, whose tags rule each other out; declare a test for each" % (arch,))
+    return vendors
+
 def accelerator_test(
         test_rule,
         name,
@@ -51,6 +73,7 @@ def accelerator_test(
         single_gpu_pool = None,
         multi_gpu_pool = None,
         pool_property = "test.Pool",
+        arch = None,
         **kwargs):
     """Declares a test of any rule, with the accelerators that it needs.
 
@@ -66,6 +89,7 @@ def accelerator_test(
       single_gpu_pool: the remote pool, if the test needs one device.
       multi_gpu_pool: the remote pool, if it needs several.
       pool_property: the key of `exec_properties` by which the remote service routes.
+      arch: the architecture that it needs, such as "sm90", or a list of those that will do.
       **kwargs: passed to `test_rule`.
     """
     if gpus != "all" and (type(gpus) != "int" or gpus < 0):
@@ -76,12 +100,16 @@ def accelerator_test(
     if vendor and vendor not in _VENDOR_TAGS:
         fail("vendor = %r is not valid; give one of %s" % (vendor, ", ".join(_VENDOR_TAGS)))
     capability = _capability(min_capability) if min_capability else 0
+    archs = {} if arch == None else _archs(arch)
+    makers = {maker: None for maker in archs.values()}.keys()
+    maker = vendor or ("nvidia" if capability else makers[0] if len(makers) == 1 else "")
     several = gpus == "all" or gpus > 1
     own_tags = kwargs.pop("tags", None) or []
     if exclusive == None and gpus and ("exclusive" in own_tags or "exclusive-if-local" in own_tags):
         exclusive = True  # Bazel keeps only its own run's tests away
 
     settings = {
+        "arch": ",".join(sorted(archs)),
         "exclusive": "" if exclusive == None else str(int(exclusive)),
         "gpus": str(gpus),
         "memory": memory,
@@ -95,9 +123,9 @@ def accelerator_test(
     # `accelshard bazel test` is told a test's tags, but not its variables.
     tags = ["accelshard:%s=%s" % setting for setting in settings.items()]
     if gpus:
-        hardware = [_VENDOR_TAGS.get(vendor or ("nvidia" if capability else ""), "requires-gpu")]
+        hardware = [_VENDOR_TAGS.get(maker, "requires-gpu")]
         hardware += ["requires-gpu-sm%d" % capability] if capability else []
-        tags += hardware + ([] if vendor == "google" else ["gpu"])
+        tags += hardware + ([] if maker == "google" else ["gpu"])
         tags += ["%s:%d" % (tag, gpus) for tag in hardware] if several and gpus != "all" else []
         tags += ["multi_gpu", "multiaccelerator"] if several else []
         kwargs["target_compatible_with"] = (kwargs.get("target_compatible_with") or []) + compatibility(
@@ -105,6 +133,7 @@ def accelerator_test(
             gpus = 2 if gpus == "all" else gpus,
             vendor = vendor,
             capability = capability,
+            archs = archs.keys(),
             mebibytes = _mebibytes(memory) if memory else 0,
         )
         pool = multi_gpu_pool if several else single_gpu_pool

@@ -5,12 +5,15 @@ A tag filter cannot compare sizes. This can, and Bazel then reports the test as 
 
 def _fit_impl(ctx):
     described = ctx.var.get("accelshard_devices")
+    archs = ctx.var.get("accelshard_archs", "").split(",")
     suited = 0
-    for device in (described or "").split(","):
+    for place, device in enumerate((described or "").split(",")):
         if "/" in device:
             vendor, capability, mebibytes = device.split("/")
+            arch = "sm" + capability if int(capability) else "".join(archs[place:place + 1])
             large_enough = not int(mebibytes) or int(mebibytes) >= ctx.attr.mebibytes
-            if ctx.attr.vendor in ("", vendor) and int(capability) >= ctx.attr.capability and large_enough:
+            right_arch = not (arch and ctx.attr.archs) or arch in ctx.attr.archs
+            if ctx.attr.vendor in ("", vendor) and int(capability) >= ctx.attr.capability and large_enough and right_arch:
                 suited += 1
 
     # With no such config in use, the wrapper is the judge.
@@ -20,6 +23,7 @@ def _fit_impl(ctx):
 _fit = rule(
     implementation = _fit_impl,
     attrs = {
+        "archs": attr.string_list(),
         "capability": attr.int(),
         "gpus": attr.int(),
         "mebibytes": attr.int(),
@@ -32,7 +36,7 @@ def compatibility(name, **need):
 
     Args:
       name: the test's name.
-      **need: `gpus`, `vendor`, `capability` and `mebibytes`.
+      **need: `gpus`, `vendor`, `capability`, `archs` and `mebibytes`.
 
     Returns:
       A value to add to the test's `target_compatible_with`.

@@ -56,9 +56,30 @@ def test_a_macro_test_that_cannot_run_is_left_out_and_never_passes(workspace, ma
 
 
 @pytest.mark.every_bazel
+@pytest.mark.parametrize(
+    ("spec", "served"),
+    [("1xh100", {"hopper", "either"}), ("1xrtx5090", set()), ("1xmi300x", {"either", "cdna3"})],
+)
+def test_a_macro_test_runs_only_on_the_architectures_that_it_names(workspace, spec, served):
+    workspace.build_file(
+        """gpu_test("hopper", arch = "SM_90a")
+        gpu_test("either", arch = ["sm90", "gfx942"])
+        gpu_test("cdna2", arch = "gfx90a")
+        gpu_test("cdna3", arch = "gfx942")
+        gpu_test("tpu", arch = ["v5e", "7x"])
+        gpu_test("any")"""
+    )
+    workspace.generate("--simulate", spec)
+    assert workspace.passes(SINGLE, "//...") == served | {"any"}
+    assert workspace.drives("//...", ACCELSHARD_SIMULATE=spec).named("PASSED") == served | {"any"}
+
+
+@pytest.mark.every_bazel
 def test_the_macro_refuses_bad_values_and_routes_to_pools(workspace):
     workspace.build_file('gpu_test("t", memory = 10)')
     assert 'memory = "10" is not valid' in workspace.bazel("query", "//:t").output
+    workspace.build_file('gpu_test("t", arch = "a100")')
+    assert 'arch = "a100" is not valid' in workspace.bazel("query", "//:t").output
     pools = 'single_gpu_pool = "one", multi_gpu_pool = "many"'
     workspace.build_file(f'gpu_test("a", {pools})\ngpu_test("b", gpus = 2, {pools})')
     for name, pool in (("a", "one"), ("b", "many")):

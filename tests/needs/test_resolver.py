@@ -6,6 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from accelshard.base.errors import Error
+from accelshard.devices.vendors import vendor, vendor_names
 from accelshard.needs import ALL, WHOLE, Need, resolve
 from accelshard.needs.spelling import parse_need, spell
 from accelshard.needs.tags import implied_need
@@ -24,6 +26,8 @@ def need(**settings):
         [need(memory=size) for size in ("10GiB", "10240M", " 10 g", "10737418240b")],
         [need(memory=size) for size in ("25%", "25.00 %")],
         [need(min_capability=level) for level in ("8.0", 8, "SM80", "sm_80")],
+        [need(arch=arch) for arch in ("sm90", " SM_90", "sm_90a", ["sm90", "sm90a"])],
+        [need(arch=both) for both in ("sm90,gfx90a", "gfx90a, sm90", ("sm90", "GFX90A"))],
         [need(), need(exclusive="off")],
     ],
 )
@@ -38,6 +42,7 @@ def test_spellings_of_one_need_are_one_value(spellings):
         exclusive=st.sampled_from([None, False, True]),
         vendor=st.sampled_from(["", "amd"]),
         min_capability=st.sampled_from([0, 75, 103]),
+        arch=st.sampled_from([(), ("sm90",), ("gfx90a", "v5e")]),
         slots_per_device=st.integers(0, 64),
     ),
     st.builds(Need, memory_bytes=st.integers(1 << 20, 1 << 50))
@@ -46,6 +51,17 @@ def test_spellings_of_one_need_are_one_value(spellings):
 def test_a_need_reads_back_as_it_was_spelled(rest, memory):
     stated = memory.over(rest)
     assert parse_need(spell(stated), str) == stated
+
+
+def test_a_need_can_name_each_architecture_that_devices_prints():
+    archs = {arch for name in vendor_names() for _, arch, _ in vendor(name).MODELS.values()}
+    assert set(need(arch=[*archs, "7d55"]).arch) == archs | {"7d55"}
+
+
+@pytest.mark.parametrize("typed", ["hopper", "h100", "a100", "t4", "9.0", 90, "sm", "", [], [None]])
+def test_what_is_no_architecture_is_refused_rather_than_never_met(typed):
+    with pytest.raises(Error, match="as `accelshard devices` does"):
+        need(arch=typed)
 
 
 @pytest.mark.parametrize("first", range(len(LAYERS)))
@@ -68,6 +84,7 @@ def test_a_size_replaces_a_percentage_and_off_replaces_on():
         (["no_gpu"], need(), need(gpus=0)),
         (["no_gpu"], need(vendor="nvidia"), need(vendor="nvidia")),
         (["jax_test_cpu"], need(min_capability=9), need(min_capability=9)),
+        (["no_gpu"], need(arch="sm90"), need(arch="sm90")),
         (["multi_gpu"], need(), SEVERAL),
         (["multi_gpu", "requires-gpu-nvidia:2"], need(), need(gpus=2, exclusive=1)),
         (["multi_gpu"], need(memory="1G"), need(gpus="all", memory="1G")),

@@ -44,6 +44,21 @@ def test_cases_that_the_lease_cannot_serve_are_skipped_with_the_reason(machine, 
     assert "warning: 2 cases skipped for lack of devices; `accelshard pytest` gives" in output
 
 
+def test_a_later_architecture_does_not_stand_in_for_the_one_that_is_named(machine):
+    machine.simulate("1xrtx5090").write(
+        "test_kernels.py",
+        """
+        import pytest
+        @pytest.mark.accelerator(min_capability="9.0")
+        def test_portable(): pass
+        @pytest.mark.accelerator(arch=["sm90", "sm100"])
+        def test_data_centre(): assert False
+        """,
+    )
+    output = machine.ok("exec", "--", "pytest", "-rs")
+    assert ("1 passed, 1 skipped" in output, "sm120, not sm100 or sm90" in output) == (True, True)
+
+
 def test_a_case_that_asks_for_more_of_a_device_than_the_lease_has_is_skipped(machine):
     machine.simulate("1xh100", slots=4).write(
         "test_sized.py",

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from support.machine import ACCELSHARD, PATIENCE, eventually
+from support.stand_ins import LOST
 
 
 def meeting(count, marker=""):
@@ -222,6 +223,36 @@ def test_a_group_has_enough_bytes_for_each_case_on_unlike_devices(suite, machine
     suite.run()
     limits = {(call.env["CUPY_GPU_MEMORY_LIMIT"], *call.devices) for call in suite.calls()}
     assert limits == {(str(40 << 30), "1")}
+
+
+def test_a_case_gets_one_of_the_architectures_that_it_names(suite, machine):
+    machine.simulate("1xrtxpro6000,1xh100,1xb200")
+    machine.write("accelshard.toml", "[[need]]\nmarker = 'slow'\narch = ['sm80', 'sm100']")
+    suite.write("""
+        @needs(arch="sm90")
+        def test_marked(): pass
+        @pytest.mark.slow
+        def test_ruled(): pass
+        @needs(arch="sm80")
+        def test_unmet(): pass
+        @pytest.mark.xdist_group("g")
+        class TestTied:
+            @needs(arch=["sm120", "sm100"], memory="20GiB")
+            def test_first(self): pass
+            @needs(arch=["sm90", "sm100"])
+            def test_second(self): pass
+    """)
+    assert "sm90, not sm80" in suite.run()
+    devices = {name: "".join(call.devices) for name, call in suite.ran().items()}
+    assert devices == {"test_marked": "1", "test_ruled": "2", "test_first": "2", "test_second": "2"}
+    suite.run("--require-all", "-k", "unmet", status=1)
+
+
+def test_a_lost_gpu_may_have_been_of_the_architecture_that_is_named(suite, machine):
+    del machine.env["ACCELSHARD_SIMULATE"]
+    machine.nvidia({"sm": 80}, {"failing": LOST})
+    suite.write("@needs(arch='sm90')\ndef test_it(): pass")
+    assert "is faulty" in suite.run(status=1)
 
 
 def test_a_case_runs_after_the_one_that_it_depends_on(suite):

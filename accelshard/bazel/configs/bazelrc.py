@@ -132,7 +132,7 @@ def _config_lines(recipe: Recipe, host: Host, config: str, jobs: int) -> list[st
         run_under,
         *(flag for flag in environment if flag.startswith("--test_env=")),
         RULES_FLAG + encode_rules(_rules_for(host, config)),
-        f"--define=accelshard_devices={_for_starlark(host, devices)}",
+        *_for_starlark(host, devices),
     ]
     for_tests = [
         run_under,  # again, or an earlier `test:` line of a config of this name would win
@@ -169,10 +169,13 @@ def _rules_for(host: Host, config: str) -> Rules:
     return rules.replace(archs=architectures(devices), all=host.width if says_all else 0)
 
 
-def _for_starlark(host: Host, devices: list[Device]) -> str:
+def _for_starlark(host: Host, devices: list[Device]) -> list[str]:
     """Describe each device as VENDOR/CAPABILITY/MIB, which //bazel/private:fit.bzl reads."""
     described = [
         f"{device.vendor}/{host.capability or device.capability}/{device.memory_bytes // MIB}"
         for device in devices
     ]
-    return ",".join(described) or "none"
+    defines = [f"--define=accelshard_devices={','.join(described) or 'none'}"]
+    if not all(device.capability for device in devices):  # which tells an NVIDIA GPU's
+        defines.append(f"--define=accelshard_archs={','.join(device.kind for device in devices)}")
+    return defines

@@ -24,6 +24,8 @@ MODELS = {
     "b200": ("NVIDIA B200", "sm100", 183359),
     "gb200": ("NVIDIA GB200", "sm100", 189471),
     "gb300": ("NVIDIA GB300", "sm103", 284208),
+    "rtx5090": ("NVIDIA GeForce RTX 5090", "sm120", 32607),
+    "rtxpro6000": ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "sm120", 97887),
 }
 
 _RECOVERY_ACTION_FIELD = 230  # older bindings have no name for it

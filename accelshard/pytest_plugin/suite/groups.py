@@ -58,7 +58,7 @@ class Group:
         if not self.ticket:
             return "no device"
         kinds = " or ".join(dict.fromkeys(device.kind for device in self.candidates))
-        noun = f"{kinds} device" if self.need.vendor or self.need.min_capability else "device"
+        noun = f"{kinds} device" if self.need.names_hardware else "device"
         portion = "all" if self.share == WHOLE else percentage(self.share)
         return f"{portion} of {counted(self.count, noun)}"
 
@@ -165,10 +165,12 @@ class Groups:
             most_bytes = max(need.share(d) * d.memory_bytes // WHOLE for d in suited)
             return bool(need.exclusive), most_bytes, need.share(suited[0])
 
+        archs = {device.arch for device in suited for need in needs if need.arch}
         need = max(needs, key=size).replace(
             gpus=max(need.count for need in needs),
             vendor=max(need.vendor for need in needs),
             min_capability=max(need.min_capability for need in needs),
+            arch=tuple(sorted(archs)),
         )
         # A slot, a percentage or a whole device may be too few bytes on a smaller device.
         stated = max(need.memory_bytes for need in needs)
