@@ -27,6 +27,9 @@ class DrmPlace(Record):
     address: str = ""  # on the PCI bus
     node: str = ""
     regions: tuple[str, ...] = ()  # what drivers call its memory
+    link: str = ""  # the devices on one link count each other's buffers, once a process maps them
+    kfd_file: str = ""  # in a process's KFD folder, the file that has only its own bytes here
+    used_file: str = ""  # the path of the file that has all the bytes in use
 
 
 class Device(Record):

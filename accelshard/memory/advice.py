@@ -7,6 +7,10 @@ from accelshard.memory.trace import MAIN, OUTSIDE, Neighbour
 from accelshard.needs import WHOLE, divide_up
 from accelshard.pool.reserve import with_headroom
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from accelshard.memory.exhaustion import Shortage
+
 RETRIED = "passed only on a retry, alone on its devices"
 UNCHECKED = "was not held to the memory that it states: its peak is unknown"
 _MOST_NAMED = 5
@@ -38,6 +42,16 @@ def to_write(peak: int, device_bytes: int) -> str:
 
 def takes_too_much(neighbour: Neighbour, devices: list[Device]) -> bool:
     return neighbour.held > _share_of(neighbour, devices)
+
+
+def ran_out(shortage: Shortage, where: str) -> str:
+    if not shortage.fullness:
+        return f"ran out of memory {where}"
+    return f"ran out of memory {where} (to judge by a device that was {shortage.fullness:.0%} full)"
+
+
+def first_said(words: str) -> str:
+    return f"first failed with: {words}"
 
 
 def beside(neighbours: list[Neighbour], devices: list[Device], user: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,10 +13,13 @@ from typing import NamedTuple
 
 from accelshard.devices import Device, DrmPlace, sysfs
 from accelshard.devices.vendors import amd, intel
+from accelshard.memory.kfd import KfdProcesses
+from accelshard.memory.owners import Amounts
 
-_IDENTITY = re.compile(r"^drm-(pdev|client-id):\s*(\S+)", re.MULTILINE)
+_IDENTITY = re.compile(r"^(drm-pdev|drm-client-id|pasid):\s*(\S+)", re.MULTILINE)
 _FIGURE = re.compile(r"^drm-(?:total|resident|memory)-(\w+):\s*(\d+) ?([KMG]iB)?$", re.MULTILINE)
 _UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+_RUNTIMES_OWN = 16 << 20  # bytes that a runtime may take on each GPU, before KFD knows of it
 # A process is searched for render nodes when its number of open files changes, which kernels show
 # from 6.2 on. Otherwise the older it is, the less often: most open their GPUs early.
 _SEARCH_PART_OF_AGE, _LONGEST_BETWEEN_SEARCHES = 0.25, 10.0
@@ -25,6 +28,7 @@ _SEARCH_PART_OF_AGE, _LONGEST_BETWEEN_SEARCHES = 0.25, 10.0
 class _Client(NamedTuple):
     address: str
     number: str
+    pasid: str  # AMD's name for its address space
     held: dict[str, int]  # by region
 
 
@@ -38,15 +42,19 @@ class _Searched:
 
 class FdinfoGauge:
     def __init__(
-        self, devices: list[Device], sysroot: str, processes: Callable[[], list[int]]
+        self,
+        devices: list[Device],
+        sysroot: str,
+        processes: Callable[[], dict[int, Collection[str]]],
     ) -> None:
-        places = amd.drm_places(sysroot) | intel.drm_places(sysroot)
+        """`processes` gives those to look at, each with the devices of its lease."""
+        self._places = places = amd.drm_places(sysroot) | intel.drm_places(sysroot)
         # Partitions of one GPU have its address, and each a render node of its own.
         self._by_place: dict[tuple[str, str], dict[str, str]] = {}
         for device, place in places.items():
             for region in place.regions:
                 self._by_place.setdefault((place.address, region), {})[place.node] = device
-        self._processes = processes
+        self._processes, self._kfd = processes, KfdProcesses(sysroot)
         self._searched: dict[int, _Searched] = {}
         self.doubts = {
             device.id: "the kernel's fdinfo does not say what a process holds"
@@ -54,27 +62,39 @@ class FdinfoGauge:
             if not (device.id in places and _has_figures(places[device.id], sysroot))
         }
 
-    def read(self, devices: set[str]) -> dict[str, dict[int, int]]:
-        if not devices:
-            return {}
-        found: dict[str, dict[int, int]] = {device: {} for device in devices}
+    def read(self, devices: set[str]) -> dict[str, Amounts | None]:
+        found: dict[str, Amounts] = {device: {} for device in devices & self._places.keys()}
+        leased = self._processes() if found else {}
+        self._kfd.refresh(leased)
         counted = set()  # forks and duplicated descriptors share a client
-        for pid, node, client in self._clients():
+        for pid, node, client in self._clients(leased):
             if (client.address, client.number) in counted:
                 continue
             counted.add((client.address, client.number))
             for region, amount in client.held.items():
-                if amount and (device := self._device(client.address, region, node)) in found:
-                    found[device][pid] = found[device].get(pid, 0) + amount
-        return found
+                if not (amount and (device := self._device(client.address, region, node)) in found):
+                    continue
+                place, amounts = self._places[device], found[device]
+                if amount > _RUNTIMES_OWN and self._counts_peers(place, leased[pid]):
+                    amounts[pid] = self._kfd.bytes_of(pid, client.pasid, place.kfd_file)
+                elif (so_far := amounts.get(pid, 0)) is not None:
+                    amounts[pid] = so_far + amount
+        return dict(found)
+
+    def _counts_peers(self, place: DrmPlace, leased: Collection[str]) -> bool:
+        links = [self._places[device].link for device in leased if device in self._places]
+        return bool(place.link) and links.count(place.link) > 1
+
+    def in_use(self, device: str) -> int:
+        return sysfs.read_number(self._places[device].used_file)
 
     def _device(self, address: str, region: str, node: str) -> str:
         by_node = self._by_place.get((address, region), {})
         return next(iter(by_node.values())) if len(by_node) == 1 else by_node.get(node, "")
 
-    def _clients(self) -> Iterator[tuple[int, str, _Client]]:
+    def _clients(self, pids: Collection[int]) -> Iterator[tuple[int, str, _Client]]:
         now = time.monotonic()
-        self._searched = {p: self._searched.get(p) or _Searched(now) for p in self._processes()}
+        self._searched = {pid: self._searched.get(pid) or _Searched(now) for pid in pids}
         for pid, searched in self._searched.items():
             if (open_files := _open_files(pid)) != searched.open_files or now >= searched.again_at:
                 searched.open_files, searched.nodes = open_files, _render_nodes(pid)
@@ -130,4 +150,5 @@ def _parse(fdinfo: bytes) -> _Client:
     held: dict[str, int] = {}
     for region, number, unit in _FIGURE.findall(text):  # the total is the largest, if given
         held[region] = max(int(number) * _UNITS[unit], held.get(region, 0))
-    return _Client(identity.get("pdev", ""), identity.get("client-id", ""), held)
+    address, number, pasid = (identity.get(k, "") for k in ("drm-pdev", "drm-client-id", "pasid"))
+    return _Client(address, number, pasid, held)

@@ -36,6 +36,9 @@ def judge(
     return judgement.replace(note=f"used {size(peak)}, over {excess}; {fix}")
 
 
-def deserves_retry(ran_out_of_memory: bool, lease: HeldLease, judgement: Judgement) -> bool:
-    """Whether a test that failed may pass alone on its devices."""
-    return ran_out_of_memory and lease.is_shared and not judgement.is_over_stated
+def deserves_retry(lease: HeldLease, judgement: Judgement, has_leftovers: bool = False) -> bool:
+    """Whether a test that ran out of memory may pass in a new process, alone on its devices.
+
+    `has_leftovers`: earlier tests in its process may have kept memory.
+    """
+    return (lease.is_shared or has_leftovers) and not judgement.is_over_stated

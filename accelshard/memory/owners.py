@@ -6,7 +6,7 @@ In a sandbox every wrapper has the same pid, so a process is known by its pid na
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from accelshard.memory.trace import MAIN
 from accelshard.pool.ledger import LEASE, NESTED, Entry, Ledger, pid_namespace
 
 _DESCRIPTION = ".info"
+Amounts = dict[int, int | None]  # bytes, by process or thread. None: the driver does not say
 _Identity = tuple[int, int]  # a pid namespace, and a pid in it
 
 
@@ -73,16 +74,26 @@ class Owners:
         }
         self._owners = {}
 
-    def of_each(self, amounts: dict[int, int]) -> Iterator[tuple[Owner, int]]:
-        """Give each process's owner and amount, once, though a driver may list every thread."""
-        by_process: dict[_Process, int] = {}
+    def of_each(self, amounts: Amounts) -> Iterator[tuple[Owner, int | None]]:
+        """Give each process's owner and amount. A driver may list several of its threads."""
+        by_process: dict[_Process, set[int]] = {}
         for task, amount in amounts.items():
-            process = self._process(task)
-            by_process[process] = max(amount, by_process.get(process, 0))
-        return ((self._owner(process), amount) for process, amount in by_process.items())
+            figures = by_process.setdefault(self._process(task), set())
+            figures.update(() if amount is None else [amount])
+        return ((self._owner(p), sum(its) if its else None) for p, its in by_process.items())
 
-    def leased_processes(self) -> list[int]:
-        return [pid for pid in processes.all_pids() if self._owner(self._process(pid)).leases]
+    def untraceable(self, tasks: Iterable[int]) -> list[int]:
+        """List those that were never met in /proc, such as a thread that ended too soon."""
+        return [task for task in tasks if not self._process(task).lineage]
+
+    def leased_processes(self) -> dict[int, Collection[str]]:
+        """Give the devices of each process that is under a lease."""
+        owners = ((pid, self._owner(self._process(pid))) for pid in processes.all_pids())
+        return {
+            pid: self._leases.get(owner.leases[0], Entry()).shares
+            for pid, owner in owners
+            if owner.leases
+        }
 
     def _owner(self, process: _Process) -> Owner:
         if process not in self._owners:

@@ -10,16 +10,17 @@ import time
 from contextlib import suppress
 
 from accelshard.base.statedir import StateDir, host_time
+from accelshard.base.token_bucket import TokenBucket
 from accelshard.devices import Device
 from accelshard.memory import trace
 from accelshard.memory.snapshot import Snapshots
-from accelshard.memory.token_bucket import TokenBucket
 from accelshard.pool.ledger import Ledger
 
 _PR_SET_PDEATHSIG = 1
 _SHORTEST_INTERVAL = 0.05
 _CORE_FOR_LOOKS, _CORE_FOR_ASKS = 0.012, 0.004
 _BURST_FOR_ASKS = 0.1  # seconds of a core
+_PRICE_OF_WAITING = 0.1  # for a slow driver, as a part of the price of as much CPU time
 _LATENESS = 1.0  # that a busy host may cause
 
 
@@ -51,15 +52,14 @@ class _Sampler:
         spent = time.process_time()
         while self._written < trace.MAX_BYTES:
             askers = self._wait()
-            is_due = time.monotonic() >= self._due
-            if looks := is_due or self._for_asks.spend(self._cost):
-                self._look()
+            took = self._look()
+            spent, before = time.process_time(), spent
+            self._cost += (spent - before - self._cost) / 8
+            self._interval = max(_SHORTEST_INTERVAL, self._cost / _CORE_FOR_LOOKS)
+            if askers:
+                self._for_asks.spend(max(self._cost, took * _PRICE_OF_WAITING))
             for asker in askers:
-                self._answer(asker, trace.HAS_LOOKED if looks else trace.IS_BUSY)
-            if looks:
-                spent, before = time.process_time(), spent
-                self._cost += (spent - before - self._cost) / 8
-                self._interval = max(_SHORTEST_INTERVAL, self._cost / _CORE_FOR_LOOKS)
+                self._answer(asker, self._for_asks.pause())
 
     def _wait(self) -> list[str]:
         """Wait until a sample is due or requested, and give the names of those who asked."""
@@ -67,7 +67,8 @@ class _Sampler:
             return os.read(self._asks, 1 << 16).decode().split()
         return []
 
-    def _look(self, *first_lines: tuple[str, ...]) -> None:
+    def _look(self, *first_lines: tuple[str, ...]) -> float:
+        """Take a sample, and give the seconds that it took."""
         began = time.monotonic()
         changes = self._snapshots.changes()
         took = time.monotonic() - began
@@ -79,11 +80,13 @@ class _Sampler:
         lines = [*first_lines, *changes, (trace.LOOKED, str(self._next_look_by))]
         text = "".join("\t".join(fields) + "\n" for fields in lines)
         self._written += os.write(self._trace, text.encode())
+        return took
 
-    def _answer(self, asker: str, answer: bytes) -> None:
+    def _answer(self, asker: str, pause: float) -> None:
+        """Say that a sample has been taken, and for how many seconds to ask for no other."""
         with suppress(OSError):  # it has ended
             fifo = os.open(f"{self._folder}/{asker}", os.O_WRONLY | os.O_NONBLOCK)
             try:
-                os.write(fifo, answer)
+                os.write(fifo, b"%f\n" % pause)
             finally:
                 os.close(fifo)

@@ -10,7 +10,7 @@ from accelshard.devices import Device
 from accelshard.memory import trace
 from accelshard.memory.fdinfo import FdinfoGauge
 from accelshard.memory.nvml import NvmlGauge
-from accelshard.memory.owners import Owners
+from accelshard.memory.owners import Amounts, Owners
 from accelshard.pool.ledger import Entry, Ledger
 
 _DRM_VENDORS = ("amd", "intel")
@@ -20,8 +20,11 @@ MEASURED_VENDORS = ("nvidia", *_DRM_VENDORS)
 class Gauge(Protocol):
     doubts: dict[str, str]  # by device, why its peaks may be unknown
 
-    def read(self, devices: set[str]) -> dict[str, dict[int, int]]:
-        """Give the bytes held, by device and then process or thread. 0: the driver does not say."""
+    def read(self, devices: set[str]) -> dict[str, Amounts | None]:
+        """Give what is held on those of the devices that it knows. None: the driver failed."""
+
+    def in_use(self, device: str) -> int:
+        """Give the bytes that are taken, by unseen processes too. 0: the driver does not say."""
 
 
 class Snapshots:
@@ -29,6 +32,9 @@ class Snapshots:
         self._owners = Owners(ledger, main)
         self._known: dict[str, Entry] = {}
         self._held: dict[tuple[str, str], int] = {}  # by lease and device
+        self._unknown: set[str] = set()  # leases
+        # By device and a task that the driver lists but /proc does not: the leases it may be under.
+        self._suspects: dict[tuple[str, int], set[str]] = {}
         self._gauges: list[Gauge] = []
         real = [device for device in devices if not device.simulated]
         if not processes.is_own_proc():
@@ -49,29 +55,47 @@ class Snapshots:
             lines += [(trace.CAME, _holder(name, leases[name])) for name in came]
             lines += [(trace.WENT, name) for name in self._known if name not in leases]
             self._known = leases
-        before, self._held = self._held, self._add_up()
+        before, (self._held, unknown) = self._held, self._add_up()
+        lines += [(trace.UNKNOWN, lease) for lease in unknown - self._unknown]
+        self._unknown = unknown
         if self._held != before:
             changed = dict(self._held.items() - before.items())
             changed |= dict.fromkeys(before.keys() - self._held.keys(), 0)
             lines += [(trace.HOLDS, *key, str(amount)) for key, amount in changed.items()]
         return lines
 
-    def _add_up(self) -> dict[tuple[str, str], int]:
+    def _add_up(self) -> tuple[dict[tuple[str, str], int], set[str]]:
+        """Give the bytes by lease and device, and the leases that may hold more than that."""
         leased = {device for entry in self._known.values() for device in entry.shares}
         held: Counter[tuple[str, str]] = Counter()
-        incomplete = set()
+        unknown: set[str] = set()
+        suspects, self._suspects = self._suspects, {}
         for gauge in self._gauges:
             for device, amounts in gauge.read(leased).items():
+                if amounts is None:
+                    unknown |= self._leases_on(device)
+                    continue
                 for owner, amount in self._owners.of_each(amounts):
                     keys = [(lease, device) for lease in owner.leases or [trace.OUTSIDE]]
                     keys += [
                         (lease, _worker_key(device, owner.leases[-1])) for lease in owner.takers
                     ]
                     for key in keys:
-                        held[key] += amount
-                    if not amount:
-                        incomplete.update(keys)
-        return {key: self._held.get(key, 0) if key in incomplete else held[key] for key in held}
+                        held[key] += amount or 0
+                    held[trace.TOTAL, device] += amount or 0
+                    if amount is None:
+                        unknown.update(owner.leases + owner.takers)
+                held[trace.TOTAL, device] = max(held[trace.TOTAL, device], gauge.in_use(device))
+                for task in self._owners.untraceable(amounts):
+                    # At its first look, it may only have ended since the driver was asked.
+                    earlier = suspects.get((device, task))
+                    unknown.update(earlier or ())
+                    now = self._leases_on(device) if earlier is None else earlier
+                    self._suspects[device, task] = now
+        return dict(held), unknown
+
+    def _leases_on(self, device: str) -> set[str]:
+        return {name for name, entry in self._known.items() if device in entry.shares}
 
 
 def _worker_key(device: str, worker: str) -> str:

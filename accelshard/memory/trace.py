@@ -10,19 +10,21 @@ from bisect import bisect_right
 
 from accelshard.base.record import Record
 from accelshard.base.statedir import host_time, keep_trying
+from accelshard.devices import Device
 
 TRACE, ASKS = "trace", "asks"  # in the sampler's folder
 MAX_BYTES = 1 << 30
 OUTSIDE = "outside"  # in place of a lease's name, for the processes that have none
 MAIN = "main"  # likewise, for pytest's main process, which sees devices but has no lease
+TOTAL = "total"  # likewise, for all that is in use on a device
 # The kinds of line. Their fields follow, after tabs.
 CAME = "came"  # a Holder
 WENT = "went"  # a lease
 HOLDS = "holds"  # a lease, a device and bytes
+UNKNOWN = "unknown"  # a lease, some of whose memory the driver did not tell
 LOOKED = "looked"  # ends a look: the time by which a live sampler will have looked again
 LATE = "late"  # by how many seconds this look came after that time
 DOUBT = "doubt"  # a device, and why its peaks may be unknown
-HAS_LOOKED, IS_BUSY = b"y", b"n"  # the answers to an ask
 _NEVER = 1 << 62
 _PATIENCE_FOR_A_LOOK = 0.5
 
@@ -78,6 +80,7 @@ class Trace:
         self._series: dict[str, dict[str, Series]] = {}  # by lease, then by device
         self._came: dict[str, int] = {}
         self._went: dict[str, int] = {}
+        self.unknown: set[str] = set()  # leases
         self._looks: list[int] = []
         self._next_look_by = 0.0
         self._last_late = 0
@@ -112,6 +115,8 @@ class Trace:
             self._went.pop(holder.lease, None)
         elif kind == WENT:
             self._went[subject] = self.end
+        elif kind == UNKNOWN:
+            self.unknown.add(subject)
         elif kind == LATE:
             self._last_late = self.end
         elif kind == DOUBT:
@@ -120,6 +125,9 @@ class Trace:
     def has_watched_since(self, moment: int) -> bool:
         """Say whether the sampler has kept its deadlines since then, and so missed no peak."""
         return self._last_late <= moment and host_time() < self._next_look_by
+
+    def has_measured(self, lease: str, since: int) -> bool:
+        return lease not in self.unknown and self.has_watched_since(since)
 
     def came(self, lease: str) -> int:
         return self._came.get(lease, 0)
@@ -144,6 +152,14 @@ class Trace:
         return max(
             (max(series.between(0, self.end)) for series in self.series_of(lease)), default=0
         )
+
+    def fullness(self, devices: list[Device], moment: int, looks: int, since: int) -> float:
+        """Give the largest part of any device that was in use, in the last looks up to `moment`."""
+        first = bisect_right(self._looks, moment) - looks
+        start = min(moment, max(since, self._looks[first] if first >= 0 else 0))
+        totals = ((self._series.get(TOTAL, {}).get(d.id), d.memory_bytes) for d in devices)
+        parts = (max(each.between(start, moment)) / size for each, size in totals if each and size)
+        return min(1, max(parts, default=0))
 
     def neighbours(self, lease: str, devices: list[str], start: int, end: int) -> list[Neighbour]:
         """List the other holders of these devices, the largest first.

@@ -94,7 +94,7 @@ def _run(
     for journal in job.pytests:
         if (capacity := journal.last(Capacity)) and (attempts := journal.attempts):
             seconds = entry.seconds
-            learn(estimates, attempts, capacity.overflowed)
+            learn(estimates, attempts)
             entry.close_with(review(attempts, seconds, capacity.devices, capacity.jobs))
     return verdict([job]).announce()
 

@@ -44,4 +44,3 @@ class Capacity(Record):
 
     devices: int = 0  # that its cases could have got
     jobs: int = 0
-    overflowed: bool = False  # a case ran out of memory on a shared device

@@ -18,7 +18,7 @@ _WALL_CLOCKS_LEAD = time.time() - now()  # taken before a suite can travel in ti
 
 def past_cases(lease: str, outcomes: list[Outcome]) -> history.PastCases:
     failures = [outcome for outcome in outcomes if outcome.has_failed]
-    measured = [outcome for outcome in outcomes if outcome.peak]
+    measured = [outcome for outcome in outcomes if outcome.peak and outcome.is_measured]
     notable = dict.fromkeys(
         failures[:_FAILED]
         + heapq.nlargest(_LONGEST, outcomes, key=lambda outcome: outcome.seconds)
@@ -38,7 +38,7 @@ def _encode(outcome: Outcome) -> str:
         ended=round(outcome.ended + _WALL_CLOCKS_LEAD, 3),
         seconds=round(outcome.seconds, 3),
         result=FAILED if outcome.has_failed else outcome.result,
-        peak=outcome.peak,
+        peak=outcome.peak if outcome.is_measured else 0,
     ).encode()
 
 

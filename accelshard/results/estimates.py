@@ -13,8 +13,9 @@ from typing import Any
 
 from accelshard.base import files
 from accelshard.base.errors import Error, say
+from accelshard.needs import WHOLE
 from accelshard.pool.reserve import EVERYTHING
-from accelshard.results.outcome import TIMEOUT, Outcome
+from accelshard.results.outcome import TIMEOUT, Allocation, Outcome
 from accelshard.results.peaks import GUESSED, Peak, next_peak
 
 VERSION = 1
@@ -78,7 +79,9 @@ class Estimates:
         return largest
 
 
-def learn(path: Path, outcomes: list[Outcome], run_overflowed: bool = False) -> None:
+def learn(path: Path, outcomes: list[Outcome]) -> None:
+    run_overflowed = any(each.shortage and not _was_alone(each) for each in outcomes)
+
     def updated() -> bytes:
         try:
             entries = _read(path)
@@ -95,6 +98,10 @@ def learn(path: Path, outcomes: list[Outcome], run_overflowed: bool = False) -> 
         files.rewrite(path, updated)
     except Error as error:
         say(f"warning: this run's durations are not kept: {error}")
+
+
+def _was_alone(outcome: Outcome) -> bool:
+    return Allocation.decode(outcome.allocation).share == WHOLE
 
 
 def _note(entries: Entries, outcome: Outcome, run_overflowed: bool) -> None:

@@ -76,6 +76,7 @@ class Outcome(Record):
     is_measured: bool = False  # if not, its true peak may be any higher one
     size_note: str = ""  # these two are phrases that follow the test's name
     blame: str = ""
+    shortage: str = ""  # what it said, if it ran out of device memory
 
     @staticmethod
     def of_exit(status: int, leaks: int = 0) -> Outcome:

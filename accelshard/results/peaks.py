@@ -34,6 +34,6 @@ def next_peak(known: Peak, outcome: Outcome, run_overflowed: bool) -> Peak:
     if outcome.cached <= _MORE_THAN_A_CONTEXT:
         return Peak(min(at_least, at_most), MEASURED)
     # It may have used the cache. If memory ran out, that is assumed until a run shows otherwise.
-    if (run_overflowed or outcome.is_retry) and not known.basis:
+    if run_overflowed and not known.basis:
         return Peak(at_most, GUESSED)
     return Peak(min(at_least, at_most), known.basis)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from accelshard.base.errors import counted, some
+from accelshard.base.errors import counted, printable, some
 from accelshard.memory import advice
 from accelshard.pool.fit import HARDWARE
 from accelshard.results import failures
@@ -86,7 +86,8 @@ def describe_targets(journal: Journal, *, only_failures: bool) -> Iterator[str]:
         by_peak = sorted(attempts.get(test, []), key=lambda each: each.peak)
         sizes = [outcome.size_note for outcome in by_peak if outcome.size_note]
         blames = dict.fromkeys(outcome.blame for outcome in by_peak if outcome.blame)
-        retried = [advice.RETRIED] if word == _PASSED_ON_RETRY else []
+        said = [advice.first_said(printable(each.shortage)) for each in by_peak if each.shortage]
+        retried = [*said[:1], advice.RETRIED] if word == _PASSED_ON_RETRY else []
         yield from (f"{test} {note}" for note in [*sizes[-1:], *blames, *retried])
 
 

@@ -90,7 +90,7 @@ class Attempt:
         return None
 
     def _judge_memory(self, outcome: Outcome) -> Outcome:
-        return self._watch.finish(outcome, None)[0] if self._watch else outcome
+        return self._watch.finish(outcome)[0] if self._watch else outcome
 
 
 def _offer_exclusions(

@@ -17,6 +17,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from contextlib import ExitStack
 
+    from accelshard.memory.exhaustion import Shortage
+
+# A process frees its memory as it exits, which takes some time after it has failed.
+_LAST_LOOKS = 20
+
 
 class MemoryWatch:
     def __init__(self, lease: HeldLease, settings: Settings, environ: dict[str, str]) -> None:
@@ -36,18 +41,26 @@ class MemoryWatch:
             self._folder = self._own_sampler.enter_context(measuring(lease.candidates, settings))
         self._start = now_in(self._folder)
 
-    def finish(self, outcome: Outcome, out_of_memory: bool | None) -> tuple[Outcome, Judgement]:
-        """Judge the test that has ended. `out_of_memory` is None if its log cannot be read."""
+    def fullness(self) -> float:
+        """Give the largest part of any of its devices that was in use as the test ended."""
+        trace = Trace(self._folder)  # from its start, for what was held already
+        trace.await_look_after(now_in(self._folder))
+        return trace.fullness(self._lease.devices, trace.end, _LAST_LOOKS, since=self._start)
+
+    def finish(
+        self, outcome: Outcome, shortage: Shortage | None = None, has_log: bool = False
+    ) -> tuple[Outcome, Judgement]:
+        """Judge the test that has ended. With no log, nobody can tell why it has failed."""
         trace, lease = Trace(self._folder, self._start), self._lease
         trace.catch_up()
         peak = trace.peak(lease.own.name)
-        is_measured = bool(peak) and trace.has_watched_since(self._start)
+        is_measured = bool(peak) and trace.has_measured(lease.own.name, self._start)
         judgement = judge(peak, is_measured, lease, self._strict_need, outcome.is_retry)
         note = judgement.note
         if judgement.is_unchecked and not (outcome.has_failed or note):
             note = advice.UNCHECKED
-        may_blame = outcome.has_failed and out_of_memory is not False and lease.is_shared
-        blame = self._blame(trace.end, bool(out_of_memory)) if may_blame else ""
+        may_blame = outcome.has_failed and (shortage or not has_log) and lease.is_shared
+        blame = self._blame(trace.end, shortage) if may_blame else ""
         if self._own_sampler:
             self._own_sampler.close()
         if judgement.is_over_stated:
@@ -59,14 +72,14 @@ class MemoryWatch:
         figures = outcome.replace(peak=peak, is_measured=is_measured, size_note=note, blame=blame)
         return figures, judgement
 
-    def _blame(self, end: int, out_of_memory: bool) -> str:
+    def _blame(self, end: int, shortage: Shortage | None) -> str:
         trace = Trace(self._folder)  # from its start, for those that came earlier
         trace.await_look_after(end)
         own, devices = self._lease.own, self._lease.devices
         neighbours = trace.neighbours(own.name, list(own.entry.shares), self._start, end)
         user = own.entry.user
-        if out_of_memory:
-            return f"ran out of memory {advice.beside(neighbours, devices, user)}"
+        if shortage:
+            return advice.ran_out(shortage, advice.beside(neighbours, devices, user))
         greedy = [each for each in neighbours if advice.takes_too_much(each, devices)]
         return f"failed {advice.beside(greedy, devices, user)}" if greedy else ""
 

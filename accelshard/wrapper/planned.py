@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _LULL, _LONGEST_GATHERING = 1.0, 5.0
 _LOOK_INTERVAL = 0.1
+_KILLED = (-9, 128 + 9)  # as a status, and as a shell passes it on
 RETRY_WARNING = f"accelshard: the test {advice.RETRIED}"
 
 
@@ -102,22 +103,19 @@ class _PlannedAttempt(Attempt):
         outcome = outcome.replace(is_retry=self._is_retry)
         if not (self._watch and self.lease):
             return outcome
-        out_of_memory = self._ran_out_of_memory(outcome)
-        outcome, judgement = self._watch.finish(outcome, out_of_memory)
+        shortage = None
+        # The kernel kills a test that has used up the host's memory.
+        if self._log_start is not None and outcome.has_failed and outcome.status not in _KILLED:
+            from accelshard.memory.exhaustion import of_log
+
+            shortage = of_log(TEST_LOG, self._log_start, self._watch.fullness)
+        outcome, judgement = self._watch.finish(outcome, shortage, self._log_start is not None)
+        if not shortage:
+            return outcome
         # Inside another lease, nothing could keep its neighbours out.
         may_retry = self._heading.retry_oom and not self.lease.is_nested
-        self.must_retry = may_retry and deserves_retry(bool(out_of_memory), self.lease, judgement)
-        return outcome
-
-    def _ran_out_of_memory(self, outcome: Outcome) -> bool | None:
-        """Say whether the test's log shows that, or give None if it cannot be read."""
-        if self._log_start is None:
-            return None
-        if not outcome.has_failed:
-            return False
-        from accelshard.memory.exhaustion import log_says_out_of_memory
-
-        return log_says_out_of_memory(TEST_LOG, self._log_start)
+        self.must_retry = may_retry and deserves_retry(self.lease, judgement)
+        return outcome.replace(shortage=shortage.words)
 
     def finish(self, status: int, leaks: int = 0) -> Outcome:
         outcome = super().finish(status, leaks)

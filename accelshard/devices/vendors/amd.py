@@ -30,6 +30,7 @@ _DEVICE_HEAPS = (1, 2)
 # KFD describes a recent APU just as it does a discrete GPU.
 _APU_TARGETS = (90002, 90009, 90012, 100103, 100303, 100305, 100306, 100307, 110003)
 _APU_FAMILY = 1105
+_MI300A = 0x74A0  # its PCI id. It is an APU, of the same architecture as the discrete MI300X
 
 
 def simulate(device: Device, serial: str) -> Device:
@@ -51,6 +52,7 @@ def _topology(sysroot: str) -> list[tuple[Device, dict[str, int]]]:
     for path in sysfs.numbered(sysroot + _NODES):
         # A node that the device cgroup denies cannot be read, and ROCr skips it too.
         if (node := _properties(path)).get("simd_count"):
+            node["gpu_id"] = sysfs.read_number(f"{path}/gpu_id")
             device = _describe(path, node, sysroot)
             if any(device.id == other.id for other, _ in found):
                 device = device.replace(id=f"{device.id}@{_address(node)}")
@@ -59,10 +61,22 @@ def _topology(sysroot: str) -> list[tuple[Device, dict[str, int]]]:
 
 
 def drm_places(sysroot: str) -> dict[str, DrmPlace]:
-    return {
-        device.id: DrmPlace(address=_gpus_address(node), node=_render_node(node), regions=("vram",))
-        for device, node in _topology(sysroot)
-    }
+    places = {}
+    topology = _topology(sysroot)
+    cards = [_gpus_address(node) for _, node in topology]
+    for (device, node), card in zip(topology, cards, strict=True):
+        drm = f"{sysroot}/sys/class/drm/{_render_node(node)}/device"
+        place = DrmPlace(address=card, node=_render_node(node), link=device.island or card)
+        vram = sysfs.read(f"{drm}/mem_info_vram_total")
+        has_little_vram = vram.isdecimal() and 2 * int(vram) <= device.memory_bytes
+        if device.integrated or node.get("device_id") == _MI300A or has_little_vram:
+            # An APU allocates from the host's memory, as GTT, and KFD's count of that drifts.
+            places[device.id] = place.replace(regions=("vram", "gtt"))
+        else:
+            used = f"{drm}/mem_info_vram_used" if cards.count(card) == 1 else ""
+            own = f"vram_{node['gpu_id']}"
+            places[device.id] = place.replace(regions=("vram",), kfd_file=own, used_file=used)
+    return places
 
 
 def discover(sysroot: str) -> list[Device]:
@@ -172,9 +186,8 @@ def _ask_amdsmi() -> dict[str, dict[str, Any]]:
     try:
         amdsmi.amdsmi_init()
         handles = amdsmi.amdsmi_get_processor_handles()
-    except amdsmi.AmdSmiException as error:
-        words = " ".join(str(error).split())
-        raise Error(f"the AMD driver is broken: {words}", "see what amd-smi says") from None
+    except amdsmi.AmdSmiException:  # as it does on some hosts whose GPUs work
+        return {}
     reports = {}
     for handle in handles:
         answers = {

@@ -62,6 +62,11 @@ def discover(sysroot: str) -> list[Device]:
         raise Error(f"the NVIDIA driver is broken: {error}", "see what nvidia-smi says") from None
     if not count:
         return unlisted_gpus(sysroot, "NVML lists no GPU")
+    if not hasattr(nvml, "nvmlMemory_v2"):
+        raise Error(
+            f"an old pynvml, at {nvml.__file__}, hides the nvidia-ml-py that accelshard needs",
+            "run `pip uninstall pynvml`, or install accelshard in an environment of its own",
+        )
 
     gpus = [_Gpu(nvml, position) for position in range(count)]
     if all(gpu.address for gpu in gpus):
@@ -88,7 +93,7 @@ def running_pids() -> list[int]:
 
     nvml.nvmlInit()
     gpus = [_Gpu(nvml, position) for position in range(nvml.nvmlDeviceGetCount())]
-    return [process.pid for gpu in gpus for process in gpu.ask("ComputeRunningProcesses") or ()]
+    return [process.pid for gpu in gpus for process in gpu.ask("ComputeRunningProcesses_v3") or ()]
 
 
 class _Gpu:

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import Any
 
 import pytest
 
-from accelshard.memory import advice
-from accelshard.memory.exhaustion import says_out_of_memory
+from accelshard.memory import advice, exhaustion
+from accelshard.memory.exhaustion import Shortage
 from accelshard.memory.judgement import deserves_retry
 from accelshard.needs import Need
+from accelshard.pool.held import HeldLease
 from accelshard.pytest_plugin.cases.keep_together import is_only_for_xdist
 from accelshard.pytest_plugin.suite.collection import node_id_of
-from accelshard.pytest_plugin.suite.footprints import Footprint, Footprints
-from accelshard.pytest_plugin.suite.groups import Role
+from accelshard.pytest_plugin.suite.footprints import Footprints
 from accelshard.pytest_plugin.suite.nodes import Node, Nodes
 from accelshard.pytest_plugin.suite.policy import Policy
 from accelshard.pytest_plugin.suite.registry import SuiteCase
 from accelshard.pytest_plugin.suite.run import Run
-from accelshard.pytest_plugin.suite.self_check import words_of
-from accelshard.pytest_plugin.suite.spans import SPAN, Span
+from accelshard.pytest_plugin.suite.self_check import Cause, messages_of, output_of
+from accelshard.pytest_plugin.suite.spans import Span
+from accelshard.results.outcome import Outcome
 
 _RETRIED = "accelshard_retried_oom"  # on a report, and as a property in JUnit files
+_FIRST_SAID = "accelshard_first_attempt"  # a property too
 _ONLY_SUBTESTS = re.compile(r"contains \d+ failed subtests?")  # as pytest says of their case
 Reports = list[pytest.TestReport]
 
@@ -32,35 +35,45 @@ class Attempts:
         self.has_put_off = False
         self._settings, self._groups, self._footprints = run.settings, run.groups, footprints
         self._nodes, self._policy = nodes, policy
+        self._first_said: dict[SuiteCase, str] = {}
 
     def judge(
-        self, node: Node, case: SuiteCase, reports: Reports, has_skipped: bool
-    ) -> tuple[Reports, Footprint | None]:
-        """Give the reports that count, or none if the case is to run again."""
+        self, node: Node, case: SuiteCase, reports: Reports, span: Span, has_skipped: bool
+    ) -> tuple[Reports, Outcome]:
+        """Give the reports that count, or none if the case is to run again, and its figures."""
         if not (lease := node.lease):
-            return reports, None
-        found = self._footprints.measure(node_id_of(case.name), lease, _span_of(reports))
+            return reports, Outcome()
+        found = self._footprints.measure(node_id_of(case.name), lease, span)
         if has_skipped:
-            return reports, None
-        group, first_attempt = node.worker.group, case.out_of_memory
-        is_victim = lease.is_shared and not first_attempt and _ran_out_of_memory(reports)
-        judgement = self._footprints.judge(
-            found, lease, self._strict_need(case), bool(first_attempt)
-        )
+            return reports, Outcome()
+        shortage, is_retry = self._shortage_in(reports, lease, span), bool(case.out_of_memory)
+        judgement = self._footprints.judge(found, lease, self._strict_need(case), is_retry)
         if judgement.is_over_stated:
             _fail(reports, f"accelshard: the case {judgement.note}")
-        if first_attempt:
-            reports = self._after_retry(found, first_attempt, reports)
-        elif is_victim:
-            self._footprints.note_victim(found, lease)
+        if is_retry:
+            reports = self._after_retry(case, reports)
+        elif shortage:
+            self._footprints.note_victim(found, lease, shortage)
             self._replace_hoarders_beside(node)
-            retries = self._settings.retry_oom and deserves_retry(is_victim, lease, judgement)
-            if retries and self._put_off(case, reports):
-                reports = []
-        has_cached = group.role is Role.GUESSES and found.left > 0
-        if has_cached and self._footprints.holds_more_than(group.need.shares(lease.devices), lease):
-            self._policy.retire(node.worker)  # its cache would hide the next case's needs again
-        return reports, found
+            may_pass = deserves_retry(lease, judgement, found.may_have_met_leftovers)
+            if self._settings.retry_oom and may_pass and self._put_off(case, reports):
+                self._first_said[case], reports = shortage.words, []
+        figures = Outcome(peak=found.peak, cached=found.cached, is_measured=found.is_measured)
+        return reports, figures.replace(shortage=shortage.words) if shortage else figures
+
+    def _shortage_in(self, reports: Reports, lease: HeldLease, span: Span) -> Shortage | None:
+        """Give the evidence, if each of the case's failures was for lack of device memory."""
+        found = []
+        for report in reports:
+            if report.failed and not _ONLY_SUBTESTS.fullmatch(str(report.longrepr)):
+                cause, messages = Cause.of(report), messages_of(report)
+                fullness = partial(self._footprints.fullness, lease, span, cause.moment)
+                found.append(
+                    exhaustion.of_assertion(messages[-1])  # it has handled the earlier ones
+                    if cause.is_assertion
+                    else exhaustion.of_error("\n".join(messages), output_of(report), fullness)
+                )
+        return found[0] if found and all(found) else None
 
     def _strict_need(self, case: SuiteCase) -> Need | None:
         """Give the case's own, since its worker's may be that of a case which is tied to it."""
@@ -76,6 +89,7 @@ class Attempts:
             is_beside = worker.is_ready and worker.shares.keys() & victim.worker.shares.keys()
             if (
                 is_beside
+                and node is not victim
                 and node.lease
                 and self._footprints.holds_more_than(worker.shares, node.lease)
             ):
@@ -92,22 +106,24 @@ class Attempts:
             return False
         self.has_put_off, case.out_of_memory, case.group = True, reports, group
         # A shared fixture that fails does so for all its cases, and they can share a worker too.
-        case.block = case.file if reports[0].failed else case.name
+        case.block = case.file if Cause.of(reports[0]).is_in_wider_fixture else case.name
         group.queues.add([case])
         return True
 
-    def _after_retry(self, found: Footprint, first_attempt: Reports, reports: Reports) -> Reports:
-        call = _call_in(reports)
+    def _after_retry(self, case: SuiteCase, reports: Reports) -> Reports:
+        name, call, said = node_id_of(case.name), _call_in(reports), self._first_said[case]
         if any(report.failed for report in reports):
-            self._footprints.note(found.case, "failed on its retry too, alone on its devices")
+            self._footprints.note(name, "failed on its retry too, alone on its devices")
             return reports
         if not (call and call.passed):
-            self._footprints.note(found.case, "did not run to its end on its retry")
-            return first_attempt
-        self._footprints.note(found.case, advice.RETRIED)
+            self._footprints.note(name, "did not run to its end on its retry")
+            return case.out_of_memory or reports
+        self._footprints.note(name, advice.first_said(said))
+        self._footprints.note(name, advice.RETRIED)
         setattr(call, _RETRIED, True)
+        ours = (_RETRIED, "true"), (_FIRST_SAID, said)
         for report in reports:
-            report.user_properties = [*report.user_properties, (_RETRIED, "true")]
+            report.user_properties = [*report.user_properties, *ours]
         return reports
 
     @pytest.hookimpl(tryfirst=True)
@@ -116,20 +132,9 @@ class Attempts:
         return ("passed on retry", "R", "PASSED ON RETRY") if is_retried else None
 
 
-def _span_of(reports: Reports) -> Span:
-    """A plugin may run a case several times over."""
-    spans = [Span(*getattr(report, SPAN)) for report in reports if hasattr(report, SPAN)]
-    return spans[0]._replace(end=spans[-1].end) if spans else Span(0, 0, False, [])
-
-
 def _call_in(reports: Reports) -> pytest.TestReport | None:
     """The case's own comes after those of its subtests."""
     return next((report for report in reversed(reports) if report.when == "call"), None)
-
-
-def _ran_out_of_memory(reports: Reports) -> bool:
-    failures = [r for r in reports if r.failed and not _ONLY_SUBTESTS.fullmatch(str(r.longrepr))]
-    return bool(failures) and all(says_out_of_memory(words_of(each)) for each in failures)
 
 
 def _fail(reports: Reports, text: str) -> None:

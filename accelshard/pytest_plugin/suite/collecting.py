@@ -42,6 +42,7 @@ class WorkerInput(NamedTuple):
     exclusions: list[tuple[str, ...]]  # each one's cases
     require_all: bool
     may_retry: bool  # so that only the main process knows which failures count
+    is_strict: bool  # about memory
     case_timeout: float | None
     mask_variables: Sequence[str] = ()  # so that it need not import every vendor
     takes_turns: bool = False  # no other worker runs a case meanwhile, and it has the terminal
@@ -51,13 +52,12 @@ class WorkerInput(NamedTuple):
     paths: Sequence[str] = ()  # the files to collect, if not all
     late_variables: tuple[tuple[str, str], ...] = ()  # to set unless its own hooks do
     samples: str = ""  # the sampler's folder
-    asks_a_second: float = 0.0
 
     @staticmethod
     def of(config: pytest.Config, settings: Settings) -> WorkerInput:
         needs = selectors_of(settings.rules.case_needs)
         exclusions = [exclusion.cases for exclusion in case_exclusions(settings)]
-        switches = settings.require_all, settings.retry_oom
+        switches = settings.require_all, settings.retry_oom, settings.strict_memory
         return WorkerInput(xdist_mode(config), needs, exclusions, *switches, settings.case_timeout)
 
 

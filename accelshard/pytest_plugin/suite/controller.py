@@ -31,6 +31,7 @@ from accelshard.pytest_plugin.suite.queues import QueuedCase
 from accelshard.pytest_plugin.suite.registry import Registry, SuiteCase
 from accelshard.pytest_plugin.suite.run import Run
 from accelshard.pytest_plugin.suite.signals import Signals
+from accelshard.pytest_plugin.suite.spans import Span
 from accelshard.pytest_plugin.suite.starting import Starter
 from accelshard.pytest_plugin.suite.terminal import Streams
 from accelshard.results.journal import Problem, Remark
@@ -260,7 +261,9 @@ class Controller:
         worker = node.worker
         node.is_in_case = node.is_debugging = worker.is_asking = False
         case = worker.group.queues.finish(worker.queue, details["seconds"], now)
-        self._outcomes.complete(node, cast(SuiteCase, case), details["seconds"])
+        self._outcomes.complete(
+            node, cast(SuiteCase, case), details["seconds"], Span(*details["span"])
+        )
         self._policy.expects_more = bool(self._outcomes.awaiting_check)
         if findings := details["findings"]:
             self._containment.inspect(node, node_id_of(case.name), findings)
@@ -323,11 +326,10 @@ class Controller:
         parts = self._outcomes, self._discovery, self._containment
         remarks = [text for part in parts for text in part.remarks()]
         devices = {device.id for group in self._registry.sizes() for device in group.candidates}
-        overflowed = self._footprints.overflowed
         run.journaling.add(
             *(Problem(text=text) for text in self._health.problems),
             *(Remark(text=text) for text in remarks),
-            Capacity(devices=len(devices), jobs=run.cap.number, overflowed=overflowed),
+            Capacity(devices=len(devices), jobs=run.cap.number),
         )
         run.journaling.is_early = False
         if self._stop:

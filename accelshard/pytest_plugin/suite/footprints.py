@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from accelshard.base.errors import counted, printable
 from accelshard.memory import advice
+from accelshard.memory.exhaustion import Shortage
 from accelshard.memory.judgement import Judgement, judge
 from accelshard.memory.sampling import sampling
 from accelshard.memory.trace import MAIN, Neighbour, Series, Trace
@@ -28,6 +29,11 @@ class Footprint(NamedTuple):
     cached: int = 0  # by earlier cases, on top of that
     left: int = 0  # cached for those after it
     is_measured: bool = False
+    is_first: bool = False  # in its worker
+
+    @property
+    def may_have_met_leftovers(self) -> bool:
+        return bool(self.cached) or not (self.is_measured or self.is_first)
 
 
 def _own_peak(series: Series, span: Span, first_start: int) -> int:
@@ -49,7 +55,7 @@ class Footprints:
         self._by_lease: dict[str, list[Footprint]] = defaultdict(list)
         self._lines: dict[str, list[str]] = defaultdict(list)  # by case
         self._sizes: dict[str, str] = {}
-        self._victims: list[tuple[Footprint, HeldLease]] = []
+        self._victims: list[tuple[Footprint, HeldLease, Shortage]] = []
         self._unchecked = 0
 
     def start_sampler(self) -> str:
@@ -64,14 +70,14 @@ class Footprints:
 
     def close(self) -> None:
         if self._victims:
-            last_victim, _ = self._victims[-1]
+            last_victim, *_ = self._victims[-1]
             self._trace.await_look_after(last_victim.span.end)
         self._stack.close()
 
     def of_worker(self, lease: HeldLease | None) -> int:
         trace, name = self._trace, lease.own.name if lease else ""
         trace.catch_up()
-        return trace.peak(name) if trace.has_watched_since(trace.came(name)) else 0
+        return trace.peak(name) if trace.has_measured(name, trace.came(name)) else 0
 
     def holds_more_than(self, shares: dict[str, int], lease: HeldLease) -> bool:
         self._trace.catch_up()
@@ -79,48 +85,56 @@ class Footprints:
         return 0 < advice.share_bytes(shares, lease.devices) < max(held, default=0)
 
     def measure(self, case: str, lease: HeldLease, span: Span) -> Footprint:
-        trace, earlier = self._trace, self._by_lease[lease.own.name]
+        trace, name = self._trace, lease.own.name
         if span.end > trace.end:
             trace.catch_up()
+        earlier = self._by_lease[name]
         span = span if earlier else span._replace(is_sharp=True)  # no other case can be meant
-        found = Footprint(case, span)
+        found = Footprint(case, span, is_first=not earlier)
         first_start = earlier[0].span.start if earlier else span.start
-        if trace.look_after(span.start) <= span.end and (each := trace.series_of(lease.own.name)):
+        was_seen = trace.look_after(span.start) <= span.end and name not in trace.unknown
+        if was_seen and (each := trace.series_of(name)):
             peak = max(_own_peak(series, span, first_start) for series in each)
             held = max(max(series.between(span.start, span.end)) for series in each)
             left = max(series.at(span.end) - series.at(span.start) for series in each)
             is_measured = bool(held) and trace.has_watched_since(span.start)
-            found = Footprint(case, span, peak, held - peak, left, is_measured)
+            found = found._replace(
+                peak=peak, cached=held - peak, left=left, is_measured=is_measured
+            )
         earlier.append(found)
         return found
+
+    def fullness(self, lease: HeldLease, span: Span, moment: int) -> float:
+        """The worker asks for a look at a failure, but by then the case may have let go."""
+        return self._trace.fullness(lease.devices, moment or span.end, looks=2, since=span.start)
 
     def judge(
         self, found: Footprint, lease: HeldLease, strict_need: Need | None, is_retry: bool
     ) -> Judgement:
-        judgement = judge(found.peak, found.is_measured, lease, strict_need, is_retry)
-        if judgement.note and not found.span.is_sharp:
-            note = f"{judgement.note} (unless a case just before it took that)"
-            judgement = judgement.replace(note=note)
-        if judgement.note:
-            self._sizes[found.case] = judgement.note
+        # A case is not failed for what another may have taken, nor cleared if it may hide in that.
+        peak = found.peak if found.span.is_sharp or not strict_need else 0
+        limit = strict_need.stated_bytes(lease.devices) if strict_need else 0
+        is_sure = (
+            found.is_measured and found.span.is_sharp and not peak <= limit < peak + found.cached
+        )
+        judgement = judge(peak, is_sure, lease, strict_need, is_retry)
+        if note := judgement.note:
+            doubt = "" if found.span.is_sharp else " (unless a case just before it took that)"
+            self._sizes[found.case] = note + doubt
         self._unchecked += judgement.is_unchecked
         return judgement
 
-    @property
-    def overflowed(self) -> bool:
-        return bool(self._victims)
-
-    def note_victim(self, found: Footprint, lease: HeldLease) -> None:
+    def note_victim(self, found: Footprint, lease: HeldLease, shortage: Shortage) -> None:
         """Its neighbours are named at the end, when their own cases are known."""
-        self._victims.append((found, lease))
+        self._victims.append((found, lease, shortage))
 
     def note(self, case: str, text: str) -> None:
         self._lines[case].append(text)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         lines = [f"{case} {note}" for case, note in self._sizes.items()]
-        for victim, lease in self._victims:
-            notes = [self._blame(victim, lease), *self._lines.pop(victim.case, ())]
+        for victim, lease, shortage in self._victims:
+            notes = [self._blame(victim, lease, shortage), *self._lines.pop(victim.case, ())]
             lines += [f"{victim.case} {note}" for note in notes]
         if held := self._trace.peak(MAIN):
             lines.append(
@@ -135,11 +149,13 @@ class Footprints:
         for line in lines:
             terminalreporter.write_line(f"accelshard: {printable(line)}")
 
-    def _blame(self, victim: Footprint, lease: HeldLease) -> str:
+    def _blame(self, victim: Footprint, lease: HeldLease, shortage: Shortage) -> str:
         devices = [device.id for device in lease.devices]
         found = self._trace.neighbours(lease.own.name, devices, victim.span.start, victim.span.end)
         neighbours = [self._by_its_case(neighbour, victim.span) for neighbour in found]
-        text = f"ran out of memory {advice.beside(neighbours, lease.devices, lease.own.entry.user)}"
+        text = advice.ran_out(
+            shortage, advice.beside(neighbours, lease.devices, lease.own.entry.user)
+        )
         if victim.cached:
             text += f"; its own worker kept {advice.size(victim.cached)} from earlier cases"
         return text

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from accelshard.base.token_bucket import TokenBucket
 from accelshard.devices import Device
-from accelshard.memory.token_bucket import TokenBucket
 from accelshard.pool import Pool
 from accelshard.pool.held import HeldLease
 from accelshard.pytest_plugin.suite.run import Run
@@ -56,7 +56,9 @@ class Health:
 
     def hurry(self) -> bool:
         """Say whether a worker may wait for a check. Where most cases fail, that would be slow."""
-        self._is_awaited = self._is_awaited or self._for_waiting.spend(self._seconds)
+        if not (self._is_awaited or self._for_waiting.pause()):
+            self._is_awaited = True
+            self._for_waiting.spend(self._seconds)
         return self._is_awaited
 
     def review(self, now: float, is_idle: bool) -> None:

@@ -23,6 +23,7 @@ from accelshard.pytest_plugin.suite.health import Health
 from accelshard.pytest_plugin.suite.nodes import Node
 from accelshard.pytest_plugin.suite.registry import Attempt, Registry, SuiteCase
 from accelshard.pytest_plugin.suite.run import Run
+from accelshard.pytest_plugin.suite.spans import Span
 from accelshard.results.outcome import ERROR, FAILED, PASSED, SKIPPED, Outcome, arch_of
 
 _FILES = "files"  # what a case wants that a worker which collected only some did not have
@@ -46,8 +47,8 @@ class Outcomes:
             case.has_started = True
             self._hook.pytest_runtest_logstart(nodeid=node_id_of(case.name), location=location)
 
-    def complete(self, node: Node, case: SuiteCase, seconds: float) -> None:
-        reports, node.reports = node.reports, []
+    def complete(self, node: Node, case: SuiteCase, seconds: float, span: Span) -> None:
+        reports, node.reports, node.is_out_of_memory = node.reports, [], False
         if not (reports and case.is_open):
             if not all(report.passed for report in reports):
                 self._unrepeatable.add(case.name)
@@ -58,11 +59,9 @@ class Outcomes:
         wants = {getattr(report, WANTS) for report in reports if hasattr(report, WANTS)}
         if any(r.failed and r.when != "teardown" and not hasattr(r, WANTS) for r in reports):
             wants.clear()
-        reports, footprint = self._attempts.judge(node, case, reports, bool(wants or case.misfit))
-        if footprint:
-            measures = measures.replace(
-                peak=footprint.peak, cached=footprint.cached, is_measured=footprint.is_measured
-            )
+        has_skipped = bool(wants or case.misfit)
+        reports, figures = self._attempts.judge(node, case, reports, span, has_skipped)
+        measures, node.is_out_of_memory = measures.replace(**vars(figures)), bool(figures.shortage)
         if not reports:  # --retry-oom has put it off
             self._record(node, case, measures.replace(result=FAILED, is_final=False))
             case.tied.remove(case)

@@ -1,102 +1,86 @@
 """In a worker: marking where in the sampler's trace each case begins and ends.
 
-A look at the very boundary tells what a case left cached from what the next one took. So the
-worker asks for one, as often as its part of the sampler's time allows.
+A look at the very boundary tells what a case left cached from what the next one took, so the
+worker asks for one. Its files are opened before a case can mock anything, and forks share them.
 """
 
 from __future__ import annotations
 
 import os
 import select
-from collections.abc import Generator
-from contextlib import ExitStack, suppress
-from time import monotonic
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import FileIO
+from typing import NamedTuple
 
 import pytest
 
-from accelshard.memory.token_bucket import TokenBucket
-from accelshard.memory.trace import ASKS, HAS_LOOKED, now_in
+from accelshard.memory.trace import ASKS, TRACE
+from accelshard.pytest_plugin.journaling import now
 
-SPAN = "accelshard_span"  # on the report of a case's teardown
-_BURST = 50  # asks
-_PATIENCE = 0.25
-_TIME_FOR_WAITING, _BURST_OF_WAITING = 0.02, 2.0  # a part of the time; seconds
+_PATIENCE_MILLISECONDS = 1000
 
 
 class Span(NamedTuple):
-    start: int
-    end: int
-    is_sharp: bool  # whether the sampler looked just before `start`
-    fixtures: list[tuple[int, int]]  # the set-ups of those that it shares with earlier cases
-
-
-class _Mark(NamedTuple):
-    moment: int
-    is_sharp: bool
+    start: int = 0
+    end: int = 0
+    is_sharp: bool = False  # whether the sampler has looked since the case before it ended
+    fixtures: tuple[tuple[int, int], ...] = ()  # the set-ups of those shared with earlier cases
 
 
 class Spans:
-    def __init__(self, folder: str, worker: str, asks_a_second: float) -> None:
-        self._folder, self._worker = folder, worker
-        # Apart, so that a run of quick cases leaves some for the next shared fixture.
-        self._for_cases = TokenBucket(asks_a_second, _BURST)
-        self._for_fixtures = TokenBucket(asks_a_second, _BURST)
-        self._for_waiting = TokenBucket(_TIME_FOR_WAITING, _BURST_OF_WAITING)
-        self._last_wait = 0.0
-        self._moment = self._unanswered_at = 0
-        self._start: _Mark | None = None
-        self._setups: dict[Any, tuple[int, int]] = {}  # by fixture, while it lasts
-        self._inherited: list[tuple[int, int]] = []
-        with suppress(OSError):
-            os.mkfifo(f"{folder}/{worker}")
+    def __init__(self, folder: str, worker: str, always_asks: bool) -> None:
+        """Raises OSError if the sampler's `folder` cannot be used."""
+        self._name, self._always_asks = worker, always_asks
+        os.mkfifo(f"{folder}/{worker}")
+        self._trace = FileIO(f"{folder}/{TRACE}")
+        self._asks, self._answers = (
+            FileIO(os.open(f"{folder}/{name}", os.O_RDWR | os.O_NONBLOCK), "r+")
+            for name in (ASKS, worker)
+        )
+        self._poll = select.poll()
+        self._poll.register(self._answers, select.POLLIN)
+        self._pause_ends = 0.0
+        self._unanswered_at = self._start = 0
+        self._has_looked = False  # at the last mark
+        self._is_sharp = False
+        self._setups: dict[str, tuple[int, int]] = {}  # by the fixture's name
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        self._start = self._start or self._mark(self._for_cases)
-        used = getattr(item, "fixturenames", ())
-        self._inherited = [span for each, span in self._setups.items() if each.argname in used]
+    def begin(self) -> None:
+        self._start = self._moment() if self._has_looked else self.mark()
+        self._is_sharp = self._has_looked
 
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, None]:
-        before = self._mark(self._for_fixtures) if fixturedef.scope != "function" else None
+    @contextmanager
+    def around_setup(self, name: str) -> Iterator[None]:
+        start = self.mark(insists=True)
         yield
-        if before and before.is_sharp:
-            self._setups[fixturedef] = before.moment, self._mark(self._for_fixtures).moment
+        self._setups[name] = start, self.mark(insists=True)
 
-    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
-        self._setups.pop(fixturedef, None)
+    def end(self, item: pytest.Item) -> Span:
+        used = (self._setups.get(name) for name in getattr(item, "fixturenames", ()))
+        shared = tuple(setup for setup in used if setup and setup[1] <= self._start)
+        return Span(self._start, self.mark(), self._is_sharp, shared)
 
-    @pytest.hookimpl(tryfirst=True)  # before xdist sends it
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "teardown" and (start := self._start):
-            self._start = end = self._mark(self._for_cases)
-            setattr(report, SPAN, (start.moment, end.moment, start.is_sharp, self._inherited))
+    def mark(self, insists: bool = False) -> int:
+        """Give the present moment, after a look if it `insists` or the sampler can afford one."""
+        self._has_looked = False
+        is_wanted = insists or self._always_asks or now() >= self._pause_ends
+        # A sampler that has written nothing since it failed to answer is not waited for again.
+        if is_wanted and self._moment() > self._unanswered_at:
+            with suppress(OSError, ValueError):  # the suite may have closed any descriptor
+                self._ask()
+        return self._moment()
 
-    def _mark(self, budget: TokenBucket) -> _Mark:
-        answer = b""
-        with suppress(Exception):  # the suite may have mocked anything
-            self._note_moment()
-            # A sampler that has written nothing since it failed to answer is not waited for again.
-            is_alive = self._moment > self._unanswered_at
-            if is_alive and budget.spend(1) and self._for_waiting.spend(self._last_wait):
-                asked_at = monotonic()
-                answer = self._ask()
-                self._last_wait = max(0, min(monotonic() - asked_at, _PATIENCE))
-                self._note_moment()
-                self._unanswered_at = 0 if answer else self._moment
-        return _Mark(self._moment, answer == HAS_LOOKED)
+    def _ask(self) -> None:
+        self._answers.read()  # those that came too late
+        self._asks.write(f"{self._name}\n".encode())
+        if self._poll.poll(_PATIENCE_MILLISECONDS):
+            self._pause_ends = now() + float((self._answers.read() or b"0").split()[-1])
+            self._has_looked = True
+        else:
+            self._unanswered_at = self._moment()
 
-    def _note_moment(self) -> None:
-        self._moment = max(self._moment, int(now_in(self._folder)))
-
-    def _ask(self) -> bytes:
-        with suppress(OSError), ExitStack() as stack:
-            answers = os.open(f"{self._folder}/{self._worker}", os.O_RDWR | os.O_NONBLOCK)
-            stack.callback(os.close, answers)
-            asks = os.open(f"{self._folder}/{ASKS}", os.O_WRONLY | os.O_NONBLOCK)
-            stack.callback(os.close, asks)
-            os.write(asks, f"{self._worker}\n".encode())
-            select.select([answers], [], [], _PATIENCE)
-            return os.read(answers, 1)
-        return b""
+    def _moment(self) -> int:
+        with suppress(OSError):
+            return self._trace.seek(0, os.SEEK_END)
+        return 0

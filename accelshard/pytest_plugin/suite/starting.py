@@ -14,7 +14,6 @@ from accelshard.pytest_plugin.suite.rendezvous import Ports
 from accelshard.pytest_plugin.suite.run import Run
 from accelshard.pytest_plugin.suite.terminal import Streams
 
-_ASKS_A_SECOND = 40  # of the sampler, by all workers together
 _THREADS = "OMP_NUM_THREADS"
 
 
@@ -27,7 +26,6 @@ class Starter:
             mask_variables=mask_variables(),
             takes_turns=run.takes_turns,
             streams=streams,
-            asks_a_second=_ASKS_A_SECOND / run.cap.number,
         )
 
     def start(self, node: Node) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict, deque
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from os import environ, getpid
 from queue import SimpleQueue
 from typing import Any
@@ -31,7 +31,7 @@ from accelshard.pytest_plugin.suite.first_try import DEVICES, Assignment, FirstT
 from accelshard.pytest_plugin.suite.forks import InWorker
 from accelshard.pytest_plugin.suite.mask_check import MaskCheck, is_autouse
 from accelshard.pytest_plugin.suite.post_mortem import Recorder
-from accelshard.pytest_plugin.suite.self_check import SelfCheck, tick_now
+from accelshard.pytest_plugin.suite.self_check import SelfCheck, note_cause, tick_now
 from accelshard.pytest_plugin.suite.spans import Spans
 
 EVENT = "accelshard"  # in xdist's channel
@@ -48,9 +48,8 @@ def register(config: pytest.Config, fields: tuple[Any, ...], name: str) -> None:
     if not given.is_collector:
         config.option.lf = False  # the collector has chosen
     for plugin in (
-        WorkerLoop(config, given),
+        WorkerLoop(config, given, name),
         not given.is_collector and OwnFiles(given.paths),
-        given.samples and Spans(given.samples, name, given.asks_a_second),
         "pytest_dependency" in sys.modules and AwaitedCases(),
     ):
         if plugin:
@@ -58,7 +57,7 @@ def register(config: pytest.Config, fields: tuple[Any, ...], name: str) -> None:
 
 
 class WorkerLoop:
-    def __init__(self, config: pytest.Config, given: WorkerInput) -> None:
+    def __init__(self, config: pytest.Config, given: WorkerInput, name: str) -> None:
         self._config, self._given, self._pid = config, given, getpid()
         plugins: Any = config.pluginmanager
         [self._xdist] = [p for p in plugins.get_plugins() if type(p).__name__ == "WorkerInteractor"]
@@ -74,6 +73,9 @@ class WorkerLoop:
         self._send = InWorker(self._send_event)
         self._case_pid = self._pid  # a plugin may run each case in a fork
         self._check = SelfCheck(self._tell)
+        self._spans: Spans | None = None
+        with suppress(OSError):  # peaks are then unknown
+            self._spans = Spans(given.samples, name, given.is_strict) if given.samples else None
         self._masks = MaskCheck(given.mask_variables, self._tell_of_case, self._ask)
         self._deadlines = Deadlines(given.case_timeout, self._tell)
         self._recorder = Recorder(config, given.stacks_file)
@@ -170,18 +172,21 @@ class WorkerLoop:
         neighbour = self._items[place + 1 - len(self._items)]
         guess = neighbour if self._must_ask and neighbour is not item else None
         self._next = self._guess = self._first_in_queue() if self._queue else guess
+        if self._spans:
+            self._spans.begin()
         began, self._is_running = now(), True
         self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._guess)
         self._must_ask = self._is_running = False
         self._deadlines.for_self_check()
-        seconds, findings = now() - began, self._check.findings() | self._masks.findings()
+        seconds, span = now() - began, tuple(self._spans.end(item) if self._spans else ())
+        findings = self._check.findings(self._next) | self._masks.findings()
         if self._given.streams:
             with suppress(Exception):  # the suite may have put anything in its place
                 sys.stdout.flush()
         if self._benchmarks and (figures := self._benchmarks.take()):
             self._tell("benchmarks", figures=figures)
         self._is_paused = bool(findings)
-        self._tell("completed", seconds=seconds, findings=findings, tick=tick_now())
+        self._tell("completed", seconds=seconds, findings=findings, span=span, tick=tick_now())
 
     def _first_in_queue(self) -> pytest.Item | None:
         """Give None if it is for another process. The main process then takes the rest back."""
@@ -239,6 +244,11 @@ class WorkerLoop:
             self._masks.note_phase()
             report = self._call_hook(hook, implementations, arguments, *rest)
             self._deadlines.after_phase(report)
+            if report.failed:
+                moment = self._spans.mark(insists=True) if self._spans else 0
+                note_cause(report, arguments["item"], arguments["call"], moment)
+            elif self._spans and report.when == "call" and self._case_pid != self._pid:
+                self._spans.mark()  # what a fork holds is freed before its case has ended
             return report
         elif hook == "pytest_runtest_setup" and (pid := getpid()) != self._case_pid:
             self._case_pid = pid
@@ -246,9 +256,12 @@ class WorkerLoop:
         elif hook == "pytest_fixture_setup":  # a hook's wrapper would slow every case's own too
             fixture, request = arguments["fixturedef"], arguments["request"]
             if (is_wider := fixture.scope != "function") or is_autouse(fixture, request):
-                outlives_case = is_wider and self._case_pid == self._pid
-                check = self._check.around_wider_fixture() if outlives_case else nullcontext()
-                with self._masks.around_fixture(fixture, request), check:
+                with ExitStack() as watchers:
+                    watchers.enter_context(self._masks.around_fixture(fixture, request))
+                    if is_wider and self._case_pid == self._pid:  # so it outlives the case
+                        watchers.enter_context(self._check.around_wider_fixture())
+                        if self._spans:
+                            watchers.enter_context(self._spans.around_setup(fixture.argname))
                     return self._call_hook(hook, implementations, arguments, *rest)
         if hook == "pytest_runtest_teardown" and arguments["nextitem"] is self._guess:
             session = arguments["item"].session
@@ -257,7 +270,7 @@ class WorkerLoop:
                     self._must_ask, self._next = False, self._await_next(is_ending_one=True)
                 arguments = {**arguments, "nextitem": self._next}
         elif hook == "pytest_runtest_logreport" and self._try.assignment.may_want:
-            ours = [i for i in implementations if isinstance(i.plugin, (type(self._xdist), Spans))]
+            ours = [i for i in implementations if i.plugin is self._xdist]
             others = [each for each in implementations if each not in ours]
             for report in self._try.to_show(arguments["report"]):
                 self._call_hook(hook, others, {"report": report}, *rest)
