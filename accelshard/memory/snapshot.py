@@ -10,7 +10,7 @@ from accelshard.devices import Device
 from accelshard.memory import trace
 from accelshard.memory.fdinfo import FdinfoGauge
 from accelshard.memory.nvml import NvmlGauge
-from accelshard.memory.owners import Amounts, Owners
+from accelshard.memory.owners import Amounts, Owner, Owners
 from accelshard.pool.ledger import Entry, Ledger
 
 _DRM_VENDORS = ("amd", "intel")
@@ -50,12 +50,13 @@ class Snapshots:
         """Take a sample, and give what has changed as lines of the trace."""
         leases = self._owners.refresh()
         lines: list[tuple[str, ...]] = []
+        came: list[str] = []
         if leases is not self._known:
             came = [name for name in leases if name not in self._known]
             lines += [(trace.CAME, _holder(name, leases[name])) for name in came]
             lines += [(trace.WENT, name) for name in self._known if name not in leases]
             self._known = leases
-        before, (self._held, unknown) = self._held, self._add_up()
+        before, (self._held, unknown) = self._held, self._add_up(came)
         lines += [(trace.UNKNOWN, lease) for lease in unknown - self._unknown]
         self._unknown = unknown
         if self._held != before:
@@ -64,7 +65,7 @@ class Snapshots:
             lines += [(trace.HOLDS, *key, str(amount)) for key, amount in changed.items()]
         return lines
 
-    def _add_up(self) -> tuple[dict[tuple[str, str], int], set[str]]:
+    def _add_up(self, came: list[str]) -> tuple[dict[tuple[str, str], int], set[str]]:
         """Give the bytes by lease and device, and the leases that may hold more than that."""
         leased = {device for entry in self._known.values() for device in entry.shares}
         held: Counter[tuple[str, str]] = Counter()
@@ -76,31 +77,25 @@ class Snapshots:
                     unknown |= self._leases_on(device)
                     continue
                 for owner, amount in self._owners.of_each(amounts):
-                    keys = [(lease, device) for lease in owner.leases or [trace.OUTSIDE]]
-                    keys += [
-                        (lease, _worker_key(device, owner.leases[-1])) for lease in owner.takers
-                    ]
-                    for key in keys:
-                        held[key] += amount or 0
-                    held[trace.TOTAL, device] += amount or 0
-                    if amount is None:
-                        unknown.update(owner.leases + owner.takers)
+                    held.update(dict.fromkeys(_keys(owner, device), amount or 0))
+                    unknown.update(owner.leases + owner.takers if amount is None else ())
                 held[trace.TOTAL, device] = max(held[trace.TOTAL, device], gauge.in_use(device))
                 for task in self._owners.untraceable(amounts):
-                    # At its first look, it may only have ended since the driver was asked.
-                    earlier = suspects.get((device, task))
-                    unknown.update(earlier or ())
-                    now = self._leases_on(device) if earlier is None else earlier
-                    self._suspects[device, task] = now
+                    # Not at first sight, since it may only have ended after the driver was asked.
+                    unknown |= suspects.get((device, task), set())
+                    older = self._leases_on(device).difference(came)
+                    self._suspects[device, task] = suspects.get((device, task), older)
         return dict(held), unknown
 
     def _leases_on(self, device: str) -> set[str]:
         return {name for name, entry in self._known.items() if device in entry.shares}
 
 
-def _worker_key(device: str, worker: str) -> str:
-    """Give a device's key for one xdist worker, whose own share counts like one more device."""
-    return f"{device} {worker}"
+def _keys(owner: Owner, device: str) -> list[tuple[str, str]]:
+    """List the figures to which a process's memory on a device adds."""
+    keys = [(lease, device) for lease in (trace.TOTAL, *(owner.leases or [trace.OUTSIDE]))]
+    # For the test around it, an xdist worker's own share counts like one more device.
+    return keys + [(lease, f"{device} {owner.leases[-1]}") for lease in owner.takers]
 
 
 def _holder(name: str, entry: Entry) -> str:

@@ -168,12 +168,12 @@ def test_only_uncorrectable_errors_are_a_fault(machine):
     assert machine.environment()["ROCR_VISIBLE_DEVICES"] == "1"
 
 
-def test_a_broken_or_missing_driver_is_an_error(machine):
+def test_a_missing_driver_is_an_error_but_an_amdsmi_that_fails_is_not(machine):
     sysfs.pci(machine.sysroot, "0000:63:00.0", 0x1002, 0x740F, **{"class": "0x120000"})
     assert_refused(machine.run("/bin/echo"), "has no driver")
     sysfs.kfd(machine.sysroot, {})
     machine.amdsmi(init=34)
-    assert_refused(machine.run("/bin/echo"), "DRIVER_NOT_LOADED")
+    assert machine.environment()["ROCR_VISIBLE_DEVICES"] == "0"
 
 
 def test_on_a_host_of_two_vendors_a_test_sees_only_its_own(machine):

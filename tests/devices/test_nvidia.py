@@ -2,8 +2,13 @@
 
 import os
 import socket
+import sys
+from types import SimpleNamespace
 
 import pytest
+
+from accelshard.base.errors import Error
+from accelshard.devices.vendors import nvidia
 
 from support import sysfs
 from support.machine import assert_refused
@@ -271,3 +276,12 @@ def test_memory_used_by_the_pools_own_test_does_not_count_as_outside(machine):
     machine.devices()
     holder.release()
     assert machine.mask() == "0"
+
+
+def test_an_old_pynvml_that_hides_the_vendors_package_is_named(machine, monkeypatch):
+    """PyPI's pynvml 11.4.1 is a package, which Python prefers to nvidia-ml-py's module."""
+    old = SimpleNamespace(__file__="/site/pynvml/__init__.py", nvmlInit=lambda: None)
+    old.nvmlDeviceGetCount = lambda: 1
+    monkeypatch.setitem(sys.modules, "pynvml", old)
+    with pytest.raises(Error, match=r"/site/pynvml/.*pip uninstall pynvml"):
+        nvidia.discover(str(machine.sysroot))

@@ -1,66 +1,93 @@
+"""Which failures count as out of memory."""
+
 import pytest
 
-from accelshard.memory.exhaustion import log_says_out_of_memory, says_out_of_memory
+from accelshard.memory.exhaustion import of_assertion, of_error, of_log
 
-TENSORFLOW = (
-    "OOM when allocating tensor with shape[9,9] and type float on /device:{} by allocator {}"
-)
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB",
-        "Allocation on device 0 would exceed allowed memory. (out of memory)",
-        "HIP out of memory. Tried to allocate 20.00 MiB",
-        "torch.AcceleratorError: CUDA error: out of memory",
-        "RuntimeError: HIP error: out of memory",
-        "cudaErrorMemoryAllocation: out of memory",
-        "failed call to cuInit: CUDA_ERROR_OUT_OF_MEMORY",
-        "hipErrorOutOfMemory",
-        "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 6442450944 bytes.",
-        "RESOURCE_EXHAUSTED: Failed to allocate request for 6.00GiB",
-        "Out of memory allocating 1,024 bytes (allocated so far: 0 bytes).",
-        TENSORFLOW.format("GPU:0", "GPU_0_bfc"),
-        "ResourceExhaustedError: failed to allocate memory [Op:Mul]",
-        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate",
-        "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
-        "NCCL WARN Cuda failure 2 'out of memory'",
-        "NCCL WARN Failed to CUDA calloc 10485760 bytes",
-    ],
-)
-def test_a_devices_messages_are_known(line):
-    assert says_out_of_memory(f"first\n{line}\nlast")
+OOM = "RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB"
+HANDLED = "the autotuner skips a candidate: CUDA out of memory"
 
 
 @pytest.mark.parametrize(
-    "line",
+    ("message", "counts"),
     [
-        "Allocator (GPU_0_bfc) ran out of memory trying to allocate 2.00GiB",
-        TENSORFLOW.format("CPU:0", "cpu"),
-        "HSA_STATUS_ERROR_OUT_OF_RESOURCES",
-        "RESOURCE_EXHAUSTED: Quota exceeded",
-        "DefaultCPUAllocator: can't allocate memory",
-        "MemoryError",
-        "Out of memory: Killed process 7",
-        "CUDA error: an illegal memory access\nout of memory",
+        ("AssertionError: wrong result\nassert 1 == 2", False),
+        (f"AssertionError: Traceback:\n  {OOM}\nassert 1 == 0", True),
+        (f"Failed: the engine died: {OOM}", True),
+        (f"AssertionError: {HANDLED}\n  AssertionError: wrong result\nassert 1 == 0", False),
+        (f"AssertionError: {HANDLED}\n  MemoryError\nassert 1 == 0", False),
+        (f"assert '{HANDLED}' == 'done'\n  \n  - done\n  + {HANDLED}", False),
+        (f"AssertionError: assert 'done' in Result({HANDLED})", False),
+        (f"AssertionError: 'done' not found in \"it's {HANDLED}\"", False),
+        (f"AssertionError: 'the au[9 chars]' != 'done'\n- {HANDLED}\n+ done", False),
     ],
 )
-def test_others_are_not_taken_for_them(line):
-    assert not says_out_of_memory(line)
+def test_an_assertion_counts_only_if_it_is_itself_about_memory(message, counts):
+    assert bool(of_assertion(message)) == counts
 
 
 @pytest.mark.parametrize(
-    ("start", "counts"),
+    ("message", "output", "fullness", "words"),
     [
-        ("", True),
-        ("E       ", True),
-        ("    Which is: ", True),
-        ("        ", False),
-        (">   ", False),
+        (OOM, "", 0, OOM),
+        (OOM, "AssertionError: in another rank", 0, OOM),
+        ("RuntimeError: the engine failed to start", f"loading\n{OOM}\nbye", 0, OOM),
+        ("CalledProcessError: 1", f"{HANDLED}\n[rank0]: AssertionError", 1, None),
+        (f"ProcessRaisedException:\n{OOM}\nDuring handling\nAssertionError: wrong", "", 1, None),
+        ("MemoryError", HANDLED, 1, None),
+        (f"{OOM}\nDefaultCPUAllocator: can't allocate memory", "", 1, None),
+        (
+            "RuntimeError: cuSolver internal error",
+            "",
+            0.95,
+            "RuntimeError: cuSolver internal error",
+        ),
+        ("RuntimeError: cuSolver internal error", "", 0.8, None),
+        ("RuntimeError: it failed", "pool: could not allocate", 0.8, "pool: could not allocate"),
+        ("RuntimeError: it failed", "pool: could not allocate", 0.3, None),
+        ("KeyError: 'loss'", "", 1, None),
     ],
 )
-def test_in_a_log_code_that_a_traceback_quotes_does_not_count(tmp_path, start, counts):
-    (log := tmp_path / "log").write_bytes(b"\xff\n" + f"{start}CUDA out of memory\n".encode())
-    assert log_says_out_of_memory(str(log), 0) == counts
-    assert not log_says_out_of_memory(str(log), log.stat().st_size)
+def test_another_failure_counts_by_its_words_or_by_a_full_device(message, output, fullness, words):
+    shortage = of_error(message, output, lambda: fullness)
+    assert (shortage and shortage.words) == words
+
+
+@pytest.mark.parametrize(
+    ("log", "counts"),
+    [
+        (OOM, True),
+        (f"        raise {OOM}\n>   raise {OOM}", False),
+        # pytest
+        (f"E       {OOM}\n\nt.py:5: RuntimeError", True),
+        (f"E       {OOM}\n\nE       assert 1 == 2\n\nt.py:9: AssertionError", False),
+        (f"E   Failed: DID NOT RAISE <class 'ValueError'>\n{HANDLED}", False),
+        (f"/src/t.py:6: assert 1 == 2\n{HANDLED}", False),
+        (f"{HANDLED}\nFAILED t.py::test_it - assert 1 == 2", False),
+        (
+            f"E   AssertionError: it died:\nE     {OOM}\nE   assert 1 == 0\n\n"
+            "t.py:9: AssertionError\nFAILED t.py::test_it - AssertionError: it d...",
+            True,
+        ),
+        # unittest
+        (f"ERROR: test_a (T.test_a)\n{OOM}", True),
+        (f"{HANDLED}\nFAIL: test_a (T.test_a)\nAssertionError: 1 != 2", False),
+        (f"{HANDLED}\nTraceback (most recent call last):\nAssertionError\n", False),
+        # googletest and C
+        (f"t.cc:2: Failure\nExpected:\n  status\n    Which is: {OOM}\n[  FAILED  ] T.A", True),
+        (f"t.cc:2: Failure\n{OOM}\nt.cc:3: Failure\nExpected equality\n[  FAILED  ] T.A", False),
+        (f"t.cc:2: Failure\nExpected equality\n[  FAILED  ] T.A\n{HANDLED}", False),
+        (f'unknown file: Failure\nC++ exception with description "{OOM}" thrown', True),
+        (f"{HANDLED}\nF0000 t.cc:2] Check failed: a == b (1 vs. 2)", False),
+        (f"{HANDLED}\nt: t.c:2: main: Assertion `a == b' failed.", False),
+        (f"{HANDLED}\nMemoryError", False),
+    ],
+)
+def test_a_log_counts_unless_it_shows_another_cause(tmp_path, log, counts):
+    (path := tmp_path / "log").write_bytes(b"\xff\n" + f"{log}\n".encode())
+    assert bool(of_log(str(path), 0, lambda: 0)) == counts
+    assert not of_log(str(path), path.stat().st_size, lambda: 0)
+
+
+def test_a_long_message_is_quoted_in_part():
+    assert len(of_error(OOM + " and so on" * 1000, "", lambda: 0).words) == 303

@@ -1,6 +1,7 @@
 """`exec --measure`, over the stand-in NVML."""
 
 import json
+import os
 import shlex
 import sys
 
@@ -143,10 +144,35 @@ def test_workers_with_leases_of_their_own_are_not_added_up(gpus, suite, machine)
     assert (result.returncode, "2 passed" in result.stdout) == (1, True)
 
 
-def test_a_driver_that_names_threads_is_understood(gpus):
-    gpus.install(names_threads=1)
-    thread = "import threading; threading.Thread(target=time.sleep, args=[99], daemon=True).start()"
-    measure(gpus, f"{thread}; allocate(800); seen()")
+@pytest.mark.parametrize(
+    ("version", "start", "peak"),
+    [
+        ("570.133.07", "start_cuda_in_thread(ends=False)", 900),
+        ("570.133.07", "start_cuda_in_thread(ends=True)", None),
+        ("560.35.03", "pass", 900),
+        ("560.35.03", "start_cuda_in_thread(ends=False)", None),
+    ],
+)
+def test_with_a_driver_that_names_threads_no_process_is_left_out(gpus, version, start, peak):
+    gpus.install(names_threads=1, version=version)
+    child = gpus.program(f"{start}; allocate(800); seen(); seen()")
+    measure(gpus, f"import subprocess; allocate(100); seen(); subprocess.run({child}, check=True)")
+    assert gpus.peaks() == {"t": peak}
+
+
+def test_an_ended_thread_leaves_the_peak_of_a_later_test_known(gpus, machine):
+    gpus.install(names_threads=1, version="570.133.07")
+    stays = gpus.program("start_cuda_in_thread(True); allocate(9); print(flush=True); input()")
+    read_line(machine.spawn(*stays, CUDA_VISIBLE_DEVICES="0").stdout)
+    measure(gpus, "allocate(800); seen()")
+    assert gpus.peaks() == {"t": 800}
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("lists", ["only_graphics", "also_graphics", "only_mps"])
+def test_a_process_counts_once_whichever_lists_have_it(gpus, lists):
+    gpus.install({lists: 1})
+    measure(gpus, "allocate(800); seen()")
     assert gpus.peaks() == {"t": 800}
 
 
@@ -180,7 +206,6 @@ def test_in_a_container_an_old_drivers_pids_are_not_believed(gpus, machine, as_r
     [
         ({}, {}, "ok      memory: peaks are measured on nvidia:0"),
         ({"no_processes": NOT_SUPPORTED}, {}, "does not list a GPU's processes"),
-        ({}, {"version": "560.35.03"}, "a driver before 565"),
         ({}, {"every_figure": -1}, "does not say what a process holds"),
         ({}, {"fragile": 1}, "the sampler hung or crashed"),
     ],
@@ -193,6 +218,13 @@ def test_doctor_says_whether_peaks_can_be_measured(gpus, machine, gpu, driver, f
     output = machine.ok("doctor")
     assert finding in output
     assert ("warning memory: peaks are unknown on nvidia:0" in output) == bool(gpu or driver)
+
+
+def test_doctor_doubts_a_driver_before_565_only_inside_a_pid_namespace(gpus, machine, as_root):
+    gpus.install(version="560.35.03")
+    assert "a driver before 565" in machine.call(*IN_A_NAMESPACE, ACCELSHARD, "doctor").stdout
+    is_bare_host = os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"
+    assert ("peaks are measured on nvidia:0" in machine.ok("doctor")) == is_bare_host
 
 
 def test_doctor_says_that_simulated_devices_have_no_peaks(machine):

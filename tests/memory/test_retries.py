@@ -1,5 +1,7 @@
 """`accelshard pytest --retry-oom`: what is retried, and that no failure is lost on the way."""
 
+import time
+
 import pytest
 
 ONCE = """
@@ -45,6 +47,58 @@ def test_only_what_ran_out_of_memory_while_sharing_is_retried_and_once(suite):
     assert attempts(suite) == sorted([*set(attempts(suite)), *twice])
     assert "7 failed, 1 error in" in output
     assert "test_again failed on its retry too" in output
+
+
+def test_neither_an_assertion_nor_the_hosts_memory_is_forgiven_for_a_handled_message(suite):
+    suite.write(
+        """
+        import unittest
+        class Mismatch(AssertionError): pass
+        @pytest.fixture(autouse=True)
+        def autotuner(): print("skipping a candidate: CUDA out of memory")
+        def test_asserts(): assert 1 == 2
+        def test_own_kind(): raise Mismatch("wrong result")
+        def test_fails(): pytest.fail("wrong result")
+        def test_nothing_raised():
+            with pytest.raises(ValueError): pass
+        def test_in_the_handler():
+            try: raise RuntimeError("CUDA out of memory")
+            except RuntimeError: assert 1 == 2
+        def test_compares_output(capsys):
+            print("CUDA out of memory")
+            assert capsys.readouterr().out == "done"
+        def test_in_a_child(): subprocess.run([sys.executable, "-c", "assert 0"], check=True)
+        def test_subtest(subtests):
+            with subtests.test(): raise Mismatch("wrong result")
+        class TestOld(unittest.TestCase):
+            def test_equal(self): self.assertEqual(1, 2)
+        def test_host(): bytearray(1 << 60)
+        def test_xla_on_cpu():
+            raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 4096 bytes.")
+        """
+    )
+    output = suite.run("--retry-oom", "-n1", status=1)
+    assert (len(suite.ran()), "device memory" in output) == (11, False)
+
+
+def test_an_assertion_that_quotes_a_childs_failure_is_retried(suite):
+    suite.write(
+        """
+        def test_it():
+            script = "mkdir once || exit 0; echo Traceback; echo CUDA out of memory; exit 1"
+            child = subprocess.run(script, shell=True, capture_output=True, text=True)
+            assert child.returncode == 0, child.stdout
+        """
+    )
+    assert "first failed with: CUDA out of memory" in suite.run("--retry-oom")
+
+
+def test_a_retry_that_crashes_is_charged_its_own_time(suite, machine):
+    suite.write(ONCE + "    def test_it(): out_of_memory_once(); os.abort()")
+    began = time.monotonic()
+    suite.run("--retry-oom", status=1)
+    cases = [case for run in machine.runs() for case in run["cases"]]
+    assert 0 < max(case["seconds"] for case in cases) < time.monotonic() - began
 
 
 def test_a_subtest_that_ran_out_of_memory_is_retried(suite):

@@ -4,6 +4,8 @@ import shlex
 
 import pytest
 
+from support.machine import read_line
+
 AGAIN = "--nocache_test_results"
 OOM = "echo 'torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB'"
 
@@ -48,6 +50,8 @@ def test_a_suite_that_overflows_fails_then_passes_on_retry_then_passes(tests, wo
     assert '//:victim used 6.0 GiB, over its share of 2.0 GiB; write memory = "7GiB"' in said(
         second
     )
+    first_said = "RuntimeError: CUDA out of memory. Tried to allocate 6144 MiB"
+    assert f"//:victim first failed with: {first_said}" in said(second)
     assert "accelshard: PASSED ON RETRY //:victim" in second.output
     assert second.output.endswith("3 tests: 2 passed, 1 passed on retry\n")
     assert gpus.leased() == {"//:hog": 2048, "//:victim": 16384, "//:small": 2048}
@@ -113,6 +117,27 @@ def test_only_what_ran_out_of_memory_while_sharing_is_retried_and_once(workspace
     names = ("again", "other", "harmless", "slow", "alone", "cpu")
     assert [workspace.log(name).count("attempt\n") for name in names] == [2, 1, 1, 1, 1, 1]
     assert "retry" not in outcome.output.splitlines()[-1]
+
+
+def test_a_full_device_is_evidence_but_not_for_an_assertion_or_the_hosts_memory(
+    tests, workspace, gpus, machine
+):
+    once = "seen()\nif not happened({0!r}): tell({0!r}); {1}"
+    handled = "print('skipping a candidate: CUDA out of memory', flush=True); "
+    failures = {
+        "obscure": "raise RuntimeError('cuSolver internal error')",
+        "asserts": handled + "assert 1 == 2",
+        "host": handled + "bytearray(1 << 60)",
+        "killed": handled + "os.kill(os.getpid(), 9)",
+    }
+    tests(**{name: once.format(name, failure) for name, failure in failures.items()})
+    stays = gpus.program("allocate(15500, '0'); print(flush=True); input()")
+    read_line(machine.spawn(*stays).stdout)
+    outcome = workspace.drive(AGAIN, "--retry-oom", "//...")
+    assert outcome.named("PASSED") == {"obscure"}
+    blame, first, _ = said(outcome)
+    assert blame.endswith("(to judge by a device that was 95% full)")
+    assert first == "//:obscure first failed with: RuntimeError: cuSolver internal error"
 
 
 def test_strict_memory_fails_what_passed_and_was_cached(tests, workspace, machine):

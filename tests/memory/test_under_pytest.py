@@ -2,6 +2,9 @@
 
 import pytest
 
+from support.recorded_suite import FORKS_EACH_CASE
+
+TRIED_FOR_6_GIB = "CUDA out of memory. Tried to allocate 6144 MiB"
 COLLIDING = """
     import vram
     def test_hog(): vram.hog(12288)
@@ -35,6 +38,8 @@ def test_a_suite_that_overflows_fails_then_passes_on_retry_then_passes(suite, gp
     gpus.collide()
     second = suite.run("-n2", "--retry-oom")
     assert said(second)[-1].endswith("test_victim passed only on a retry, alone on its devices")
+    assert said(second)[-2].endswith(f"first failed with: RuntimeError: {TRIED_FOR_6_GIB}")
+    assert TRIED_FOR_6_GIB in (suite.machine.cwd / "r.xml").read_text()
     assert "test_victim used 6.0 GiB, over its share of 2.0 GiB" in second
     assert "1 passed, 1 passed on retry in" in second
     assert suite.outcomes() == {"test_hog": "passed", "test_victim": "properties"}
@@ -170,19 +175,58 @@ def test_after_many_quick_cases_a_large_one_is_still_caught(suite):
     assert suite.outcomes()["test_large"] == "failure"
 
 
-@pytest.mark.parametrize("mocked", ["time.monotonic", "select.select", "os.write"])
-def test_a_suites_mocks_do_not_break_its_worker(suite, mocked):
+def test_a_suites_mocks_are_never_called_and_cost_no_figure(suite):
     suite.write(
-        f"""
+        """
+        import builtins, ctypes, select, vram
+        from contextlib import ExitStack
         from unittest import mock
+        ours = []
+        def spy(function):
+            def call(*arguments, **options):
+                if "/accelshard/pytest_plugin/" in sys._getframe(1).f_code.co_filename:
+                    ours.append(function)
+                    raise OSError("mocked")
+                return function(*arguments, **options)
+            return call
         @pytest.fixture(scope="module", autouse=True)
-        def mocks():
-            with mock.patch({mocked!r}): yield
-        def test_first(): pass
-        def test_second(): pass
+        def spies():
+            named = [(m, n) for m in (os, time, select) for n, f in vars(m).items()
+                     if type(f) is type(len)]
+            with ExitStack() as stack:
+                for module, name in [*named, (builtins, "open"), (ctypes, "CDLL")]:
+                    stack.enter_context(mock.patch.object(module, name, spy(getattr(module, name))))
+                yield
+        @pytest.fixture(scope="class")
+        def model(): vram.allocate(1000)
+        def test_fails(): assert False
+        def test_large(model): vram.allocate(3096)
+        def test_last(): assert not ours
         """
     )
-    assert "2 passed" in suite.run("-n1")
+    output = suite.run("-n1", status=1)
+    assert ("1 failed, 2 passed" in output, "test_large used 4.0 GiB" in output) == (True, True)
+
+
+@pytest.mark.oldest
+def test_a_case_that_runs_in_a_fork_is_measured(suite, gpus):
+    suite.conftest(f"sys.path.append({str(gpus.folder)!r})\n{FORKS_EACH_CASE}")
+    suite.write(
+        """
+        import vram
+        pytestmark = needs(memory="2GiB")
+        def test_over(): vram.allocate(3072)
+        def test_within(): vram.allocate(1000)
+        def test_over_too(): vram.allocate(4096)
+        """
+    )
+    assert [
+        line.partition(",")[0] for line in said(suite.run("-n1", "--strict-memory", status=1))
+    ] == [
+        "test_it.py::test_over used 3.0 GiB",
+        "test_it.py::test_over_too used 4.0 GiB",
+    ]
+    assert suite.outcomes()["test_within"] == "passed"
 
 
 def test_a_case_that_may_have_used_the_cache_keeps_its_estimate(suite, gpus):
@@ -230,7 +274,7 @@ def test_a_worker_that_hoards_is_named_and_replaced_once_it_causes_a_failure(sui
     )
     blame = said(suite.run("-n1", status=1))[-1]
     assert blame.endswith("its own worker kept 11.7 GiB from earlier cases")
-    assert suite.ran()["test_later[39]"].worker != "gw0"
+    assert suite.ran()["test_later[0]"].worker != "gw0"
 
 
 def test_tied_cases_stay_together_and_a_stated_size_is_kept(suite, gpus):
@@ -290,6 +334,7 @@ def test_strict_memory_fails_the_case_that_is_over_what_it_states(suite):
         "test_unstated": "passed",
     }
     assert "the case used 2.9 GiB, over the 2.0 GiB that it states" in output
+    assert "--strict-memory has no peak for 1 case" in output  # it may have used the cache
 
 
 @pytest.mark.parametrize("mishap", ["hang", "crash"])

@@ -72,7 +72,8 @@ def test_what_runs_teach_of_memory(file, outcomes, expected):
 
 def test_after_an_overflow_a_case_behind_a_cache_is_guessed_to_need_it_until_it_is_seen(file):
     def after(outcome, overflowed):
-        store.learn(file, [outcome], overflowed)
+        victim = ran(1, test="//:victim", result="failed", shortage="CUDA out of memory")
+        store.learn(file, [outcome, victim] if overflowed else [outcome])
         estimates = store.Estimates.load(file)
         return estimates.peaks("//:t", ["sm90"])[""], estimates.is_guess("//:t", ["sm90"])
 

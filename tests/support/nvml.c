@@ -2,7 +2,6 @@
    more than the slot for a MIG instance. `no_QUERY=CODE` makes a query fail. */
 #include "description.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 
 #define GPU (handle & 255)
@@ -133,12 +132,16 @@ static void list_locks(int file, off_t start, off_t end, struct listing *listing
   list_locks(file, lock.l_start + lock.l_len, end, listing);
 }
 
-static unsigned last_thread(unsigned pid) {
-  char path[64];
-  sprintf(path, "/proc/%u/task", pid);
-  DIR *tasks = opendir(path);
-  for (struct dirent *task; tasks && (task = readdir(tasks));) pid = atoi(task->d_name) ?: pid;
-  return tasks ? closedir(tasks), pid : pid;
+/* `names_threads`: the thread that started CUDA is listed, even once it has ended. Before 565,
+   its memory is then 0, unless it is the process's first thread. */
+static void name_thread(struct process *process) {
+  char name[32];
+  unsigned thread = process->pid;
+  sprintf(name, "memory/thread.%u", process->pid);
+  FILE *file = open_beside(name, "r");
+  if (file) fscanf(file, "%u", &thread), fclose(file);
+  if (thread != process->pid && find(0, "version") && number(0, "version") < 565) process->used = 0;
+  process->pid = thread;
 }
 
 static int exists(const char *name) {
@@ -146,8 +149,7 @@ static int exists(const char *name) {
   return file && !fclose(file);
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t handle, unsigned *count, struct process *out) {
-  QUERY("processes");
+static int list_processes(intptr_t handle, unsigned *count, struct process *out) {
   if (number(0, "fragile")) {
     if (exists("memory/crash")) abort();
     while (exists("memory/hang")) usleep(10000);
@@ -164,9 +166,26 @@ int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t handle, unsigned *count, st
   if ((*count = listing.count) > room) return INSUFFICIENT_SIZE;
   for (unsigned n = 0; n < listing.count; n++) {
     out[n] = listing.processes[n];
-    if (number(0, "names_threads")) out[n].pid = last_thread(out[n].pid);
+    if (number(0, "names_threads")) name_thread(&out[n]);
     out[n].pid += number(0, "pid_offset");
     if (find(0, "every_figure")) out[n].used = number(0, "every_figure");
   }
   return 0;
+}
+
+/* `only_graphics` and `only_mps` put a GPU's processes in those lists, and in no other. */
+int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t handle, unsigned *count, struct process *out) {
+  QUERY("processes");
+  int is_elsewhere = number(GPU, "only_graphics") || number(GPU, "only_mps");
+  return is_elsewhere ? *count = 0 : list_processes(handle, count, out);
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(intptr_t handle, unsigned *count, struct process *out) {
+  int has_them = number(GPU, "only_graphics") || number(GPU, "also_graphics");
+  return has_them ? list_processes(handle, count, out) : (*count = 0);
+}
+
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(intptr_t handle, unsigned *count,
+                                               struct process *out) {
+  return number(GPU, "only_mps") ? list_processes(handle, count, out) : (*count = 0);
 }

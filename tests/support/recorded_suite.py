@@ -61,6 +61,29 @@ def pytest_runtest_makereport():
     if report.skipped:
         report.outcome, report.longrepr = "failed", "no skips on this runner"
 """
+# As pytest-forked does, which does not itself work with the newest pytest.
+FORKS_EACH_CASE = """
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item):
+    import pickle, _pytest.runner
+    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+    reading, writing = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            reports = _pytest.runner.runtestprotocol(item, log=False)
+            os.write(writing, pickle.dumps([report._to_json() for report in reports]))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    os.waitpid(pid, 0)
+    with open(reading, "rb") as pipe:
+        sent = pipe.read()
+    crash = pytest.TestReport(item.nodeid, item.location, {}, "failed", "the fork died", "call")
+    for report in map(pytest.TestReport._from_json, pickle.loads(sent)) if sent else [crash]:
+        item.ihook.pytest_runtest_logreport(report=report)
+    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+    return True
+"""
 
 
 class Suite:

@@ -7,6 +7,7 @@ import fcntl
 import os
 import random
 import struct
+import threading
 import time
 from contextlib import contextmanager
 from functools import cache
@@ -47,6 +48,14 @@ def allocate(mib, gpu=None):
         _held[gpu] = total
     finally:
         fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def start_cuda_in_thread(ends):
+    """For a stand-in that `names_threads`."""
+    thread = threading.Thread(target=time.sleep, args=[0 if ends else 600], daemon=True)
+    thread.start()
+    until(lambda: os.path.exists(f"/proc/self/task/{thread.native_id}") != ends)
+    (FOLDER / f"thread.{os.getpid()}").write_text(str(thread.native_id))
 
 
 def until(condition):

@@ -6,8 +6,9 @@ import ctypes
 import os
 import re
 import sys
-from _thread import start_new_thread  # a suite may mock `threading`
+from _thread import start_new_thread  # a suite may mock `threading`, or `ctypes.CDLL`
 from contextlib import suppress
+from ctypes import CDLL
 from queue import Empty, SimpleQueue
 
 _PATIENCE = 30.0
@@ -44,11 +45,11 @@ def fault_of_contexts() -> str:
 
 def _ask() -> str:
     with suppress(Exception):  # CUDA is not loaded, or the suite has mocked something
-        return _ask_cuda(ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD))
+        return _ask_cuda(CDLL("libcuda.so.1", os.RTLD_NOLOAD))
     return _ask_pytorch()
 
 
-def _ask_cuda(cuda: ctypes.CDLL) -> str:
+def _ask_cuda(cuda: CDLL) -> str:
     """PyTorch, JAX, CuPy and Triton all use the driver's primary contexts. This creates none."""
     count, device, context = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
     flags, is_active = ctypes.c_uint(), ctypes.c_int()
