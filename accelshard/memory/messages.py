@@ -57,14 +57,18 @@ _KINDS = (  # the first that matches
 )
 _KEYWORDS = ("mem", "alloc", "oom", "kill", "resources")  # each message has one
 _LONGEST_LINE = 2000
+_DIGITS_TO_0 = str.maketrans("123456789", "000000000")
 
 
 def shortages_in(text: str) -> dict[str, str]:
     """Give the first line that speaks of each kind of memory: DEVICE, HOST or UNCLEAR."""
     found: dict[str, str] = {}
-    for line in dict.fromkeys(text.splitlines()):
+    met = set()  # most lines of a long log differ only in their numbers
+    for line in text.splitlines():
         if any(map(line.lower().__contains__, _KEYWORDS)):
             start = line[:_LONGEST_LINE]
-            if kind := next((kind for kind, words in _KINDS if words.search(start)), ""):
-                found.setdefault(kind, start)
+            if (form := start.translate(_DIGITS_TO_0)) not in met:
+                met.add(form)
+                if kind := next((kind for kind, words in _KINDS if words.search(start)), ""):
+                    found.setdefault(kind, start)
     return found

@@ -280,6 +280,23 @@ def test_a_suite_that_overflows_fails_then_passes_on_retry_then_passes(host, hog
     assert (status, "2 passed" in output, "device memory" in output) == (0, True, False), output
 
 
+def test_a_case_is_retried_after_its_worker_has_kept_memory(host):
+    host.env["CUDA_VISIBLE_DEVICES"] = "0"
+    [device] = [each for each in host.devices() if each["usable"]]
+    host.write(
+        "test_gpu.py",
+        f"""
+        import pytest
+        kept = []
+        @pytest.mark.accelerator(exclusive=True, arch={device["arch"]!r})
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(n):
+            {HOLD["torch"].format(device["memory_bytes"] * 6 // 10)}; kept.append(x)
+        """,
+    )
+    assert "1 passed, 1 passed on retry" in host.ok("pytest", "-n1", "--retry-oom")
+
+
 def test_strict_memory_stops_pytorch(host):
     code = HOLD["torch"].format(6 << 30) + "; import time; time.sleep(1)"
     command = ["--memory", "4GiB", "--", sys.executable, "-c", code]

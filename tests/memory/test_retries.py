@@ -180,10 +180,11 @@ def test_a_case_is_retried_apart_from_its_xdist_group(suite):
 
 def test_the_cases_of_a_fixture_that_failed_are_all_retried(suite):
     suite.write(
-        ONCE
-        + """
+        """
     @pytest.fixture(scope="module")
-    def model(): out_of_memory_once()
+    def model():
+        engine = "mkdir once || exit 0; echo CUDA out of $WHAT; exit 1"
+        subprocess.run(engine, shell=True, check=True, env=os.environ | {"WHAT": "memory"})
     @pytest.mark.parametrize("n", range(5))
     def test_it(model, n): pass
     """

@@ -36,6 +36,7 @@ class Attempts:
         self._settings, self._groups, self._footprints = run.settings, run.groups, footprints
         self._nodes, self._policy = nodes, policy
         self._first_said: dict[SuiteCase, str] = {}
+        self._of_fixtures: dict[tuple[str, ...], Shortage | None] = {}  # by worker and exceptions
 
     def judge(
         self, node: Node, case: SuiteCase, reports: Reports, span: Span, has_skipped: bool
@@ -65,14 +66,18 @@ class Attempts:
         """Give the evidence, if each of the case's failures was for lack of device memory."""
         found = []
         for report in reports:
-            if report.failed and not _ONLY_SUBTESTS.fullmatch(str(report.longrepr)):
-                cause, messages = Cause.of(report), messages_of(report)
+            if not report.failed or _ONLY_SUBTESTS.fullmatch(str(report.longrepr)):
+                continue
+            cause, messages = Cause.of(report), messages_of(report)
+            if cause.is_assertion:
+                shortage = exhaustion.of_assertion(messages[-1])  # it has handled the earlier ones
+            else:
                 fullness = partial(self._footprints.fullness, lease, span, cause.moment)
-                found.append(
-                    exhaustion.of_assertion(messages[-1])  # it has handled the earlier ones
-                    if cause.is_assertion
-                    else exhaustion.of_error("\n".join(messages), output_of(report), fullness)
-                )
+                output = output_of(report, reports[-1])  # pytest-isolate gives it all to the last
+                shortage = exhaustion.of_error("\n".join(messages), output, fullness)
+            if cause.is_in_wider_fixture:  # only its first case has what the fixture printed
+                shortage = self._of_fixtures.setdefault((lease.own.name, *messages), shortage)
+            found.append(shortage)
         return found[0] if found and all(found) else None
 
     def _strict_need(self, case: SuiteCase) -> Need | None:

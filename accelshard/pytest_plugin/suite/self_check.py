@@ -29,8 +29,8 @@ def messages_of(report: pytest.TestReport) -> list[str]:
     return [crash.message for _, crash, _ in chain if crash] or [report.longreprtext]
 
 
-def output_of(report: pytest.TestReport) -> str:
-    return "\n".join(text for _, text in report.sections)
+def output_of(*reports: pytest.TestReport) -> str:
+    return "\n".join(dict.fromkeys(text for report in reports for _, text in report.sections))
 
 
 class Cause(NamedTuple):
