@@ -57,7 +57,7 @@ _KINDS = (  # the first that matches
 )
 _KEYWORDS = ("mem", "alloc", "oom", "kill", "resources")  # each message has one
 _LONGEST_LINE = 2000
-_DIGITS_TO_0 = str.maketrans("123456789", "000000000")
+_DIGITS_TO_0 = str.maketrans(dict.fromkeys("123456789abcdef", "0"))
 
 
 def shortages_in(text: str) -> dict[str, str]:

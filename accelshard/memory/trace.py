@@ -43,6 +43,14 @@ class Neighbour(Record):
     held: int = 0  # at most; 0: unknown
 
 
+class Usage(Record):
+    """How full the fullest of a test's devices was when it failed. All 0: unknown."""
+
+    part: float = 0.0  # of the device
+    of_others: float = 0.0  # the part that the test itself did not hold
+    room: int = 0  # the bytes that those left for the test
+
+
 class Series:
     """What one lease held on one device."""
 
@@ -153,13 +161,17 @@ class Trace:
             (max(series.between(0, self.end)) for series in self.series_of(lease)), default=0
         )
 
-    def fullness(self, devices: list[Device], moment: int, looks: int, since: int) -> float:
-        """Give the largest part of any device that was in use, in the last looks up to `moment`."""
-        first = bisect_right(self._looks, moment) - looks
-        start = min(moment, max(since, self._looks[first] if first >= 0 else 0))
-        totals = ((self._series.get(TOTAL, {}).get(d.id), d.memory_bytes) for d in devices)
-        parts = (max(each.between(start, moment)) / size for each, size in totals if each and size)
-        return min(1, max(parts, default=0))
+    def usage(self, devices: list[Device], start: int, end: int, looks: int, own: int) -> Usage:
+        """Take the most that was in use in the last few `looks`. `own` is the test's peak."""
+        first = bisect_right(self._looks, end) - looks
+        start = min(end, max(start, self._looks[first] if first >= 0 else 0))
+        found = [Usage()]
+        for device in devices:
+            series, size = self._series.get(TOTAL, {}).get(device.id), device.memory_bytes
+            if series and (used := min(size, max(series.between(start, end)))):
+                others = max(0, used - own)
+                found.append(Usage(part=used / size, of_others=others / size, room=size - others))
+        return max(found, key=lambda usage: usage.part)
 
     def neighbours(self, lease: str, devices: list[str], start: int, end: int) -> list[Neighbour]:
         """List the other holders of these devices, the largest first.

@@ -16,8 +16,8 @@ _UNITS = {"b": 1} | {
     for power, letter in enumerate("kmgt", 1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
-# NVIDIA's, AMD's, TPUs' and Intel's. The last are PCI ids, which a100 must not pass for.
-_ARCH = r"sm\d{2,3}|gfx[0-9a-f]{3,4}|v\d[a-z]?|\d[a-z]|pvc|dg2|bmg|(?![a-z]\d00)[0-9a-f]{4}"
+# NVIDIA's, AMD's, TPUs' and Intel's. The last are PCI ids, but not a100 or 4090.
+_ARCH = r"sm\d{2,3}|gfx[0-9a-f]{3,4}|v\d[a-z]?|\d[a-z]|pvc|dg2|bmg|(?!.\d{3})[0-9a-f]{4}"
 
 
 def _gpus(text: str) -> Need:

@@ -89,8 +89,8 @@ def learn(path: Path, outcomes: list[Outcome]) -> None:
             path.replace(aside := path.with_name(f"{path.name}.damaged"))
             say(f"moved what was in {path} to {aside}")
             entries = {}
-        # Of a test's several runs, the one with the highest peak is noted last, and wins.
-        for outcome in sorted(outcomes, key=lambda outcome: outcome.peak):
+        # Of a test's several runs, a retry is noted last, and wins, or else the highest peak does.
+        for outcome in sorted(outcomes, key=lambda each: (each.is_retry, each.peak or each.room)):
             _note(entries, outcome, run_overflowed)
         return _encode(entries)
 

@@ -77,6 +77,7 @@ class Outcome(Record):
     size_note: str = ""  # these two are phrases that follow the test's name
     blame: str = ""
     shortage: str = ""  # what it said, if it ran out of device memory
+    room: int = 0  # the bytes that were then not enough for it; 0: unknown
 
     @staticmethod
     def of_exit(status: int, leaks: int = 0) -> Outcome:

@@ -22,7 +22,7 @@ class Peak(NamedTuple):
 
 
 def next_peak(known: Peak, outcome: Outcome, run_overflowed: bool) -> Peak:
-    at_least = max(known.peak_bytes, outcome.peak)
+    at_least = max(known.peak_bytes, outcome.peak, outcome.room)
     if outcome.result != PASSED:
         return known._replace(peak_bytes=at_least)
     if not outcome.is_measured:

@@ -7,7 +7,7 @@ import os
 from accelshard.base.errors import Error, say
 from accelshard.memory import advice
 from accelshard.memory.judgement import Judgement, judge
-from accelshard.memory.trace import Trace, now_in
+from accelshard.memory.trace import Trace, Usage, now_in
 from accelshard.pool.held import HeldLease
 from accelshard.results.outcome import FAILED, Outcome
 from accelshard.wrapper.environment import rival_of_torch_cap
@@ -41,11 +41,11 @@ class MemoryWatch:
             self._folder = self._own_sampler.enter_context(measuring(lease.candidates, settings))
         self._start = now_in(self._folder)
 
-    def fullness(self) -> float:
-        """Give the largest part of any of its devices that was in use as the test ended."""
-        trace = Trace(self._folder)  # from its start, for what was held already
+    def usage(self) -> Usage:
+        trace, lease = Trace(self._folder), self._lease  # from its start, for what was held already
         trace.await_look_after(now_in(self._folder))
-        return trace.fullness(self._lease.devices, trace.end, _LAST_LOOKS, since=self._start)
+        own = trace.peak(lease.own.name)
+        return trace.usage(lease.devices, self._start, trace.end, _LAST_LOOKS, own)
 
     def finish(
         self, outcome: Outcome, shortage: Shortage | None = None, has_log: bool = False

@@ -108,14 +108,14 @@ class _PlannedAttempt(Attempt):
         if self._log_start is not None and outcome.has_failed and outcome.status not in _KILLED:
             from accelshard.memory.exhaustion import of_log
 
-            shortage = of_log(TEST_LOG, self._log_start, self._watch.fullness)
+            shortage = of_log(TEST_LOG, self._log_start, self._watch.usage())
         outcome, judgement = self._watch.finish(outcome, shortage, self._log_start is not None)
         if not shortage:
             return outcome
         # Inside another lease, nothing could keep its neighbours out.
         may_retry = self._heading.retry_oom and not self.lease.is_nested
         self.must_retry = may_retry and deserves_retry(self.lease, judgement)
-        return outcome.replace(shortage=shortage.words)
+        return outcome.replace(shortage=shortage.words, room=shortage.room)
 
     def finish(self, status: int, leaks: int = 0) -> Outcome:
         outcome = super().finish(status, leaks)

@@ -54,7 +54,7 @@ def _archs(arch):
             vendors[name] = "amd"
         elif len(name.removeprefix("v").rstrip(_LETTERS)) == 1 and name.removeprefix("v")[0].isdigit() and len(name) in (2, 3):
             vendors[name] = "google"
-        elif name in ("pvc", "dg2", "bmg") or (len(name) == 4 and not name.strip(_HEX) and not name.endswith("00")):
+        elif name in ("pvc", "dg2", "bmg") or (len(name) == 4 and not name.strip(_HEX) and not name[1:].isdigit()):
             vendors[name] = "intel"
         else:
             fail("arch = %r is not valid; write each as `accelshard devices` does, as in \"sm90\" or \"gfx942\"" % (arch,))

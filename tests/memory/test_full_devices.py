@@ -31,8 +31,47 @@ def test_a_case_that_its_workers_leftovers_failed_gets_a_worker_of_its_own(suite
 
 def test_without_the_option_the_worker_is_replaced_all_the_same(suite):
     suite.write(ENGINES)
-    assert "is replaced: after test_it.py::test_it[1], it has run out" in suite.run("-n1", status=1)
+    assert "is replaced: after test_it.py::test_it[1], it is short" in suite.run("-n1", status=1)
     assert list(suite.outcomes().values()) == ["passed", "error"] * 3
+
+
+def test_an_engine_that_a_finished_fixture_leaves_is_a_leftover_too(suite):
+    suite.write(
+        """
+        import vram
+        pytestmark = needs(exclusive=True)
+        @pytest.fixture(scope="module", params=range(2))
+        def engine(): vram.allocate(10000)
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(engine, n): pass
+        """
+    )
+    output = suite.run("-n1", "--retry-oom")
+    assert "3 passed, 1 passed on retry in" in output
+
+
+def test_an_assertion_on_a_child_that_ran_out_is_not_retried_but_fails_no_other_case(suite):
+    suite.write(
+        """
+        import vram
+        pytestmark = needs(exclusive=True)
+        def test_leaks(): vram.allocate(10000)
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(n):
+            command = [sys.executable, "-c", "import vram; vram.allocate(10000)"]
+            assert subprocess.call(command, cwd=vram.FOLDER) == 0
+        """
+    )
+    assert "1 failed, 3 passed in" in suite.run("-n1", "--retry-oom", status=1)
+
+
+def test_a_case_that_ran_out_gets_more_than_was_left_for_it(suite, gpus, machine):
+    neighbour = machine.spawn(*gpus.program("allocate(9000, '0'); print(flush=True); input()"))
+    read_line(neighbour.stdout)
+    suite.write("import vram\nvram.seen()\ndef test_it(): vram.allocate(9000)")
+    for _ in range(2):
+        suite.run("-n1", status=1)
+    assert gpus.leased()[f"pytest {suite.ran()['test_it'].worker}"] == 12288
 
 
 def test_a_case_that_is_too_large_by_itself_is_not_retried(suite):

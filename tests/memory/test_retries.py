@@ -53,6 +53,7 @@ def test_neither_an_assertion_nor_the_hosts_memory_is_forgiven_for_a_handled_mes
     suite.write(
         """
         import unittest
+        if sys.version_info < (3, 11): from exceptiongroup import ExceptionGroup
         class Mismatch(AssertionError): pass
         @pytest.fixture(autouse=True)
         def autotuner(): print("skipping a candidate: CUDA out of memory")
@@ -72,25 +73,38 @@ def test_neither_an_assertion_nor_the_hosts_memory_is_forgiven_for_a_handled_mes
             with subtests.test(): raise Mismatch("wrong result")
         class TestOld(unittest.TestCase):
             def test_equal(self): self.assertEqual(1, 2)
+            def test_lines(self):
+                self.assertEqual("CUDA out of memory\\n41\\n", "CUDA out of memory\\n42\\n")
+        def test_wrapped():
+            try: assert 1 == 2
+            except AssertionError as error: raise RuntimeError("a step failed") from error
+        def test_group(): raise ExceptionGroup("tasks", [Mismatch("wrong result")])
+        def test_quotes_a_childs_assertion():
+            code = "print('CUDA out of memory', file=__import__('sys').stderr); assert 0"
+            child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+            assert child.returncode == 0, child.stderr
         def test_host(): bytearray(1 << 60)
         def test_xla_on_cpu():
             raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 4096 bytes.")
         """
     )
-    output = suite.run("--retry-oom", "-n1", status=1)
-    assert (len(suite.ran()), "device memory" in output) == (11, False)
+    output = suite.run("--retry-oom", "-n1", "--tb=native", status=1)
+    assert (len(suite.ran()), "= device memory =" in output) == (15, False)
 
 
-def test_an_assertion_that_quotes_a_childs_failure_is_retried(suite):
+def test_a_childs_message_counts_where_the_exception_has_it(suite):
     suite.write(
         """
-        def test_it():
-            script = "mkdir once || exit 0; echo Traceback; echo CUDA out of memory; exit 1"
-            child = subprocess.run(script, shell=True, capture_output=True, text=True)
+        def run(name, **options):
+            script = f"mkdir {name} || exit 0; echo Traceback; echo CUDA out of $0; exit 1"
+            return subprocess.run(["sh", "-c", script, "memory"], capture_output=True, **options)
+        def test_asserted():
+            child = run("asserted", text=True)
             assert child.returncode == 0, child.stdout
+        def test_checked(): run("checked", check=True)
         """
     )
-    assert "first failed with: CUDA out of memory" in suite.run("--retry-oom")
+    assert suite.run("--retry-oom").count("first failed with: CUDA out of memory\n") == 2
 
 
 def test_a_retry_that_crashes_is_charged_its_own_time(suite, machine):

@@ -262,6 +262,15 @@ def test_a_shared_fixture_and_an_import_count_for_each_case_that_uses_them(suite
     ]
 
 
+def test_a_finished_fixture_does_not_count_for_a_parameter_of_its_name(suite):
+    heading = "import vram\npytestmark = needs(memory='4GiB')\n"
+    built = "@pytest.fixture(scope='module')\ndef model(): vram.allocate(3000)\n"
+    suite.write(heading + built + "def test_first(model): pass", "test_a.py")
+    named = "@pytest.mark.parametrize('model', ['small'])\n"
+    suite.write(heading + named + "def test_second(model): vram.allocate(3000)", "test_b.py")
+    assert "2 passed" in suite.run("-n1", "--strict-memory")
+
+
 def test_a_worker_that_hoards_is_named_and_replaced_once_it_causes_a_failure(suite, gpus):
     suite.write(
         """

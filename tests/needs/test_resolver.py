@@ -58,7 +58,7 @@ def test_a_need_can_name_each_architecture_that_devices_prints():
     assert set(need(arch=[*archs, "7d55"]).arch) == archs | {"7d55"}
 
 
-@pytest.mark.parametrize("typed", ["hopper", "h100", "a100", "t4", "9.0", 90, "sm", "", [], [None]])
+@pytest.mark.parametrize("typed", ["hopper", "a100", "4090", "t4", "9.0", 90, "sm", "", [], [None]])
 def test_what_is_no_architecture_is_refused_rather_than_never_met(typed):
     with pytest.raises(Error, match="as `accelshard devices` does"):
         need(arch=typed)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from accelshard.devices.simulation import simulate
-from accelshard.pytest_plugin.suite.context import sticky_error_in
+from accelshard.devices.sticky_errors import sticky_error_in
 from accelshard.pytest_plugin.suite.health import Health
 
 from support.machine import is_running

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from functools import partial
 from typing import Any
 
 import pytest
@@ -11,16 +10,18 @@ import pytest
 from accelshard.memory import advice, exhaustion
 from accelshard.memory.exhaustion import Shortage
 from accelshard.memory.judgement import deserves_retry
+from accelshard.memory.messages import DEVICE, shortages_in
 from accelshard.needs import Need
 from accelshard.pool.held import HeldLease
 from accelshard.pytest_plugin.cases.keep_together import is_only_for_xdist
+from accelshard.pytest_plugin.suite.causes import Cause
 from accelshard.pytest_plugin.suite.collection import node_id_of
-from accelshard.pytest_plugin.suite.footprints import Footprints
+from accelshard.pytest_plugin.suite.footprints import Footprint, Footprints
 from accelshard.pytest_plugin.suite.nodes import Node, Nodes
 from accelshard.pytest_plugin.suite.policy import Policy
 from accelshard.pytest_plugin.suite.registry import SuiteCase
 from accelshard.pytest_plugin.suite.run import Run
-from accelshard.pytest_plugin.suite.self_check import Cause, messages_of, output_of
+from accelshard.pytest_plugin.suite.self_check import output_of
 from accelshard.pytest_plugin.suite.spans import Span
 from accelshard.results.outcome import Outcome
 
@@ -36,7 +37,7 @@ class Attempts:
         self._settings, self._groups, self._footprints = run.settings, run.groups, footprints
         self._nodes, self._policy = nodes, policy
         self._first_said: dict[SuiteCase, str] = {}
-        self._of_fixtures: dict[tuple[str, ...], Shortage | None] = {}  # by worker and exceptions
+        self._of_fixtures: dict[tuple[str, str], Shortage | None] = {}  # by lease and message
 
     def judge(
         self, node: Node, case: SuiteCase, reports: Reports, span: Span, has_skipped: bool
@@ -47,7 +48,12 @@ class Attempts:
         found = self._footprints.measure(node_id_of(case.name), lease, span)
         if has_skipped:
             return reports, Outcome()
-        shortage, is_retry = self._shortage_in(reports, lease, span), bool(case.out_of_memory)
+        shortage, is_retry = self._shortage_in(reports, found, lease), bool(case.out_of_memory)
+        # Replacing the worker forgives nothing, so for that a message is enough.
+        is_suspect = found.may_have_met_leftovers and any(report.failed for report in reports)
+        node.is_short_of_memory = bool(shortage) or (
+            is_suspect and DEVICE in shortages_in(output_of(*reports))
+        )
         judgement = self._footprints.judge(found, lease, self._strict_need(case), is_retry)
         if judgement.is_over_stated:
             _fail(reports, f"accelshard: the case {judgement.note}")
@@ -60,25 +66,26 @@ class Attempts:
             if self._settings.retry_oom and may_pass and self._put_off(case, reports):
                 self._first_said[case], reports = shortage.words, []
         figures = Outcome(peak=found.peak, cached=found.cached, is_measured=found.is_measured)
-        return reports, figures.replace(shortage=shortage.words) if shortage else figures
+        if shortage:
+            figures = figures.replace(shortage=shortage.words, room=shortage.room)
+        return reports, figures
 
-    def _shortage_in(self, reports: Reports, lease: HeldLease, span: Span) -> Shortage | None:
+    def _shortage_in(self, reports: Reports, found: Footprint, lease: HeldLease) -> Shortage | None:
         """Give the evidence, if each of the case's failures was for lack of device memory."""
-        found = []
+        shortages = []
         for report in reports:
             if not report.failed or _ONLY_SUBTESTS.fullmatch(str(report.longrepr)):
                 continue
-            cause, messages = Cause.of(report), messages_of(report)
-            if cause.is_assertion:
-                shortage = exhaustion.of_assertion(messages[-1])  # it has handled the earlier ones
+            if (cause := Cause.of(report)).is_assertion:
+                shortage = exhaustion.of_assertion(cause.message)
             else:
-                fullness = partial(self._footprints.fullness, lease, span, cause.moment)
                 output = output_of(report, reports[-1])  # pytest-isolate gives it all to the last
-                shortage = exhaustion.of_error("\n".join(messages), output, fullness)
+                usage = self._footprints.usage(found, lease, cause.moment)
+                shortage = exhaustion.of_error(cause.message, output, usage)
             if cause.is_in_wider_fixture:  # only its first case has what the fixture printed
-                shortage = self._of_fixtures.setdefault((lease.own.name, *messages), shortage)
-            found.append(shortage)
-        return found[0] if found and all(found) else None
+                shortage = self._of_fixtures.setdefault((lease.own.name, cause.message), shortage)
+            shortages.append(shortage)
+        return shortages[0] if shortages and all(shortages) else None
 
     def _strict_need(self, case: SuiteCase) -> Need | None:
         """Give the case's own, since its worker's may be that of a case which is tied to it."""

@@ -69,8 +69,8 @@ class Containment:
         """The worker waits for this answer: to go on, or to make way for a new one."""
         trouble, has_failed = "", "spoilt" in findings
         # Engines and caches keep their memory until the process ends.
-        if node.is_out_of_memory and not findings.get("fails_when_new"):
-            trouble = "has run out of memory"
+        if node.is_short_of_memory and not findings.get("fails_when_new"):
+            trouble = "is short of device memory"
         if self._outside_lease(node, findings.get("left_masks", {})):
             trouble = "left its mask outside the lease"
         if has_failed and (left := device_users(node.family.of_case(), node.devices)):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import re
 import sys
 from _thread import start_new_thread  # a suite may mock `threading`, or `ctypes.CDLL`
 from contextlib import suppress
@@ -12,24 +11,6 @@ from ctypes import CDLL
 from queue import Empty, SimpleQueue
 
 _PATIENCE = 30.0
-# The errors after which CUDA's header says that the process must be relaunched, and the two for
-# failed hardware. Frameworks quote either the runtime's words, which HIP copies, or the name.
-_STICKY = (
-    "illegal memory access|launch timed out and was terminated|device-side assert triggered"
-    "|hardware stack error|illegal instruction was encountered|misaligned address"
-    "|not supported on global/shared address space|invalid program counter"
-    "|unspecified launch failure|tensor memory not completely freed"
-    "|Invalid access of peer GPU memory|MPS client has been terminated"
-    "|uncorrectable (ECC|NVLink) error"
-    "|(cuda|hip)_?error_?(illegal_?(address|instruction)|launch_?(timeout|fail)|assert|contained"
-    "|hardware_?stack|misaligned_?address|invalid_?(address_?space|pc)|tensor_?memory_?leak"
-    "|mps_?client_?terminated|external_?device|(ecc|nvlink)_?(un|not)correctable)"
-)
-
-
-def sticky_error_in(text: str) -> str:
-    found = re.search(_STICKY, text, re.IGNORECASE)
-    return found[0] if found else ""
 
 
 def fault_of_contexts() -> str:

@@ -13,7 +13,7 @@ from accelshard.memory import advice
 from accelshard.memory.exhaustion import Shortage
 from accelshard.memory.judgement import Judgement, judge
 from accelshard.memory.sampling import sampling
-from accelshard.memory.trace import MAIN, Neighbour, Series, Trace
+from accelshard.memory.trace import MAIN, Neighbour, Series, Trace, Usage
 from accelshard.needs import Need
 from accelshard.pool.held import HeldLease
 from accelshard.pytest_plugin.suite.run import Run
@@ -104,9 +104,10 @@ class Footprints:
         earlier.append(found)
         return found
 
-    def fullness(self, lease: HeldLease, span: Span, moment: int) -> float:
+    def usage(self, found: Footprint, lease: HeldLease, moment: int) -> Usage:
         """The worker asks for a look at a failure, but by then the case may have let go."""
-        return self._trace.fullness(lease.devices, moment or span.end, looks=2, since=span.start)
+        start, end = found.span.start, moment or found.span.end
+        return self._trace.usage(lease.devices, start, end, looks=2, own=found.peak)
 
     def judge(
         self, found: Footprint, lease: HeldLease, strict_need: Need | None, is_retry: bool

@@ -146,7 +146,7 @@ class Node:
         self.is_overdue = False
         self.is_dismissed = False  # it is not sound, and runs no further case
         self.has_fault = False  # its context is spoilt, or its device lost
-        self.is_out_of_memory = False  # its last case was
+        self.is_short_of_memory = False  # to judge by its last case
         self.doubts = 0  # its failures since which the devices have not been checked
         self.may_be_victim = False  # a device may have been lost before its case began
         self.handled = self._told = 0  # events

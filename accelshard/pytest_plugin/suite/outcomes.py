@@ -48,7 +48,7 @@ class Outcomes:
             self._hook.pytest_runtest_logstart(nodeid=node_id_of(case.name), location=location)
 
     def complete(self, node: Node, case: SuiteCase, seconds: float, span: Span) -> None:
-        reports, node.reports, node.is_out_of_memory = node.reports, [], False
+        reports, node.reports, node.is_short_of_memory = node.reports, [], False
         if not (reports and case.is_open):
             if not all(report.passed for report in reports):
                 self._unrepeatable.add(case.name)
@@ -61,7 +61,7 @@ class Outcomes:
             wants.clear()
         has_skipped = bool(wants or case.misfit)
         reports, figures = self._attempts.judge(node, case, reports, span, has_skipped)
-        measures, node.is_out_of_memory = measures.replace(**vars(figures)), bool(figures.shortage)
+        measures = measures.replace(**vars(figures))
         if not reports:  # --retry-oom has put it off
             self._record(node, case, measures.replace(result=FAILED, is_final=False))
             case.tied.remove(case)

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from os import sysconf
 from time import CLOCK_BOOTTIME, clock_gettime
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
 from accelshard.base import processes
-from accelshard.pytest_plugin.suite.context import fault_of_contexts, sticky_error_in
+from accelshard.devices.sticky_errors import sticky_error_in
+from accelshard.pytest_plugin.suite.causes import has_failed_fixture
+from accelshard.pytest_plugin.suite.context import fault_of_contexts
 
 _TICKS_A_SECOND = sysconf("SC_CLK_TCK")
-_CAUSE = "accelshard_cause"
 _XFAILED = ("_pytest.outcomes.XFailed", "XFailed")  # how the words of pytest.xfail() begin
 
 
@@ -23,40 +24,15 @@ def tick_now() -> int:
     return int(clock_gettime(CLOCK_BOOTTIME) * _TICKS_A_SECOND)
 
 
-def messages_of(report: pytest.TestReport) -> list[str]:
-    """Give its exceptions, the last one last. A traceback's code may only mention a message."""
+def _words_of(report: pytest.TestReport) -> str:
+    """Its exceptions and its output. The source code in a traceback may only mention a message."""
     chain = getattr(report.longrepr, "chain", None) or ()
-    return [crash.message for _, crash, _ in chain if crash] or [report.longreprtext]
+    messages = [crash.message for _, crash, _ in chain if crash] or [report.longreprtext]
+    return "\n".join([*messages, output_of(report)])
 
 
 def output_of(*reports: pytest.TestReport) -> str:
     return "\n".join(dict.fromkeys(text for report in reports for _, text in report.sections))
-
-
-class Cause(NamedTuple):
-    moment: int = 0  # in the sampler's trace
-    is_assertion: bool = False
-    is_in_wider_fixture: bool = False
-
-    @staticmethod
-    def of(report: pytest.TestReport) -> Cause:
-        return Cause(*getattr(report, _CAUSE, ()))
-
-
-def note_cause(
-    report: pytest.TestReport, item: pytest.Item, call: pytest.CallInfo[None], moment: int
-) -> None:
-    """On the failure's report, since the case may be running in a fork."""
-    error = call.excinfo and call.excinfo.value
-    is_assertion = isinstance(error, AssertionError | pytest.fail.Exception)
-    setattr(report, _CAUSE, (moment, is_assertion, _has_failed_fixture(item)))
-
-
-def _has_failed_fixture(item: pytest.Item | None) -> bool:
-    """pytest keeps a wider fixture's exception, and raises it for each case that uses it."""
-    by_name = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
-    wider = (each for defs in by_name.values() for each in defs if each.scope != "function")
-    return any(each.cached_result and each.cached_result[2] for each in wider)
 
 
 class SelfCheck:
@@ -77,7 +53,7 @@ class SelfCheck:
             self._has_set_up |= report.when == "setup"
             return
         self._has_failed |= not report.skipped or hasattr(report, "wasxfail")
-        error = sticky_error_in(words := "\n".join([*messages_of(report), output_of(report)]))
+        error = sticky_error_in(words := _words_of(report))
         if isinstance(report.longrepr, tuple) or words.startswith(_XFAILED):
             # The reason for a skip may only name a known bug.
             self._is_suspect |= bool(error)
@@ -91,7 +67,7 @@ class SelfCheck:
             with suppress(Exception):  # the suite may have mocked anything
                 spoilt = fault_of_contexts()
         found: dict[str, Any] = {"spoilt": spoilt} if self._has_failed or spoilt else {}
-        if self._has_failed and not self._has_set_up and _has_failed_fixture(following):
+        if self._has_failed and not self._has_set_up and has_failed_fixture(following):
             found["fails_when_new"] = True  # so a new worker for each case would only cost time
         self._has_failed, self._is_suspect, self._sticky_error = False, False, ""
         return found

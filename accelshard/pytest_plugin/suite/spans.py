@@ -11,9 +11,7 @@ import select
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
-from typing import NamedTuple
-
-import pytest
+from typing import Any, NamedTuple
 
 from accelshard.memory.trace import ASKS, TRACE
 from accelshard.pytest_plugin.journaling import now
@@ -44,22 +42,25 @@ class Spans:
         self._unanswered_at = self._start = 0
         self._has_looked = False  # at the last mark
         self._is_sharp = False
-        self._setups: dict[str, tuple[int, int]] = {}  # by the fixture's name
+        self._setups: dict[Any, tuple[int, int]] = {}  # by the fixture's definition
+        self._inherited: dict[Any, tuple[int, int]] = {}  # those that the running case finds built
 
-    def begin(self) -> None:
+    def begin(self, fixtures: list[Any]) -> None:
         self._start = self._moment() if self._has_looked else self.mark()
         self._is_sharp = self._has_looked
+        built = (each for each in fixtures if each.cached_result and each in self._setups)
+        self._inherited = {each: self._setups[each] for each in built}
 
     @contextmanager
-    def around_setup(self, name: str) -> Iterator[None]:
+    def around_setup(self, fixture: Any) -> Iterator[None]:
+        for by_fixture in (self._setups, self._inherited):  # it may have had another parameter
+            by_fixture.pop(fixture, None)
         start = self.mark(insists=True)
         yield
-        self._setups[name] = start, self.mark(insists=True)
+        self._setups[fixture] = start, self.mark(insists=True)
 
-    def end(self, item: pytest.Item) -> Span:
-        used = (self._setups.get(name) for name in getattr(item, "fixturenames", ()))
-        shared = tuple(setup for setup in used if setup and setup[1] <= self._start)
-        return Span(self._start, self.mark(), self._is_sharp, shared)
+    def end(self) -> Span:
+        return Span(self._start, self.mark(), self._is_sharp, tuple(self._inherited.values()))
 
     def mark(self, insists: bool = False) -> int:
         """Give the present moment, after a look if it `insists` or the sampler can afford one."""

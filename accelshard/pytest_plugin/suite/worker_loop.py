@@ -24,6 +24,7 @@ from accelshard.pytest_plugin.journaling import now
 from accelshard.pytest_plugin.skipping import leave_out
 from accelshard.pytest_plugin.suite import terminal
 from accelshard.pytest_plugin.suite.benchmarks import benchmarks_of
+from accelshard.pytest_plugin.suite.causes import note_cause, wider_fixtures
 from accelshard.pytest_plugin.suite.collecting import Collector, OwnFiles, WorkerInput, fingerprint
 from accelshard.pytest_plugin.suite.collection import node_id_of
 from accelshard.pytest_plugin.suite.deadlines import Deadlines
@@ -31,7 +32,7 @@ from accelshard.pytest_plugin.suite.first_try import DEVICES, Assignment, FirstT
 from accelshard.pytest_plugin.suite.forks import InWorker
 from accelshard.pytest_plugin.suite.mask_check import MaskCheck, is_autouse
 from accelshard.pytest_plugin.suite.post_mortem import Recorder
-from accelshard.pytest_plugin.suite.self_check import SelfCheck, note_cause, tick_now
+from accelshard.pytest_plugin.suite.self_check import SelfCheck, tick_now
 from accelshard.pytest_plugin.suite.spans import Spans
 
 EVENT = "accelshard"  # in xdist's channel
@@ -173,12 +174,12 @@ class WorkerLoop:
         guess = neighbour if self._must_ask and neighbour is not item else None
         self._next = self._guess = self._first_in_queue() if self._queue else guess
         if self._spans:
-            self._spans.begin()
+            self._spans.begin(wider_fixtures(item))
         began, self._is_running = now(), True
         self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._guess)
         self._must_ask = self._is_running = False
         self._deadlines.for_self_check()
-        seconds, span = now() - began, tuple(self._spans.end(item) if self._spans else ())
+        seconds, span = now() - began, tuple(self._spans.end() if self._spans else ())
         findings = self._check.findings(self._next) | self._masks.findings()
         if self._given.streams:
             with suppress(Exception):  # the suite may have put anything in its place
@@ -244,9 +245,9 @@ class WorkerLoop:
             self._masks.note_phase()
             report = self._call_hook(hook, implementations, arguments, *rest)
             self._deadlines.after_phase(report)
-            if report.failed:
+            if report.failed and (excinfo := arguments["call"].excinfo):
                 moment = self._spans.mark(insists=True) if self._spans else 0
-                note_cause(report, arguments["item"], arguments["call"], moment)
+                note_cause(report, arguments["item"], excinfo.value, moment)
             elif self._spans and report.when == "call" and self._case_pid != self._pid:
                 self._spans.mark()  # what a fork holds is freed before its case has ended
             return report
@@ -261,7 +262,7 @@ class WorkerLoop:
                     if is_wider and self._case_pid == self._pid:  # so it outlives the case
                         watchers.enter_context(self._check.around_wider_fixture())
                         if self._spans:
-                            watchers.enter_context(self._spans.around_setup(fixture.argname))
+                            watchers.enter_context(self._spans.around_setup(fixture))
                     return self._call_hook(hook, implementations, arguments, *rest)
         if hook == "pytest_runtest_teardown" and arguments["nextitem"] is self._guess:
             session = arguments["item"].session
