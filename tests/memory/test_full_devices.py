@@ -40,14 +40,14 @@ def test_an_engine_that_a_finished_fixture_leaves_is_a_leftover_too(suite):
         """
         import vram
         pytestmark = needs(exclusive=True)
-        @pytest.fixture(scope="module", params=range(2))
+        @pytest.fixture(scope="module", params=range(4))
         def engine(): vram.allocate(10000)
         @pytest.mark.parametrize("n", range(2))
         def test_it(engine, n): pass
         """
     )
     output = suite.run("-n1", "--retry-oom")
-    assert "3 passed, 1 passed on retry in" in output
+    assert "5 passed, 3 passed on retry in" in output
 
 
 def test_an_assertion_on_a_child_that_ran_out_is_not_retried_but_fails_no_other_case(suite):

@@ -37,7 +37,7 @@ class Attempts:
         self._settings, self._groups, self._footprints = run.settings, run.groups, footprints
         self._nodes, self._policy = nodes, policy
         self._first_said: dict[SuiteCase, str] = {}
-        self._of_fixtures: dict[tuple[str, str], Shortage | None] = {}  # by lease and message
+        self._of_fixtures: dict[tuple[str, str], Shortage | None] = {}  # by lease and fixture
 
     def judge(
         self, node: Node, case: SuiteCase, reports: Reports, span: Span, has_skipped: bool
@@ -82,8 +82,8 @@ class Attempts:
                 output = output_of(report, reports[-1])  # pytest-isolate gives it all to the last
                 usage = self._footprints.usage(found, lease, cause.moment)
                 shortage = exhaustion.of_error(cause.message, output, usage)
-            if cause.is_in_wider_fixture:  # only its first case has what the fixture printed
-                shortage = self._of_fixtures.setdefault((lease.own.name, cause.message), shortage)
+            if cause.fixture:  # only its first case has what the fixture printed
+                shortage = self._of_fixtures.setdefault((lease.own.name, cause.fixture), shortage)
             shortages.append(shortage)
         return shortages[0] if shortages and all(shortages) else None
 
@@ -118,7 +118,7 @@ class Attempts:
             return False
         self.has_put_off, case.out_of_memory, case.group = True, reports, group
         # A shared fixture that fails does so for all its cases, and they can share a worker too.
-        case.block = case.file if Cause.of(reports[0]).is_in_wider_fixture else case.name
+        case.block = Cause.of(reports[0]).fixture or case.name
         group.queues.add([case])
         return True
 

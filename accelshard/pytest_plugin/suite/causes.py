@@ -15,7 +15,7 @@ _CAUSE = "accelshard_cause"  # on the report, since the case may be running in a
 class Cause(NamedTuple):
     message: str
     is_assertion: bool = False  # if so, `message` is its own alone: it has handled any before it
-    is_in_wider_fixture: bool = False
+    fixture: str = ""  # the wider one that failed, if any
     moment: int = 0  # in the sampler's trace
 
     @staticmethod
@@ -29,7 +29,7 @@ def note_cause(
     is_assertion = _is_assertion(error)
     errors = [error] if is_assertion else reversed(list(_chain(error, set())))
     message = "\n".join(map(_describe, errors)).encode(errors="replace").decode()
-    setattr(report, _CAUSE, (message, is_assertion, has_failed_fixture(item), moment))
+    setattr(report, _CAUSE, (message, is_assertion, failed_fixture(item), moment))
 
 
 def _is_assertion(error: BaseException) -> bool:
@@ -62,6 +62,8 @@ def wider_fixtures(item: pytest.Item | None) -> list[Any]:
     return [each for defs in by_name.values() for each in defs if each.scope != "function"]
 
 
-def has_failed_fixture(item: pytest.Item | None) -> bool:
-    """pytest keeps a wider fixture's exception, and raises it for each case that uses it."""
-    return any(each.cached_result and each.cached_result[2] for each in wider_fixtures(item))
+def failed_fixture(item: pytest.Item | None) -> str:
+    """Name a case's wider fixture whose exception pytest keeps, to raise it for each case."""
+    places = getattr(getattr(item, "callspec", None), "indices", {})  # of its parameters
+    failed = (f for f in wider_fixtures(item) if f.cached_result and f.cached_result[2])
+    return next((f"{f.baseid}::{f.argname}[{places.get(f.argname)}]" for f in failed), "")

@@ -71,7 +71,7 @@ class Footprints:
     def close(self) -> None:
         if self._victims:
             last_victim, *_ = self._victims[-1]
-            self._trace.await_look_after(last_victim.span.end)
+            self._trace.await_look_after(last_victim.span.start)
         self._stack.close()
 
     def of_worker(self, lease: HeldLease | None) -> int:
@@ -152,7 +152,9 @@ class Footprints:
 
     def _blame(self, victim: Footprint, lease: HeldLease, shortage: Shortage) -> str:
         devices = [device.id for device in lease.devices]
-        found = self._trace.neighbours(lease.own.name, devices, victim.span.start, victim.span.end)
+        # Its failure had a look of its own, and the next might show the worker that replaced it.
+        start, end = victim.span.start, max(victim.span.start, victim.span.end - 1)
+        found = self._trace.neighbours(lease.own.name, devices, start, end)
         neighbours = [self._by_its_case(neighbour, victim.span) for neighbour in found]
         text = advice.ran_out(
             shortage, advice.beside(neighbours, lease.devices, lease.own.entry.user)

@@ -12,7 +12,7 @@ import pytest
 
 from accelshard.base import processes
 from accelshard.devices.sticky_errors import sticky_error_in
-from accelshard.pytest_plugin.suite.causes import has_failed_fixture
+from accelshard.pytest_plugin.suite.causes import failed_fixture
 from accelshard.pytest_plugin.suite.context import fault_of_contexts
 
 _TICKS_A_SECOND = sysconf("SC_CLK_TCK")
@@ -67,7 +67,7 @@ class SelfCheck:
             with suppress(Exception):  # the suite may have mocked anything
                 spoilt = fault_of_contexts()
         found: dict[str, Any] = {"spoilt": spoilt} if self._has_failed or spoilt else {}
-        if self._has_failed and not self._has_set_up and has_failed_fixture(following):
+        if self._has_failed and not self._has_set_up and failed_fixture(following):
             found["fails_when_new"] = True  # so a new worker for each case would only cost time
         self._has_failed, self._is_suspect, self._sticky_error = False, False, ""
         return found
