@@ -82,8 +82,9 @@ class Attempts:
                 output = output_of(report, reports[-1])  # pytest-isolate gives it all to the last
                 usage = self._footprints.usage(found, lease, cause.moment)
                 shortage = exhaustion.of_error(cause.message, output, usage)
-            if cause.fixture:  # only its first case has what the fixture printed
-                shortage = self._of_fixtures.setdefault((lease.own.name, cause.fixture), shortage)
+                if cause.fixture and report.when == "setup":  # only its first case has its output
+                    key = lease.own.name, cause.fixture
+                    shortage = self._of_fixtures.setdefault(key, shortage)
             shortages.append(shortage)
         return shortages[0] if shortages and all(shortages) else None
 
