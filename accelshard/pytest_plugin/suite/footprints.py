@@ -112,15 +112,15 @@ class Footprints:
     def judge(
         self, found: Footprint, lease: HeldLease, strict_need: Need | None, is_retry: bool
     ) -> Judgement:
-        # A case is not failed for what another may have taken, nor cleared if it may hide in that.
-        peak = found.peak if found.span.is_sharp or not strict_need else 0
+        # A case is not failed for what the one before it may have taken.
+        is_sharp = found.span.is_sharp
+        peak = found.peak if is_sharp or not strict_need else 0
         limit = strict_need.stated_bytes(lease.devices) if strict_need else 0
-        is_sure = (
-            found.is_measured and found.span.is_sharp and not peak <= limit < peak + found.cached
-        )
+        may_hide_in_cache = peak <= limit < peak + found.cached
+        is_sure = found.is_measured and is_sharp and not may_hide_in_cache
         judgement = judge(peak, is_sure, lease, strict_need, is_retry)
         if note := judgement.note:
-            doubt = "" if found.span.is_sharp else " (unless a case just before it took that)"
+            doubt = "" if is_sharp else " (unless a case just before it took that)"
             self._sizes[found.case] = note + doubt
         self._unchecked += judgement.is_unchecked
         return judgement
@@ -156,9 +156,8 @@ class Footprints:
         start, end = victim.span.start, max(victim.span.start, victim.span.end - 1)
         found = self._trace.neighbours(lease.own.name, devices, start, end)
         neighbours = [self._by_its_case(neighbour, victim.span) for neighbour in found]
-        text = advice.ran_out(
-            shortage, advice.beside(neighbours, lease.devices, lease.own.entry.user)
-        )
+        where = advice.beside(neighbours, lease.devices, lease.own.entry.user)
+        text = advice.ran_out(shortage, where)
         if victim.cached:
             text += f"; its own worker kept {advice.size(victim.cached)} from earlier cases"
         return text

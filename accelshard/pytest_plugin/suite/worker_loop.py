@@ -247,9 +247,10 @@ class WorkerLoop:
             self._deadlines.after_phase(report)
             if report.failed and (excinfo := arguments["call"].excinfo):
                 moment = self._spans.mark(insists=True) if self._spans else 0
-                note_cause(report, arguments["item"], excinfo.value, moment)
+                with suppress(Exception):  # an exception's own code may raise anything
+                    note_cause(report, arguments["item"], excinfo.value, moment)
             elif self._spans and report.when == "call" and self._case_pid != self._pid:
-                self._spans.mark()  # what a fork holds is freed before its case has ended
+                self._spans.mark(insists=True)  # a fork's memory is freed before its case ends
             return report
         elif hook == "pytest_runtest_setup" and (pid := getpid()) != self._case_pid:
             self._case_pid = pid
