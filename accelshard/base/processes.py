@@ -45,11 +45,6 @@ def is_own_proc() -> bool:
     return os.readlink("/proc/self") == str(os.getpid())
 
 
-def has_hosts_pids() -> bool:
-    """Say whether we are in the first pid namespace, whose inode is a constant of the kernel."""
-    return os.readlink("/proc/self/ns/pid") == f"pid:[{0xEFFFFFFC}]"
-
-
 def mount_of(path: str) -> tuple[str, str, str, str]:
     """Give the mount point, mounted subtree, type and source of the mount that holds a path."""
     deepest = subtree = kind = source = ""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from accelshard.base import processes
 from accelshard.devices import sysfs
+from accelshard.memory.owners import has_hosts_pids
 
 
 class KfdProcesses:
@@ -13,7 +13,7 @@ class KfdProcesses:
 
     def __init__(self, sysroot: str) -> None:
         self._root = f"{sysroot}/sys/class/kfd/kfd/proc"
-        self._has_hosts_pids = processes.has_hosts_pids()
+        self._has_hosts_pids = has_hosts_pids()
         self._folders: dict[tuple[int, str], str] = {}  # by pid and pasid
 
     def refresh(self, pids: Collection[int]) -> None:

@@ -7,10 +7,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from accelshard.base import processes
 from accelshard.devices import Device, sysfs
 from accelshard.devices.vendors import nvidia
-from accelshard.memory.owners import Amounts
+from accelshard.memory.owners import Amounts, has_hosts_pids
 
 _TRANSLATES_PIDS, _COUNTS_ANY_THREAD = (535, 113), (565, 0)  # the first drivers that do
 # Each list that has a process gives all of that process's memory.
@@ -31,7 +30,7 @@ class NvmlGauge:
             self._open(nvidia.handles(pynvml), is_wsl=os.path.exists(sysroot + sysfs.WSL_NODE))
 
     def _open(self, handles: dict[str, Any], is_wsl: bool) -> None:
-        is_hindered = self._version < _COUNTS_ANY_THREAD and not processes.has_hosts_pids()
+        is_hindered = self._version < _COUNTS_ANY_THREAD and not has_hosts_pids()
         # Its pids are the host's, and may be those of unrelated processes here.
         misleads = is_hindered and self._version < _TRANSLATES_PIDS
         for device in self.doubts.keys() & handles.keys():

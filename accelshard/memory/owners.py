@@ -15,8 +15,13 @@ from accelshard.memory.trace import MAIN
 from accelshard.pool.ledger import LEASE, NESTED, Entry, Ledger, pid_namespace
 
 _DESCRIPTION = ".info"
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's constant
 Amounts = dict[int, int | None]  # bytes, by process or thread. None: the driver does not say
 _Identity = tuple[int, int]  # a pid namespace, and a pid in it
+
+
+def has_hosts_pids() -> bool:
+    return pid_namespace() == _FIRST_PID_NAMESPACE
 
 
 class Owner(NamedTuple):

@@ -40,9 +40,10 @@ class MemoryWatch:
             self._own_sampler = ExitStack()
             self._folder = self._own_sampler.enter_context(measuring(lease.candidates, settings))
         self._start = now_in(self._folder)
+        self._whole_trace = Trace(self._folder)  # for those that came earlier; read after a failure
 
     def usage(self) -> Usage:
-        trace, lease = Trace(self._folder), self._lease  # from its start, for what was held already
+        trace, lease = self._whole_trace, self._lease
         trace.await_look_after(now_in(self._folder))
         own = trace.peak(lease.own.name)
         return trace.usage(lease.devices, self._start, trace.end, _LAST_LOOKS, own)
@@ -73,7 +74,7 @@ class MemoryWatch:
         return figures, judgement
 
     def _blame(self, end: int, shortage: Shortage | None) -> str:
-        trace = Trace(self._folder)  # from its start, for those that came earlier
+        trace = self._whole_trace
         trace.await_look_after(end)
         own, devices = self._lease.own, self._lease.devices
         neighbours = trace.neighbours(own.name, list(own.entry.shares), self._start, end)

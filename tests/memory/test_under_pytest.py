@@ -178,13 +178,13 @@ def test_after_many_quick_cases_a_large_one_is_still_caught(suite):
 def test_a_suites_mocks_are_never_called_and_cost_no_figure(suite):
     suite.write(
         """
-        import builtins, ctypes, select, vram
+        import accelshard, builtins, ctypes, select, vram
         from contextlib import ExitStack
         from unittest import mock
         ours = []
         def spy(function):
             def call(*arguments, **options):
-                if "/accelshard/pytest_plugin/" in sys._getframe(1).f_code.co_filename:
+                if sys._getframe(1).f_code.co_filename.startswith(accelshard.__path__[0] + "/"):
                     ours.append(function)
                     raise OSError("mocked")
                 return function(*arguments, **options)

@@ -48,17 +48,19 @@ class Attempts:
         found = self._footprints.measure(node_id_of(case.name), lease, span)
         if has_skipped:
             return reports, Outcome()
-        shortage, is_retry = self._shortage_in(reports, found, lease), bool(case.out_of_memory)
+        shortage, first_attempt = self._shortage_in(reports, found, lease), case.out_of_memory
         # Replacing the worker forgives nothing, so for that a message is enough.
         is_suspect = found.may_have_met_leftovers and any(report.failed for report in reports)
         node.is_short_of_memory = bool(shortage) or (
             is_suspect and DEVICE in shortages_in(output_of(*reports))
         )
-        judgement = self._footprints.judge(found, lease, self._strict_need(case), is_retry)
+        judgement = self._footprints.judge(
+            found, lease, self._strict_need(case), bool(first_attempt)
+        )
         if judgement.is_over_stated:
             _fail(reports, f"accelshard: the case {judgement.note}")
-        if is_retry:
-            reports = self._after_retry(case, reports)
+        if first_attempt:
+            reports = self._after_retry(case, first_attempt, reports)
         elif shortage:
             self._footprints.note_victim(found, lease, shortage)
             self._replace_hoarders_beside(node)
@@ -123,14 +125,14 @@ class Attempts:
         group.queues.add([case])
         return True
 
-    def _after_retry(self, case: SuiteCase, reports: Reports) -> Reports:
+    def _after_retry(self, case: SuiteCase, first_attempt: Reports, reports: Reports) -> Reports:
         name, call, said = node_id_of(case.name), _call_in(reports), self._first_said[case]
         if any(report.failed for report in reports):
             self._footprints.note(name, "failed on its retry too, alone on its devices")
             return reports
         if not (call and call.passed):
             self._footprints.note(name, "did not run to its end on its retry")
-            return case.out_of_memory or reports
+            return first_attempt
         self._footprints.note(name, advice.first_said(said))
         self._footprints.note(name, advice.RETRIED)
         setattr(call, _RETRIED, True)
