@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from os import listdir  # by name, since a suite may mock that of the module
 
 from accelshard.base.record import Record
@@ -176,6 +177,20 @@ def prctl(option: int, value: int | bytes) -> None:
 
     library: Any = _ctypes
     library.call_function(library.dlsym(library.dlopen(None), "prctl"), (option, value, 0, 0, 0))
+
+
+def keep_continuing() -> None:
+    """Have the kernel send this process SIGCONT every second, so that it cannot stay stopped.
+
+    A helper process would not do, since it could be stopped too. Children inherit no timer.
+    """
+    import ctypes
+    import struct
+
+    library, timer = ctypes.CDLL("librt.so.1"), ctypes.c_void_p()
+    event = struct.pack("Pii", 0, signal.SIGCONT, 0).ljust(64, b"\0")  # a sigevent, for a signal
+    if not library.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)):
+        library.timer_settime(timer, 0, struct.pack("4l", 1, 0, 1, 0), None)
 
 
 def identity() -> str:

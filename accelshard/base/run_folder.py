@@ -33,9 +33,14 @@ def run_folder() -> Iterator[Path]:
 
 
 @contextmanager
-def removing(path: Path) -> Iterator[int]:
-    """Remove a folder at the end, even after a SIGKILL. Give the pid of the child that will."""
+def removing(*paths: Path) -> Iterator[int]:
+    """Remove files or folders at the end, even after a SIGKILL. Give the pid of the remover."""
     watched, held = os.pipe()
+
+    def remove() -> None:
+        for path in paths:
+            with suppress(OSError):
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
     def remove_when_orphaned() -> None:
         os.setsid()  # out of reach of a SIGKILL to the whole group
@@ -43,7 +48,7 @@ def removing(path: Path) -> Iterator[int]:
         os.dup2(watched, 0)
         os.closerange(1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
         os.read(0, 1)
-        shutil.rmtree(path, ignore_errors=True)
+        remove()
 
     owner, remover = os.getpid(), 0
     try:
@@ -52,7 +57,7 @@ def removing(path: Path) -> Iterator[int]:
         yield remover
     finally:
         if os.getpid() == owner:
-            shutil.rmtree(path, ignore_errors=True)
+            remove()
             if remover:
                 processes.send(remover, signal.SIGKILL)
                 processes.wait_for(remover)

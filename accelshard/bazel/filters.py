@@ -67,9 +67,12 @@ def warnings_for(host: Host, config: str | None) -> list[str]:
 
 def passes(tags: Sequence[str], entries: list[str]) -> bool:
     """Say whether a test's tags pass a filter, as Bazel reads it."""
-    positives = [entry for entry in entries if entry[:1] not in ("-", "") and entry != "manual"]
-    wanted = not positives or any(tag in positives for tag in tags)
+    wanted = not (sought := positives(entries)) or any(tag in sought for tag in tags)
     return wanted and not any(f"-{tag}" in entries for tag in tags)
+
+
+def positives(entries: list[str]) -> list[str]:
+    return [entry for entry in entries if entry[:1] not in ("-", "") and entry != "manual"]
 
 
 def _meaning(tag: str) -> TagMeaning:

@@ -17,7 +17,8 @@ from accelshard.devices.vendors import vendor
 from accelshard.wrapper.inherited import LEASE_VARIABLE
 
 LABEL = "@accelshard"
-TESTS_RESOURCE = "accelshard_tests"  # each test takes one
+_TESTS_RESOURCE = "accelshard_tests"
+TEST_CHARGES = (f"{_TESTS_RESOURCE}=1", "cpu=0", "memory=0")  # what each test takes
 _OLD_SCRIPTS = ("parallel_accelerator_execute", "parallel_gpu_execute")
 
 
@@ -38,6 +39,16 @@ def wrapper_of(host: Host) -> str:
 def is_wrapper(run_under: str) -> bool:
     words = split_words(run_under)
     return bool(words) and (words[0].startswith(LABEL) or Path(words[0]).name == "accelshard")
+
+
+def with_own_wrapper(host: Host, run_under: str) -> str:
+    """Give the flag for a planned run. Another release's wrapper might misread the plan."""
+    words = split_words(run_under)
+    for place in (0, 1) if words and words[0].startswith(("//", "@")) else (0,):
+        if is_wrapper(shlex.join(words[place : place + 1])):
+            words[place] = wrapper_of(host)
+            return f"--run_under={shlex.join(words)}"
+    return run_under_flag(host, run_under)
 
 
 def is_old_script(run_under: str) -> bool:
@@ -88,6 +99,19 @@ def run_under_flag(host: Host, other: str) -> str:
 
 def environment_flags(host: Host) -> list[str]:
     """Give the flags that pass settings and masks to tests, whose environment Bazel clears."""
+    if host.choices.remote:
+        return setting_flags(host)
+    # By name, so that the mask in force when Bazel runs is the one obeyed.
+    by_name = [f"--test_env={name}" for name in inherited_variables()]
+    return [*setting_flags(host), *by_name, *sandbox_flags(host)]
+
+
+def inherited_variables() -> list[str]:
+    """List the variables that say which devices a run may use."""
+    return [*mask_variables(), LEASE_VARIABLE]
+
+
+def setting_flags(host: Host) -> list[str]:
     by_value = [f"--test_env={name}={text}" for name, text in host.variables_for_tests.items()]
     if host.choices.remote:
         return by_value
@@ -96,33 +120,44 @@ def environment_flags(host: Host) -> list[str]:
     folders = filter(None, library_path.split(":"))
     if any(Path(folder, library).is_file() for folder in folders for library in libraries):
         by_value.append(f"--test_env=LD_LIBRARY_PATH={library_path.strip()}")
-    # By name, so that the mask in force when Bazel runs is the one obeyed.
-    by_name = [f"--test_env={name}" for name in (*mask_variables(), LEASE_VARIABLE)]
-    return [*by_value, *by_name, *_sandbox_flags(host)]
+    return by_value
 
 
 def job_flags(tests_at_once: int) -> list[str]:
     """Limit tests at once by a resource: a --local_test_jobs number disables `resources:` tags."""
-    each_takes = (f"{TESTS_RESOURCE}=1", "cpu=0", "memory=0")
+    return ["--local_test_jobs=auto", *resource_flags(tests_at_once)]
+
+
+def resource_flags(tests_at_once: int) -> list[str]:
     return [
-        "--local_test_jobs=auto",
-        f"--local_resources={TESTS_RESOURCE}={tests_at_once}",
-        *(f"--default_test_resources={amount}" for amount in each_takes),
+        f"--local_resources={_TESTS_RESOURCE}={tests_at_once}",
+        *(f"--default_test_resources={amount}" for amount in TEST_CHARGES),
     ]
 
 
-def _sandbox_flags(host: Host) -> list[str]:
+def paths_for_tests(host: Host) -> list[str]:
+    """List the paths that a wrapper needs, apart from the system's."""
+    needed = [host.settings.pool.state_dir, host.settings.pool.sysroot]
+    if (wrapper := wrapper_of(host)) != LABEL:
+        needed += [os.path.dirname(wrapper), sys.prefix, sys.base_prefix, accelshard.__path__[0]]
+    return [path for path in needed if path]
+
+
+def sandbox_flags(host: Host) -> list[str]:
     """Give flags that open our paths to the sandbox, which hides /tmp and is read-only elsewhere.
 
     Only /dev/shm is writable there without a flag.
     """
-    state = host.settings.pool.state_dir
-    needed = [state, host.settings.pool.sysroot]
-    if (wrapper := wrapper_of(host)) != LABEL:
-        needed += [os.path.dirname(wrapper), sys.prefix, sys.base_prefix, accelshard.__path__[0]]
-    hidden = sorted({path for path in needed if path.startswith("/tmp/")})
-    outermost = [path for path in hidden if not any(path.startswith(f"{p}/") for p in hidden)]
-    flags = [f"--sandbox_add_mount_pair={path}".replace(":", r"\:") for path in outermost]
-    if not state.startswith("/dev/shm/"):
+    hidden = [path for path in paths_for_tests(host) if path.startswith("/tmp/")]
+    flags = [mount_flag(path) for path in outermost(hidden)]
+    if not (state := host.settings.pool.state_dir).startswith("/dev/shm/"):
         flags.append(f"--sandbox_writable_path={state}")
     return flags
+
+
+def outermost(paths: list[str]) -> list[str]:
+    return sorted({path for path in paths if not any(path.startswith(f"{p}/") for p in paths)})
+
+
+def mount_flag(path: str) -> str:
+    return "--sandbox_add_mount_pair=" + path.replace(":", r"\:")

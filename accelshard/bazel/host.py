@@ -102,6 +102,22 @@ class Host:
         return {name: text for name, text in self.settings.as_typed.items() if name in names}
 
     @property
+    def runs_count(self) -> int | None:
+        """The number of devices that is set for the whole run, if any is."""
+        return self.settings.variable.gpus
+
+    def inherited(self, names: list[str]) -> dict[str, str]:
+        return {name: self._environ[name] for name in names if name in self._environ}
+
+    def is_hidden_by(self, masks: dict[str, str]) -> bool:
+        """Say whether a test's own variables would hide every device from it."""
+        pool = self.settings.pool
+        return (
+            bool(masks and self.devices)
+            and Pool(pool.replace(masks=pool.masks | masks)).is_hidden()
+        )
+
+    @property
     def masks_for_tests(self) -> dict[str, str]:
         masks = {} if self.choices.remote else self.settings.pool.masks
         return {name: masks[name] for name in mask_variables() if name in masks}

@@ -11,7 +11,9 @@ from accelshard import __version__
 from accelshard.base.errors import Error
 from accelshard.cli.output import guard_streams
 
-_COMMANDS = "exec pytest devices status doctor tags exclusions bazelrc bazel report merge-durations"
+_COMMANDS = (
+    "exec pytest devices status doctor tags exclusions bazelrc bazel plan report merge-durations"
+)
 _OWN_OPTIONS = ("-h", "--help", "--version")
 
 

@@ -29,8 +29,7 @@ class _PassesToPytest(click.Command):
 @options.settings(*options.RUN_SETTINGS, "max-gpus", "case-timeout", "require-all", "retry-oom")
 @click.option("--shard", metavar="I/N", help="Run only shard I of N, counting from 0.")
 @click.argument("words", metavar="[PYTEST ARG]...", nargs=-1, type=click.UNPROCESSED)
-@click.pass_context
-def command(context: click.Context, /, words: tuple[str, ...], **values: Any) -> None:
+def command(words: tuple[str, ...], **values: Any) -> None:
     """Run a whole pytest suite, each case on the devices that it needs.
 
     pytest is the one on PATH, or else the one beside accelshard, and needs pytest-xdist. It gets
@@ -43,12 +42,18 @@ def command(context: click.Context, /, words: tuple[str, ...], **values: Any) ->
       accelshard pytest --require-all -n 16 --junitxml=report.xml tests
       accelshard pytest --shard 0/4 -k "not slow"
     """
-    tail = context.meta["tail"]
+    launch.exit_like(run_suite(*request(words, values), launch.original_environment()))
+
+
+def request(
+    words: tuple[str, ...], values: dict[str, Any]
+) -> tuple[list[str], SuiteSettings, tuple[int, int] | None]:
+    """Give pytest's arguments, our own settings, and the shard's position."""
+    tail = click.get_current_context().meta["tail"]
     suite = SuiteSettings(options=options.given(values), has_separator=tail is not None)
     position = None
     if "shard" in suite.options:
         from accelshard.shards.run import read_position
 
         position = parse(read_position, suite.options["shard"], "--shard")
-    environ = launch.original_environment()
-    launch.exit_like(run_suite([*words, *(tail or ())], suite, position, environ))
+    return [*words, *(tail or ())], suite, position

@@ -26,6 +26,7 @@ class PoolSettings(Record):
     loader: dict[str, str] = {}
     masks: dict[str, str] = {}  # those inherited
     within: tuple[str, ...] = ()  # the leases that this process runs under, innermost first
+    takes_share: bool | None = None  # inside those, even if its need states no size
     simulate: str = ""
     ids: str = "auto"  # how a mask names devices
     pool_size: int = 0  # use only this many of the host's devices
@@ -89,6 +90,11 @@ class Pool:
         """List the host's devices that a process with these variables could use."""
         self.devices()
         return [device for device in apply_masks(self._found, masks) if device.usable]
+
+    def is_hidden(self) -> bool:
+        """Say whether the host has usable devices, and the masks hide them all."""
+        devices = self.devices()
+        return any(d.masked for d in devices) and not any(d.usable or d.faulty for d in devices)
 
     def devices_for_test(self) -> list[Device]:
         """List the devices for a test. Discovery counts against its wait; 0 only means no queue."""
@@ -199,7 +205,7 @@ class Waiter:
         self._candidates: list[Device] = []  # they bear on the environment, so no hint narrows them
 
     def _request_in(self, scope: Scope) -> Request:
-        is_sized = self._need.states_size
+        is_sized = self._need.states_size or bool(self._pool.settings.takes_share)
         return Request(self._pool.ledger, scope, self.label, is_sized, self._for_worker)
 
     def look(self, devices: list[Device]) -> None:
@@ -210,6 +216,9 @@ class Waiter:
         self._request.label, self._request.private_label = self.label, self.private_label
         hint, ticket = self._hint, _ticket_in(scope, self._need, devices)
         self._devices, self._candidates = devices, ticket.candidates(devices)
+        if scope.within and not self._request.is_guest:  # a slot may be more than that lease has
+            lent = {d: min(share, scope.parent.shares[d]) for d, share in ticket.acceptable.items()}
+            ticket = ticket.replace(acceptable=lent)
         self._ticket = raised(ticket, devices, hint.reserve, scope.parent.shares).replace(
             run=hint.run, rank=hint.rank, seconds=hint.seconds
         )

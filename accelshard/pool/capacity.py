@@ -8,6 +8,7 @@ from accelshard.pool.placement import Ticket, grouped, place
 
 HOST_MEMORY_PER_TEST = 6 * GIB  # JAX's CI allows this much
 _LOOKAHEAD = 16  # waiting tests from which gaps are filled; more would wait for little gain
+_MOST_WIDE = 48  # each waiting wrapper takes memory, and one of Bazel's threads
 
 
 def most_at_once(ticket: Ticket, devices: list[Device]) -> int:
@@ -45,21 +46,24 @@ def host_limit(sysroot: str) -> tuple[int, str]:
     return min((cores(sysroot), "cores"), (by_memory, "memory"))
 
 
-def tests_in_view(tickets: list[Ticket | None], devices: list[Device], jobs: int) -> int:
-    """Give how many tests with these tickets to start at once, so that no more than `jobs` run.
+def tests_in_view(
+    tickets: list[Ticket | None], devices: list[Device], jobs: int, wide: int
+) -> tuple[int, int]:
+    """Give how many tests to start at once, so that no more than `jobs` run, and how many fit.
 
-    A test with no ticket runs on the CPU, where nothing but this number holds it back.
+    A test with no ticket runs on the CPU, where nothing but this number holds it back. `wide`
+    counts the tests that take whole devices, which may have to wait for long.
     """
     leasing = [ticket for ticket in tickets if ticket]
-    if not leasing or len(leasing) < len(tickets):
-        return jobs
-    if all(ticket.asks_the_same_as(leasing[0]) for ticket in leasing):
-        return min(jobs, most_at_once(leasing[0], devices))  # there are no gaps to fill
     most = 0
     for device in devices:
         if shares := [t.acceptable[device.id] for t in leasing if device.id in t.acceptable]:
             most += WHOLE // min(shares)
-    return most + _LOOKAHEAD if most <= jobs else jobs
+    if not leasing or len(leasing) < len(tickets):
+        return jobs, most
+    if all(ticket.asks_the_same_as(leasing[0]) for ticket in leasing):
+        return min(jobs, most_at_once(leasing[0], devices)), most  # there are no gaps to fill
+    return most + _LOOKAHEAD + min(wide, _MOST_WIDE) if most <= jobs else jobs, most
 
 
 def cores(sysroot: str) -> int:

@@ -24,6 +24,7 @@ class Misfit(Record):
     cause: str = HARDWARE
     reason: str = ""
     devices: tuple[Device, ...] = ()  # after a fault, those that it might have got
+    shortfall: str = ""  # of a pytest case, encoded: what a Bazel target would have to state
 
 
 def lack_of_accelerator(devices: list[Device]) -> str:

@@ -6,7 +6,7 @@ import os
 import signal
 from pathlib import Path
 
-from accelshard.base.errors import NOT_FOUND, Error
+from accelshard.base.errors import FAILED, NOT_FOUND, Error
 from accelshard.base.run_folder import fill_closed_streams, run_folder
 from accelshard.base.statedir import host_time
 from accelshard.base.values import for_shard
@@ -16,6 +16,7 @@ from accelshard.pytest_driver.first_lease import hold_until_started, take_first_
 from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, Capacity, SuiteSettings
 from accelshard.results import history
 from accelshard.results.estimates import learn, path_for
+from accelshard.results.forecast import Forecast
 from accelshard.results.job import Job, end_job
 from accelshard.results.journal import PYTEST_DRIVER, End, read_journals
 from accelshard.results.review import review
@@ -28,7 +29,7 @@ from accelshard.wrapper.plugin_offer import LOAD_PLUGIN, plugin_variables
 from accelshard.wrapper.settings import Settings
 from accelshard.wrapper.supervise import Supervisor
 
-_INTERRUPTED = 2
+_INTERRUPTED, _NO_TESTS = 2, 5
 _VERSION_FLAGS = {"--version", "-V"}  # pytest answers before it loads any plugin
 _INFORMING_FLAGS = {*_VERSION_FLAGS, "--help", "-h"}
 
@@ -46,6 +47,24 @@ def run_suite(
     return entry.around(lambda: _run(arguments, suite, settings, position, environ, entry))
 
 
+def forecast(
+    arguments: list[str],
+    suite: SuiteSettings,
+    position: tuple[int, int] | None,
+    environ: dict[str, str],
+) -> list[Forecast]:
+    """Collect the suite, and give what each case would get."""
+    suite = suite.replace(run=history.new_run_name(), only_plans=True)
+    fill_closed_streams()
+    job, _ = _run_pytest(
+        ["--collect-only", *arguments], suite, suite.settings(environ), position, environ
+    )
+    if job.status not in (0, _NO_TESTS) or job.end.is_early or job.cut_short:
+        status = job.status if job.status and job.status > 0 else FAILED
+        raise Error("pytest did not collect the suite, so there is no plan", "see above", status)
+    return [each for journal in job.pytests for each in journal.entries(Forecast)]
+
+
 def _run(
     arguments: list[str],
     suite: SuiteSettings,
@@ -54,6 +73,23 @@ def _run(
     environ: dict[str, str],
     entry: RunEntry,
 ) -> int:
+    job, estimates = _run_pytest(arguments, suite, settings, position, environ)
+    for journal in job.pytests:
+        if (capacity := journal.last(Capacity)) and (attempts := journal.attempts):
+            seconds = entry.seconds
+            learn(estimates, attempts)
+            entry.close_with(review(attempts, seconds, capacity.devices, capacity.jobs))
+    return verdict([job]).announce()
+
+
+def _run_pytest(
+    arguments: list[str],
+    suite: SuiteSettings,
+    settings: Settings,
+    position: tuple[int, int] | None,
+    environ: dict[str, str],
+) -> tuple[Job, Path]:
+    """Run pytest to its end. Give its journals, and the estimates file."""
     program = _find_pytest(environ)
     environ = {name: value for name, value in environ.items() if name != PYTEST_VARIABLE}
     shard = settings.shard
@@ -74,6 +110,8 @@ def _run(
         holder = lease and hold_until_started(lease, str(folder))
         supervisor = Supervisor()
         if not supervisor.fork():
+            if suite.only_plans:  # standard output is for the plan
+                os.dup2(2, 1)
             launch.become(
                 program, command, _main_environment(environ, suite, settings, lease), None
             )
@@ -90,13 +128,7 @@ def _run(
         is_early = not pytests and _VERSION_FLAGS.isdisjoint(arguments)
         header = header_for(PYTEST_DRIVER, settings).replace(shard=shard)
         own = end_job(str(folder / "driver"), header, End(status=status, is_early=is_early))
-        job = Job([*pytests, own.command])
-    for journal in job.pytests:
-        if (capacity := journal.last(Capacity)) and (attempts := journal.attempts):
-            seconds = entry.seconds
-            learn(estimates, attempts)
-            entry.close_with(review(attempts, seconds, capacity.devices, capacity.jobs))
-    return verdict([job]).announce()
+        return Job([*pytests, own.command]), estimates
 
 
 def _find_pytest(environ: dict[str, str]) -> str:

@@ -12,6 +12,7 @@ SUITE_VARIABLE = "ACCELSHARD_SUITE"
 class SuiteSettings(Record):
     options: dict[str, str] = {}  # as typed
     has_separator: bool | None = None  # the command line has `--`
+    only_plans: bool | None = None  # for `accelshard plan`
     folder: str = ""  # the run folder
     estimates: str = ""
     run: str = ""  # its name in history

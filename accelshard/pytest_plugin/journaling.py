@@ -18,6 +18,7 @@ from accelshard.results.journal import End, JournalWriter, LeftOut, Selection, S
 from accelshard.results.outcome import ERROR, FAILED, PASSED, SKIPPED, Outcome
 
 LEFT_OUT = "accelshard_left_out"  # on the report of a case that we left out: its cause and reason
+SHORTFALL = "accelshard_shortfall"  # on that of a case that needs more than its lease has
 ONLY_COLLECTS = ("collectonly", "showfixtures", "show_fixtures_per_test")
 _ONLY_INFORMS = ("help", "markers", "cacheshow", "version")
 _LONGEST_DETAILS = 20_000

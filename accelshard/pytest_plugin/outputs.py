@@ -81,6 +81,13 @@ def keep_apart(
         )
 
 
+def turn_off(config: pytest.Config) -> None:
+    """Keep a pytest that only plans from replacing the reports of one that ran."""
+    for name in (*_OUTPUTS, *_CANNOT_BE_KEPT_APART, "xmlpath", "json_report", "allure_report_dir"):
+        if hasattr(config.option, name):
+            setattr(config.option, name, os.devnull if name == "log_file" else None)
+
+
 def _keep_temporary_folders_apart(config: pytest.Config, runner: Runner) -> None:
     policy, count = (_ini(config, f"tmp_path_retention_{name}") for name in ("policy", "count"))
     if config.option.basetemp:  # pytest empties it

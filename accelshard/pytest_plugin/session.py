@@ -19,6 +19,7 @@ from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.recording import Recording, Stopwatch
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.sharding import Sharding
+from accelshard.pytest_plugin.shortfalls import ShortfallWarnings
 from accelshard.pytest_plugin.skipping import Excluding, Reasons, Shortfalls
 from accelshard.pytest_plugin.worker_exit import WorkerExits
 from accelshard.results.journal import PYTEST, Header, JournalWriter
@@ -115,6 +116,8 @@ def activate(config: pytest.Config, is_suites_worker: bool) -> None:
         if exclusions := list(settings.rules.exclusions_for(settings.target, devices)):
             parts.append(Excluding(exclusions))
         parts.append(Reasons())
+        if journaling and settings.under_bazel and settings.warnings_file:
+            parts.append(ShortfallWarnings(settings.warnings_file))
         if not in_suite:
             parts.append(Shortfalls(inherited, settings.rules.case_needs))
         if inherited.root and is_worker and not in_suite:

@@ -19,22 +19,29 @@ from accelshard.pytest_plugin.cases.requirements import (
     requirements_of,
     selectors_of,
 )
-from accelshard.pytest_plugin.journaling import LEFT_OUT
+from accelshard.pytest_plugin.journaling import LEFT_OUT, SHORTFALL
+from accelshard.results.bazel_warnings import Shortfall
 from accelshard.rules import CaseNeed, Exclusion
 from accelshard.wrapper.inherited import InheritedLease
 
 # Keywords, since those reach xdist's main process.
 _CRAMPED, _UNCHECKED = "accelshard_only_one_device", "accelshard_memory_unchecked"
 _EXCLUDED = pytest.StashKey[str]()
-_MISFIT = pytest.StashKey[Misfit]()
+_MISFIT, _SHORTFALL = pytest.StashKey[Misfit](), pytest.StashKey[str]()
 
 
 def leave_out(item: pytest.Item, misfit: Misfit, require_all: bool = False) -> None:
     """Skip or fail a case that is being set up, in a way that every plugin sees."""
     item.stash[_MISFIT] = misfit
+    _note_shortfall(item, misfit.shortfall)
     if refusal := objection_to(misfit, require_all):
         raise _failure(refusal)
     item.add_marker(pytest.mark.skip(reason=f"accelshard: {misfit.reason}"))
+
+
+def _note_shortfall(item: pytest.Item, shortfall: str) -> None:
+    if shortfall and not item.get_closest_marker("skip"):  # with which no lease would run it
+        item.stash[_SHORTFALL] = shortfall
 
 
 def is_left_out(item: pytest.Item) -> bool:
@@ -60,6 +67,8 @@ class Reasons:
         result = yield
         if is_left_out(item) and (report := result.get_result()).when == "setup":
             setattr(report, LEFT_OUT, (item.stash[_MISFIT].cause, item.stash[_MISFIT].reason))
+        if _SHORTFALL in item.stash and (report := result.get_result()).when == "setup":
+            setattr(report, SHORTFALL, item.stash[_SHORTFALL])
 
 
 class Excluding:
@@ -110,11 +119,18 @@ class Shortfalls:
         stated = required.stated_need(self._rules)
         need = stated.replace(gpus=stated.count if required.has_stated_need else 0)
         wants_all = need.gpus == ALL or (required.is_multi and stated.gpus is None)
+        wanted = stated.replace(gpus=ALL) if wants_all else need
+        shortfall = Shortfall(need=wanted.encode(), fewest=2 if required.is_multi else 1)
         if wants_all and self._lease.require_all:  # then a part of the host will not do
             need = need.replace(gpus=max(self._lease.widest, 2 if required.is_multi else 1))
         if isinstance(misfit := fit(need, self._devices, self._ticket), Misfit):
+            misfit = misfit.replace(shortfall=shortfall.encode())
             leave_out(item, misfit, bool(self._lease.require_all))
             return
+        if len(self._devices) == 1 and wants_all:
+            _note_shortfall(
+                item, shortfall.replace(fewest=2, is_optional=not required.is_multi).encode()
+            )
         if len(self._devices) == 1 and (required.is_multi or wants_all):
             item.keywords[_CRAMPED] = True
         if self._lease.strict_memory and self._is_held_to_more_than(need):

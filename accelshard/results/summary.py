@@ -19,7 +19,8 @@ _NOT_RUN, _PASSED_ON_RETRY = "not run", "passed on retry"
 
 def counts(jobs: list[Job]) -> Iterator[str]:
     """pytest prints its own counts, so for its cases only what we left out is added."""
-    yield from (r.text for job in jobs for pytest in job.pytests for r in pytest.entries(Remark))
+    journals = [journal for job in jobs for journal in (*job.pytests, job.command)]
+    yield from (remark.text for journal in journals for remark in journal.entries(Remark))
     for job in jobs:
         for pytest in job.pytests if job.header.writer == PYTEST_DRIVER else ():
             yield from failures.by_device(pytest)

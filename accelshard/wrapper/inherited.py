@@ -47,6 +47,7 @@ class InheritedLease(Record):
     @staticmethod
     def describe_request(need: Need, pool: PoolSettings) -> str:
         chosen = PoolSettings(
+            takes_share=pool.takes_share,
             simulate=pool.simulate,
             ids=pool.ids,
             pool_size=pool.pool_size,

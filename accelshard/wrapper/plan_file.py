@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
 NAME = "accelshard-plan"
+IN_PLAN = "in-accelshard-plan"  # in --test_env, stands for a value that the heading has
 
 
 class Heading(Record):
@@ -25,6 +26,11 @@ class Heading(Record):
     grace: int = 0  # seconds from SIGTERM to SIGKILL
     samples: str = ""  # the sampler's folder
     retry_oom: bool = False
+    variables: dict[str, str] = {}  # the run's masks, and the lease that it is inside
+    state_dir: str = ""
+    state_device: int = 0  # its file system, by which a private copy of it is told apart
+    most_deferred: int = 0  # the wide tests that may wait for the end of the run
+    writes_xml: bool = False  # no wrapper around ours can change the result
 
 
 class Assignment(Record):
@@ -33,6 +39,7 @@ class Assignment(Record):
     timeout: int = 0
     rank: int = 0
     leaders: int = 0  # the tests of lower ranks that must not find it on their devices
+    is_wide: bool = False  # it takes whole devices
     milliseconds: dict[str, int] = {}  # estimates, by shard
     reserves: dict[str, int] = {}  # bytes, by shard
 
@@ -64,8 +71,9 @@ def look_up(label: str, binary: str, runfiles: str) -> tuple[Heading, Assignment
 
 
 def _ancestors(path: str) -> Iterator[str]:
-    while (path := os.path.dirname(path)).strip("/"):
-        yield path
+    while path.strip("/"):
+        path = os.path.dirname(path)
+        yield path.rstrip("/")
 
 
 def _read_own(path: str) -> bytes:

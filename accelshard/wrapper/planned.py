@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import os
 
-from accelshard.base.errors import say
-from accelshard.base.statedir import host_time, pause
+from accelshard.base import processes
+from accelshard.base.errors import Error, say
+from accelshard.base.statedir import host_time
+from accelshard.devices.masks import masks_in
 from accelshard.memory import advice
 from accelshard.memory.judgement import deserves_retry
 from accelshard.needs import Need
-from accelshard.pool import Hint
+from accelshard.pool import Hint, Pool
 from accelshard.pool.reserve import EVERYTHING
+from accelshard.results import bazel_warnings
 from accelshard.results.journal import Start
 from accelshard.results.outcome import TIMEOUT, Outcome, allocation_of, arch_of
 from accelshard.rules import RULES_VARIABLE, decode_rules, encode_rules
-from accelshard.wrapper import plan_file
+from accelshard.wrapper import plan_file, xml_report
 from accelshard.wrapper.attempt import Attempt
 from accelshard.wrapper.bazel_shard import TEST_LOG, log_length
-from accelshard.wrapper.settings import Settings
-from accelshard.wrapper.shared_journal import Arrival, SharedJournal
+from accelshard.wrapper.line_up import LineUp
+from accelshard.wrapper.settings import Settings, read_surroundings
+from accelshard.wrapper.shared_journal import SharedJournal
 from accelshard.wrapper.supervise import TimeLimit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-_LULL, _LONGEST_GATHERING = 1.0, 5.0
-_LOOK_INTERVAL = 0.1
 _KILLED = (-9, 128 + 9)  # as a status, and as a shell passes it on
-RETRY_WARNING = f"accelshard: the test {advice.RETRIED}"
 
 
 def run_planned(
@@ -43,7 +44,10 @@ def run_planned(
     outcome = _PlannedAttempt(command, settings, environ, is_retry=True).run(admit)
     if not outcome.has_failed:
         say(f"the test {advice.RETRIED}")
-        _warn_bazel(settings.warnings_file)
+        try:
+            bazel_warnings.warn(settings.warnings_file, [bazel_warnings.RETRIED])
+        except OSError:
+            pass  # the log and the outcome say so too
     return outcome.status
 
 
@@ -57,45 +61,51 @@ class _PlannedAttempt(Attempt):
         self._heading, self._assignment = heading, assignment = plan_file.look_up(
             self._label, settings.test_binary, settings.test_srcdir
         )
-        self._journal = SharedJournal(settings.pool.state_dir, heading.run)
+        self._journal = SharedJournal(heading.state_dir, heading.run)
         rules = decode_rules(assignment.rules).replace(exclusions=settings.rules.exclusions)
-        settings = settings.replace(
-            rules=rules,
-            pool=settings.pool.replace(run=heading.recorded_run, place=heading.place),
-            option=settings.option.over(Need(slots_per_device=assignment.slots_per_device)),
-            measure=True,
-            samples=heading.samples,
+        given = {name: value for name, value in environ.items() if value != plan_file.IN_PLAN}
+        environ = heading.variables | given
+        around = read_surroundings(environ, rules).pool
+        pool = settings.pool.replace(
+            masks=around.masks,
+            within=around.within,
+            takes_share=True,
+            run=heading.recorded_run,
+            place=heading.place,
         )
+        option = settings.option.over(Need(slots_per_device=assignment.slots_per_device))
+        has_own_mask = any(heading.variables.get(n) != v for n, v in masks_in(given).items())
+        settings = settings.replace(
+            rules=rules, pool=pool, option=option, measure=True, samples=heading.samples
+        )
+        if has_own_mask and settings.need().count and Pool(pool).is_hidden():
+            say("the test's own variables hide every device; running on the CPU")
+            settings = settings.replace(option=option.replace(gpus=0))
         # The test, and any accelshard inside it, sees its own need and its own timeout.
         own = {RULES_VARIABLE: encode_rules(rules), "TEST_TIMEOUT": str(assignment.timeout)}
         super().__init__(command, settings, environ | own)
 
     def _line_up(self) -> Hint:
-        """Bazel starts its first tests in a race, and ranks order only those that have queued."""
-        assignment, shard = self._assignment, self.settings.shard
-        seconds = assignment.milliseconds.get(shard, 0) / 1000
-        hint = Hint(run=self._heading.run, rank=assignment.rank, seconds=seconds)
+        heading, assignment, shard = self._heading, self._assignment, self.settings.shard
+        if self.settings.pool.state_dir == heading.state_dir:
+            self._require_shared_pool()
+        hint = Hint(run=heading.run, seconds=assignment.milliseconds.get(shard, 0) / 1000)
         if self._is_retry:
-            return hint.replace(reserve=EVERYTHING)
-        self._journal.add(Arrival(rank=assignment.rank, time=host_time()))
-        while assignment.leaders and self._should_await_wider_tests():
-            pause(_LOOK_INTERVAL)
-        return hint.replace(reserve=assignment.reserves.get(shard, 0))
+            return hint.replace(rank=assignment.rank, reserve=EVERYTHING)
+        rank = LineUp(heading, assignment, self._journal).await_rank()
+        return hint.replace(rank=rank, reserve=assignment.reserves.get(shard, 0))
 
-    def _should_await_wider_tests(self) -> bool:
-        """Wait for wider tests to queue first. Cached ones never arrive, so stop at a lull."""
-        arrivals, now = self._journal.arrivals(), host_time()
-        if not arrivals or now > min(
-            arrivals[0].time + _LONGEST_GATHERING, arrivals[-1].time + _LULL
-        ):
-            return False
-        # It takes a wrapper a moment more to join the queue.
-        queued = {arrival.rank for arrival in arrivals if arrival.time < now - _LOOK_INTERVAL}
-        return not queued >= set(range(self._assignment.leaders))
+    def _require_shared_pool(self) -> None:
+        if os.fstat(self._journal.state().fd).st_dev != self._heading.state_device:
+            raise Error(
+                f"this test has a private {self._heading.state_dir}, so it cannot see any lease",
+                "let its sandbox or container share that folder",
+            )
 
     def _start_clock(self) -> TimeLimit:
         self._journal.add(Start(test=self._label, shard=self.settings.shard))
         self._started, self._log_start = host_time(), log_length()
+        processes.keep_continuing()  # a test may stop its whole process group, and so its clock
         self._limit = TimeLimit(self._assignment.timeout, self._heading.grace)
         return self._limit
 
@@ -112,12 +122,12 @@ class _PlannedAttempt(Attempt):
         outcome, judgement = self._watch.finish(outcome, shortage, self._log_start is not None)
         if not shortage:
             return outcome
-        # Inside another lease, nothing could keep its neighbours out.
-        may_retry = self._heading.retry_oom and not self.lease.is_nested
+        may_retry = self._heading.retry_oom and self.lease.could_be_alone
         self.must_retry = may_retry and deserves_retry(self.lease, judgement)
         return outcome.replace(shortage=shortage.words, room=shortage.room)
 
     def finish(self, status: int, leaks: int = 0) -> Outcome:
+        seconds, has_own_report = host_time() - self._started, xml_report.has_report(self.settings)
         outcome = super().finish(status, leaks)
         was_cancelled = self._supervisor.close()
         self.must_retry &= not (was_cancelled or self._limit.is_exceeded)
@@ -126,24 +136,22 @@ class _PlannedAttempt(Attempt):
             shard=self.settings.shard,
             result=TIMEOUT if self._limit.is_exceeded else outcome.result,
             is_final=False,  # Bazel has the last word
-            seconds=round(host_time() - self._started, 3),
+            seconds=round(seconds, 3),
             waited=round(self._started - self._came, 3),
-            ended=host_time(),
+            ended=self._started + seconds,
             arch=arch_of(self.lease.devices if self.lease else []),
             devices=tuple(device.title for device in (self.lease.devices if self.lease else ())),
             allocation=allocation_of(self.lease).encode(),
         )
         self._journal.add(timed)
+        if self._limit.is_exceeded:  # the user's own wrapper may have been stopped with the test
+            os.killpg(0, processes.signal.SIGCONT)
+        if self._heading.writes_xml and not (has_own_report or self.must_retry):
+            try:
+                xml_report.write_report(self.settings, timed, self._assignment.timeout)
+            except (OSError, Error):
+                pass  # Bazel then writes its own
         return timed
-
-
-def _warn_bazel(warnings_file: str) -> None:
-    """Note the retry in a file that Bazel keeps with the result, in its caches too."""
-    try:
-        with open(warnings_file, "a") as file:
-            print(RETRY_WARNING, file=file)
-    except OSError:
-        pass  # the log and the outcome say so too
 
 
 def _clear_for_retry(settings: Settings, environ: dict[str, str]) -> dict[str, str]:

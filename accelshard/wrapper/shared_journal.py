@@ -30,7 +30,7 @@ class SharedJournal:
         # Apart, since wrappers that wait for others read the arrivals often.
         self._arrivals, self._outcomes = f"arrivals.{run}", f"outcomes.{run}"
 
-    def _open(self) -> StateDir:
+    def state(self) -> StateDir:
         self._state = self._state or StateDir(self._state_dir)
         self._state.reattach()
         return self._state
@@ -38,14 +38,14 @@ class SharedJournal:
     def add(self, entry: Arrival | Start | Outcome) -> None:
         name = self._arrivals if isinstance(entry, Arrival) else self._outcomes
         try:
-            with open(self._open().open_own(name, 0o600), "ab", buffering=0) as file:
+            with open(self.state().open_own(name, 0o600), "ab", buffering=0) as file:
                 file.write(f"\n{line_of(entry)}".encode())  # first, to end a line cut short
         except (OSError, Error):
             pass  # a test's result matters more than its record
 
     def _read(self, name: str) -> Journal:
         try:
-            return Journal(self._open().read(name, private=True, limit=_MAX_BYTES))
+            return Journal(self.state().read(name, private=True, limit=_MAX_BYTES))
         except Error:
             return Journal("")
 
@@ -56,9 +56,10 @@ class SharedJournal:
         journal = self._read(self._outcomes)
         return journal.starts, journal.attempts
 
+    @property
+    def paths(self) -> list[str]:
+        return [f"{self._state_dir}/{name}" for name in (self._arrivals, self._outcomes)]
+
     def clear(self) -> None:
-        try:
-            for name in (self._arrivals, self._outcomes):
-                self._open().remove(name)
-        except Error:
-            pass  # a test that needs the directory will say what is wrong with it
+        for name in (self._arrivals, self._outcomes):
+            self.state().remove(name)

@@ -8,6 +8,8 @@ _VENDOR_TAGS = {
     "intel": "requires-gpu-intel",
     "nvidia": "requires-gpu-nvidia",
 }
+_COUNTED_TAGS = _VENDOR_TAGS.values() + ["requires-gpu", "requires-gpu-cuda", "requires-gpu-rocm"]
+_MULTI_GPU_TAGS = ["multi_gpu", "multiaccelerator", "multiaccelerator-only"]
 _MIB = 1024 * 1024
 _HEX = "0123456789abcdef"
 _LETTERS = "abcdefghijklmnopqrstuvwxyz"
@@ -62,10 +64,21 @@ def _archs(arch):
         fail("arch = %r has both TPUs and GPUs, whose tags rule each other out; declare a test for each" % (arch,))
     return vendors
 
+def _count_in(tags):
+    """Gives the number of devices that hardware tags ask for, as needs/tags.py reads them."""
+    most = 1
+    for tag in tags:
+        base, _, count = tag.partition(":")
+        level = base.removeprefix("requires-gpu-sm").removesuffix("-only").removesuffix("-full")
+        is_for_level = base.startswith("requires-gpu-sm") and level.isdigit()
+        if (base in _COUNTED_TAGS or is_for_level) and count.isdigit():
+            most = max(most, int(count))
+    return "all" if most == 1 and any([tag in _MULTI_GPU_TAGS for tag in tags]) else most
+
 def accelerator_test(
         test_rule,
         name,
-        gpus = 1,
+        gpus = None,
         memory = None,
         exclusive = None,
         vendor = None,
@@ -80,10 +93,11 @@ def accelerator_test(
     Args:
       test_rule: the rule or macro to call, such as `py_test`. It must have an `env` attribute.
       name: the test's name.
-      gpus: how many devices: a number, or "all". With 0 the test takes no lease.
+      gpus: how many devices: a number, or "all". With 0 the test takes no lease. By default, as
+        many as its tags ask for, or else 1.
       memory: memory on each device: "10GiB", "512M" or "25%".
       exclusive: whether it needs whole devices. By default, if it has the tag `exclusive` or
-        `exclusive-if-local`.
+        `exclusive-if-local`, or only its tags say that it needs several and it states no memory.
       vendor: "nvidia", "amd", "intel" or "google".
       min_capability: the least NVIDIA compute capability, such as "8.0".
       single_gpu_pool: the remote pool, if the test needs one device.
@@ -92,6 +106,11 @@ def accelerator_test(
       arch: the architecture that it needs, such as "sm90", or a list of those that will do.
       **kwargs: passed to `test_rule`.
     """
+    own_tags = kwargs.pop("tags", None) or []
+    if gpus == None:
+        gpus = _count_in(own_tags)
+        if gpus != 1 and exclusive == None and not memory:
+            exclusive = True
     if gpus != "all" and (type(gpus) != "int" or gpus < 0):
         fail("gpus = %r is not valid; give a number from 0, or \"all\"" % gpus)
     if exclusive not in (None, True, False):
@@ -104,7 +123,6 @@ def accelerator_test(
     makers = {maker: None for maker in archs.values()}.keys()
     maker = vendor or ("nvidia" if capability else makers[0] if len(makers) == 1 else "")
     several = gpus == "all" or gpus > 1
-    own_tags = kwargs.pop("tags", None) or []
     if exclusive == None and gpus and ("exclusive" in own_tags or "exclusive-if-local" in own_tags):
         exclusive = True  # Bazel keeps only its own run's tests away
 

@@ -8,7 +8,7 @@ from accelshard.devices import Device
 from accelshard.needs.tags import meaning_of
 
 
-def announce(plan: Plan, devices: list[Device], bazels_jobs: str) -> None:
+def announce(plan: Plan, devices: list[Device], bazels_jobs: int | None) -> None:
     for device in devices:
         if device.faulty:
             say(f"warning: {device.title} is faulty, and no test will get it: {device.reason}")
@@ -19,7 +19,7 @@ def announce(plan: Plan, devices: list[Device], bazels_jobs: str) -> None:
     if plan.steps:
         at_once = min(plan.jobs, plan.in_view)
         say(f"running {counted(len(plan.steps), 'test')}, at most {at_once} at a time")
-        if bazels_jobs.isdecimal() and int(bazels_jobs) < min(at_once, len(plan.steps)):
+        if bazels_jobs and bazels_jobs < min(at_once, len(plan.steps)):
             say(f"your --jobs lowers that to {bazels_jobs}")
 
 

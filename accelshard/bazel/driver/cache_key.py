@@ -7,14 +7,14 @@ action cache knows tags, but a disk or remote cache does not. For those, the nee
 from __future__ import annotations
 
 import hashlib
-import json
-import re
 from pathlib import Path
 
+from accelshard.bazel.driver import scrubbing
 from accelshard.bazel.driver.events import Events
-from accelshard.bazel.driver.fit import Fit, Fitter
+from accelshard.bazel.driver.fit import Fit, Fitter, Traits
 from accelshard.bazel.driver.plan import Plan
 from accelshard.bazel.host import Host, architectures
+from accelshard.devices import GIB
 from accelshard.needs import UNSTATED
 from accelshard.rules import RULES_VARIABLE, Rules, encode_rules
 
@@ -24,7 +24,9 @@ _SCRUBBING = "experimental_remote_scrubbing_config"
 def rules_flag(host: Host) -> str:
     rules = host.rules_for_tests
     needs = [(rule.targets, sorted(vars(UNSTATED.over(rule.need)).items())) for rule in rules.needs]
-    sources = repr((needs, host.choices.preset, host.capability))
+    # What the devices are like, and not which they are. Drivers differ by a few MiB.
+    devices = sorted((device.kind, round(device.memory_bytes / GIB)) for device in host.devices)
+    sources = repr((needs, host.choices.preset, host.capability, host.runs_count, devices))
     shared = Rules(
         path=rules.path,
         default=rules.default,
@@ -43,35 +45,14 @@ def salt_flags(host: Host, plan: Plan, request: Events, folder: Path) -> list[st
     """
     if not any(map(request.value, ("disk_cache", "remote_cache", "remote_executor"))):
         return []
-    untagged = Fitter(host).fit((), UNSTATED)
+    untagged = Fitter(host).fit(Traits())
     ordinary = untagged.rules if isinstance(untagged, Fit) else ""
     labels: dict[str, list[str]] = {}
     for step in plan.steps:
         if step.fit.rules != ordinary:
             labels.setdefault(step.fit.rules, []).append(step.target.label)
+    salts = {".*": "accelshard"} | {scrubbing.any_of(its): salt for salt, its in labels.items()}
     users = request.value(_SCRUBBING)
-    # The last rule that matches wins.
-    rules = [
-        _rule(".*", "accelshard"),
-        (request.workspace / users).read_text() if users else "",
-        *(_rule(_any_of(named), salt) for salt, named in labels.items()),
-    ]
-    (file := folder / "salts").write_text("\n".join(rules))
+    text = (request.workspace / users).read_text(encoding="latin-1") if users else ""
+    (file := folder / "salts").write_text(scrubbing.with_salts(text, salts), encoding="latin-1")
     return [f"--{_SCRUBBING}={file}"]
-
-
-def _rule(label_regex: str, salt: str) -> str:
-    matcher = f'matcher {{ mnemonic: "TestRunner" label: {json.dumps(label_regex)} }}'
-    return f"rules {{ {matcher} transform {{ salt: {json.dumps(salt)} }} }}"
-
-
-def _any_of(labels: list[str]) -> str:
-    """Give a Java regex for any of the labels, in Latin-1 too, as some Bazels hold UTF-8 so."""
-    bare = [label.lstrip("@") for label in labels]
-    spellings = dict.fromkeys([*bare, *(label.encode().decode("latin-1") for label in bare)])
-    escaped = (re.sub(r"[^A-Za-z0-9/:_]", _code_point, spelling) for spelling in spellings)
-    return f"@*(?:{'|'.join(escaped)})"
-
-
-def _code_point(character: re.Match[str]) -> str:
-    return f"\\x{{{ord(character[0]):x}}}"

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import os
+import signal
 import subprocess
 import sys
 import uuid
-from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
+from accelshard.base import processes
 from accelshard.base.errors import FAILED, Error
 from accelshard.bazel import version
 from accelshard.bazel.configs.bazelrc import pattern_line
+from accelshard.bazel.driver.cancel import Cancelled
+from accelshard.bazel.driver.command_line import CommandLine
 from accelshard.bazel.driver.events import Events
 from accelshard.wrapper import launch
 from accelshard.wrapper.relay import Relay
 
+CALLER_VARIABLE = "ACCELSHARD_CALLS_BAZEL"  # set for Bazel, whose tools/bazel may call us again
 BUILD_FAILED, BAD_COMMAND_LINE, PARTIAL_ANSWER, NO_TESTS = 1, 2, 3, 4
 _EVENTS = "build_event_json_file"
-_REPORTS = (_EVENTS, "build_event_binary_file", "build_event_text_file", "profile")
+# Bazel uploads the files that an event file names, even to a cache that is only to be read.
+_NO_UPLOADS = f"--no{_EVENTS}_path_conversion"
+_WHOLE_FILE = f"--{_EVENTS}_upload_mode=wait_for_upload_complete"
+_OTHER_EVENTS = ("bes_backend", "build_event_binary_file", "build_event_text_file")
 _EXECUTION_LOGS = tuple(f"execution_log_{kind}_file" for kind in ("binary", "compact", "json"))
 _CONFIG = "accelshard_own"
 # Bazel has expanded the first two already, and the last could hide the answer.
@@ -41,32 +49,30 @@ def show_errors(answer: Answer) -> None:
     sys.stderr.flush()
 
 
+def find_bazel(name: str, environ: dict[str, str]) -> str:
+    try:
+        return launch.find_program(name, environ)
+    except Error as error:
+        raise Error(error.cause, "install Bazel, or set ACCELSHARD_BAZEL", error.status) from None
+
+
 class Client:
     def __init__(
         self, bazel: str, arguments: list[str], environ: dict[str, str], folder: Path
     ) -> None:
-        verb = next((n for n, word in enumerate(arguments) if word in ("test", "coverage")), None)
-        if verb is None:
-            raise Error("Bazel was given nothing to test", "write `accelshard bazel test //...`")
-        try:
-            self._bazel = launch.find_program(bazel, environ)
-        except Error as error:
-            raise Error(
-                error.cause, "install Bazel, or set ACCELSHARD_BAZEL", error.status
-            ) from None
-        self._environ = environ
+        self._line = CommandLine.of(arguments)
+        self._bazel = find_bazel(bazel, environ)
+        self._environ = environ | {CALLER_VARIABLE: "1"}
         self._folder = folder
-        end = arguments.index("--") if "--" in arguments else len(arguments)
-        self._startup, self._command = arguments[:verb], arguments[verb:end]
-        self._tail = arguments[end:]
-        self._querier = [self._bazel, *self._startup]
+        self._querier = [self._bazel, *self._line.startup]
 
     def ask(self) -> Events:
         """Ask Bazel for its options, with rc files expanded, and the tests that they select."""
         question = ["--noanalyze", "--nobuild", "--build_tests_only", "--keep_going"]
         question += [*self._unreported(), f"--explain={self._folder / 'explain'}"]
         question += [f"--{option}=" for option in _EXECUTION_LOGS]  # Bazel allows only one
-        answer = self._call([self._bazel, *self._startup, *self._command, *question, *self._tail])
+        line = self._line
+        answer = self._call([self._bazel, *line.startup, *line.command, *question, *line.tail])
         request = Events(self._folder / _EVENTS)
         if answer.returncode == BAD_COMMAND_LINE:  # an old release does not know our flags
             version.require_supported(self._version())
@@ -77,7 +83,13 @@ class Client:
         for word in question:
             if word in request.options:
                 _remove_last(request.options, word)
+        self._asked = answer
         return request
+
+    def require_loaded(self, request: Events) -> None:
+        """Raise Error if a pattern or a package was bad, for a caller that will run no test."""
+        if request.has_load_errors:
+            raise RefusedError(self._asked, "all that its arguments select")
 
     def query(self, request: Events, expression: str, output: list[str]) -> Answer:
         """Run `bazel query`. A broken package or an unmatched pattern gives a partial answer."""
@@ -101,23 +113,21 @@ class Client:
         users = request.value(_EVENTS)
         file = request.workspace / users
         is_stream = file.is_relative_to("/dev") or (file.exists() and not file.is_file())
+        added = [*added, _WHOLE_FILE] if users else [*added, _WHOLE_FILE, _NO_UPLOADS]
         if not users or is_stream:  # which cannot be read back
             file = self._folder / "results"
-            added = [*added, f"--{_EVENTS}={file}"]
-        status = self._run([self._bazel, *startup, *command, *added])
-        if users and file == self._folder / "results" and file.exists():
+            added.append(f"--{_EVENTS}={file}")
+        status, _ = self._run([self._bazel, *startup, *command, *added])
+        if users and is_stream and file.exists():
             (request.workspace / users).write_bytes(file.read_bytes())
         return status, Events(file)
 
     def _selecting(self, request: Events, labels: list[str]) -> tuple[list[str], list[str]]:
         """Give the startup options and the command, with `labels` for the user's patterns."""
-        command, lasting = list(self._command), []
+        startup, command, lasting = self._line.startup, self._line.command, list[str]()
         if not request.value("target_pattern_file"):
-            for pattern in (Counter(request.patterns) - Counter(self._tail)).elements():
-                if pattern in command[1:]:
-                    _remove_last(command, pattern)
-                else:
-                    lasting.append(pattern)  # from an rc file or a launcher
+            # Those that are `lasting` come from an rc file or a launcher.
+            command, lasting = self._line.without_patterns(request.patterns, request.typed_options)
         # Each pattern is still given, and taken back at once, so that Bazel reports a bad one.
         listed = set(labels)
         patterns = []
@@ -128,38 +138,43 @@ class Client:
         file = self._folder / "patterns"
         if not lasting and all("#" not in word and word == word.strip() for word in patterns):
             file.write_bytes(os.fsencode("".join(f"{pattern}\n" for pattern in patterns)))
-            return self._startup, [*command, f"--target_pattern_file={file}"]
+            return startup, [*command, f"--target_pattern_file={file}"]
         # A pattern file cannot hold a # or join other patterns. A later config can do both.
         undone = [f"-{pattern}" for pattern in lasting if not pattern.startswith("-")]
         file.write_bytes(os.fsencode(pattern_line(_CONFIG, undone + patterns)))
-        command += ["--target_pattern_file=", f"--config={_CONFIG}"]
-        return [f"--bazelrc={file}", *self._startup], command
+        command = [*command, "--target_pattern_file=", f"--config={_CONFIG}"]
+        return [f"--bazelrc={file}", *startup], command
 
     def _unreported(self) -> list[str]:
         """Give flags that keep a helper invocation out of the user's event files and services."""
-        reports = [f"--{option}={self._folder / option}" for option in _REPORTS]
-        return [f"--invocation_id={uuid.uuid4()}", "--bes_backend=", *reports]
+        own = [f"--{option}={self._folder / option}" for option in (_EVENTS, "profile")]
+        own += [f"--invocation_id={uuid.uuid4()}", _NO_UPLOADS, _WHOLE_FILE]
+        return [*own, *(f"--{option}=" for option in _OTHER_EVENTS)]
 
     def _version(self) -> tuple[int, ...]:
-        output = self._call([self._bazel, *self._startup, "version"]).stdout
+        output = self._call([self._bazel, *self._line.startup, "version"]).stdout
         return version.parse(os.fsdecode(output).partition("Build label: ")[2])
 
     def _call(self, command: list[str]) -> Answer:
-        try:
-            return subprocess.run(command, env=self._environ, capture_output=True, check=False)
-        except OSError as error:
-            raise Error(
-                f"cannot run {command[0]}: {error.strerror}", "mend it, or set ACCELSHARD_BAZEL"
-            ) from None
+        streams = [self._folder / name for name in ("stdout", "stderr")]
+        with streams[0].open("wb") as output, streams[1].open("wb") as errors:
+            status, was_cancelled = self._run(command, [output.fileno(), errors.fileno()])
+        if was_cancelled:
+            raise Cancelled
+        return subprocess.CompletedProcess(command, status, *map(Path.read_bytes, streams))
 
-    def _run(self, command: list[str]) -> int:
+    def _run(self, command: list[str], streams: Sequence[int] = ()) -> tuple[int, bool]:
+        """Run Bazel to its end, passing signals on. Give its status, and if we were cancelled."""
         relay = Relay()
         if not (pid := relay.fork()):
-            launch.become(self._bazel, command, self._environ, None)
+            processes.prctl(processes.PR_SET_PDEATHSIG, signal.SIGTERM)  # in case we are killed
+            for number, descriptor in enumerate(streams, 1):
+                os.dup2(descriptor, number)
+            launch.become(command[0], command, self._environ, None)
         while not (ended := relay.wait(60)):
             pass
         relay.close()
-        return ended[pid]
+        return ended[pid], bool(relay.stopped_by)
 
 
 def _loading_options(request: Events) -> list[str]:

@@ -10,7 +10,8 @@ from urllib.parse import unquote
 
 from accelshard.bazel import version
 from accelshard.wrapper.plan_file import canonical
-from accelshard.wrapper.planned import RETRY_WARNING
+
+WARNINGS = "test.warnings"
 
 
 def from_bazel(text: str) -> str:
@@ -35,10 +36,15 @@ class Events:
         self.binary = ""  # Bazel itself, behind any launcher
         self.startup_options: list[str] = []
         self.options: list[str] = []  # with rc files and configs expanded
+        self.typed_options: set[str] = set()  # the explicit ones, each with its value, as typed
         self.patterns: list[str] = []
+        self.has_load_errors = False
         self.targets: list[str] = []  # what the patterns and the filters select
         self.results: dict[str, str] = {}
-        self.retried: set[str] = set()  # under --retry-oom, perhaps in the run that was cached
+        self._exec_root = Path()
+        self._output_folders: dict[str, str] = {}  # by configuration
+        self._warned: list[tuple[dict[str, Any], str]] = []  # a result's id, and its file's address
+        self._summaries: dict[str, dict[str, Any]] = {}
         # An invocation that was refused or interrupted leaves no file, or half a line.
         with suppress(OSError, ValueError), path.open(encoding="utf-8") as lines:
             for line in lines:
@@ -57,20 +63,63 @@ class Events:
             self.options = _texts(parsed, "cmdLine")
             self.startup_options = _texts(parsed, "explicitStartupOptions")
             self.output_base = Path(*_values(_texts(parsed, "startupOptions"), "output_base"))
+        elif subject.get("commandLineLabel") == "original":
+            sections = event.get("structuredCommandLine", {}).get("sections", ())
+            listed = [o for each in sections for o in each.get("optionList", {}).get("option", ())]
+            self.typed_options = {from_bazel(each.get("combinedForm", "")) for each in listed}
+        elif kind == "workspace":
+            self._exec_root = Path(
+                from_bazel(event.get("workspaceInfo", {}).get("localExecRoot", ""))
+            )
+        elif kind == "configuration":
+            self._output_folders[subject["id"]] = event.get("configuration", {}).get("mnemonic", "")
+        elif kind == "patternSkipped":
+            self.has_load_errors = True
         elif kind == "pattern":
             self.patterns = _texts(subject, "pattern")
             children = [child.get("targetConfigured") for child in event.get("children", [])]
             self.targets = [label_from_bazel(child["label"]) for child in children if child]
         elif kind == "targetCompleted" and event.get("aborted", {}).get("reason") == "SKIPPED":
             self._note_result(subject, "SKIPPED")
-        elif any(map(_warns_of_retry, event.get("testResult", {}).get("testActionOutput", ()))):
-            self.retried.add(label_from_bazel(subject["label"]))
+        elif "testResult" in event:
+            outputs = event["testResult"].get("testActionOutput", ())
+            self._warned += [
+                (subject, o.get("uri", "")) for o in outputs if o.get("name") == WARNINGS
+            ]
         elif "testSummary" in event:
+            self._summaries[subject["label"]] = event["testSummary"]
             self._note_result(subject, event["testSummary"].get("overallStatus", "NO_STATUS"))
 
     def _note_result(self, subject: dict[str, str], result: str) -> None:
         if "aspect" not in subject:
             self.results[label_from_bazel(subject["label"])] = result
+
+    def read_warnings(self) -> tuple[dict[str, str], set[str]]:
+        """Give each test's warnings, cached ones too, and the tests whose file is out of reach."""
+        texts: dict[str, str] = {}
+        lost = set()
+        for result, address in self._warned:
+            label = label_from_bazel(result["label"])
+            file = Path(unquote(from_bazel(address)).removeprefix("file://"))
+            try:
+                file = file if address.startswith("file://") else self._logs_of(result) / WARNINGS
+                texts[label] = f"{texts.get(label, '')}\n{file.read_text(errors='replace')}"
+            except OSError:
+                lost.add(label)
+        return texts, lost
+
+    def _logs_of(self, result: dict[str, Any]) -> Path:
+        """Find a result's folder, where the events name its files only by their digests."""
+        repository, _, name = label_from_bazel(result["label"]).lstrip("@").partition("//")
+        summary, steps = self._summaries.get(result["label"], {}), []
+        if shards := summary.get("shardCount", 0):
+            steps.append(f"shard_{result['shard']}_of_{shards}")
+        if (runs := summary.get("runCount", 1)) > 1:
+            steps.append(f"run_{result['run']}_of_{runs}")
+        configuration = self._output_folders.get(result["configuration"]["id"], "")
+        logs = self._exec_root / "bazel-out" / configuration / "testlogs"
+        package = repository and f"external/{repository}", *name.split(":", 1)
+        return logs.joinpath(*package, "_".join(steps))
 
     def values(self, option: str) -> list[str]:
         return _values(self.options, option)
@@ -78,18 +127,14 @@ class Events:
     def value(self, option: str) -> str:
         return _last_value(self.options, option)
 
+    def test_env(self) -> dict[str, str | None]:
+        """Give the variables of --test_env. None: it is passed on by name."""
+        entries = [entry.partition("=") for entry in self.values("test_env")]
+        return {name: value if equals else None for name, equals, value in entries}
+
     def is_on(self, switch: str, *, default: bool = False) -> bool:
         given = [word for word in self.options if word in (f"--{switch}", f"--no{switch}")]
         return given[-1] == f"--{switch}" if given else default
-
-
-def _warns_of_retry(output: dict[str, str]) -> bool:
-    """Say whether a test's output warns of a retry. One in a remote cache cannot be read."""
-    if output.get("name") == "test.warnings":
-        with suppress(OSError):
-            path = unquote(from_bazel(output.get("uri", ""))).removeprefix("file://")
-            return RETRY_WARNING.encode() in Path(path).read_bytes()
-    return False
 
 
 def _texts(message: dict[str, list[str]], field: str) -> list[str]:

@@ -3,19 +3,41 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial, reduce
 
 from accelshard.base.errors import Error
 from accelshard.bazel import filters
 from accelshard.bazel.host import Host, architectures
 from accelshard.devices import Device
+from accelshard.devices.masks import masks_in
 from accelshard.needs import ALL, UNSTATED, Need, resolve
+from accelshard.needs.spelling import NEED_READERS, parse_need
 from accelshard.needs.tags import MULTI_GPU_TAGS, implied_need, macro_need, meaning_of
 from accelshard.pool.fit import CHOICE, FAULT, HARDWARE, Misfit, fit
 from accelshard.pool.placement import Ticket, left_out, ticket_for
 from accelshard.rules import NeedRule, Rules, encode_rules
+from accelshard.wrapper.settings import variable_for
 
 SERIAL_TAGS = frozenset({"exclusive", "exclusive-if-local"})  # Bazel runs these alone, and last
+
+
+@dataclass(frozen=True)
+class Traits:
+    """All of a test that bears on its need."""
+
+    tags: tuple[str, ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
+    rules: tuple[NeedRule, ...] = ()  # the [[need]]s that cover it, in the file's order
+
+    @cached_property
+    def variable(self) -> Need:
+        """What its env states."""
+        env = dict(self.env)
+        typed = {name: text for name in NEED_READERS if (text := env.get(variable_for(name)))}
+        try:
+            return parse_need(typed, variable_for)
+        except Error:
+            return UNSTATED  # its wrapper will say what is wrong, and fail only this test
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +68,10 @@ class Fitter:
             for entries in self._by_preset
         ]
 
-    def fit(self, tags: tuple[str, ...], stated: Need) -> Fit | Misfit:
-        """Decide what a test runs on, or why it cannot run. `stated` is its [[need]]."""
+    def fit(self, traits: Traits) -> Fit | Misfit:
+        """Decide what a test runs on, or why it cannot run."""
         host = self._host
-        verdict = self._fit(tags, stated)
+        verdict = self._fit(traits)
         if isinstance(verdict, Fit) or verdict.cause == FAULT:
             return verdict
         if host.driver_fault:
@@ -62,9 +84,9 @@ class Fitter:
     def after_filters(self, tags: tuple[str, ...], verdict: Fit | Misfit) -> Fit | Misfit:
         host = self._host
         if not filters.passes(tags, host.tags):
-            return Misfit(
-                cause=CHOICE, reason=f"filtered by the project's tags {','.join(host.tags)}"
-            )
+            deciding = [f"-{tag}" for tag in tags if f"-{tag}" in host.tags]
+            entries = ",".join(deciding[:1] or filters.positives(host.tags))
+            return Misfit(cause=CHOICE, reason=f"filtered by the project's tags {entries}")
         if not self._by_preset or any(filters.passes(tags, each) for each in self._by_preset):
             return verdict
         # A preset follows the hardware, so it must not hide that a GPU is missing or broken.
@@ -72,9 +94,15 @@ class Fitter:
         is_lacking = isinstance(verdict, Misfit) and (verdict.cause == FAULT or not host.devices)
         if is_wanted and is_lacking:
             return verdict
-        return Misfit(
-            cause=CHOICE, reason=f"not selected on this host by --preset {host.choices.preset}"
-        )
+        reason = f"not selected on this host by --preset {host.choices.preset}"
+        return Misfit(cause=CHOICE, reason=f"{reason}: {self._deciding_tag(tags)}")
+
+    def _deciding_tag(self, tags: tuple[str, ...]) -> str:
+        """Say why the preset's job for a test of this width does not take it."""
+        entries = self._by_preset[0 if set(tags).isdisjoint(MULTI_GPU_TAGS) else -1]
+        if barred := next((tag for tag in tags if f"-{tag}" in entries), ""):
+            return f"it has the tag {barred}"
+        return f"it has none of the tags {' '.join(filters.positives(entries))}"
 
     def is_worth_building(self, tags: tuple[str, ...]) -> bool:
         """Say whether to build a target that is no test. Of a filter, only negative tags count."""
@@ -86,16 +114,41 @@ class Fitter:
             return False
         return host.settings.need().count == 0 or not self._unmet_tag(host.devices, tags)
 
-    def _fit(self, tags: tuple[str, ...], stated: Need) -> Fit | Misfit:
-        host = self._host
-        macro = macro_need(tags)
-        if SERIAL_TAGS.intersection(tags):
+    def is_hidden(self, traits: Traits) -> bool:
+        return self._host.is_hidden_by(masks_in(dict(traits.env)))
+
+    def _declared(self, traits: Traits) -> Need:
+        stated = reduce(lambda lower, rule: rule.need.over(lower), traits.rules, UNSTATED)
+        if SERIAL_TAGS.intersection(traits.tags):
             stated = stated.over(Need(exclusive=True))
-        declared = resolve(marker=macro, file=stated, tag=implied_need(tags, host.multi_gpu_need()))
-        # As the wrapper will see it: the macro sets the target's variables, which beat the run's.
-        need = host.settings.replace(
-            variable=macro.over(host.settings.variable), rules=self._stating(declared)
-        ).need()
+        implied = implied_need(traits.tags, self._host.multi_gpu_need())
+        return resolve(marker=macro_need(traits.tags), file=stated, tag=implied)
+
+    def runs_need(self, traits: Traits) -> Need:
+        """Give what the run's variables state, less a count below what the test's tags ask for."""
+        runs, width = self._host.settings.variable, self._host.width
+        if runs.gpus and implied_need(traits.tags, Need(gpus=ALL)).count not in (0, 1):
+            given, own = (
+                width if n == ALL else n for n in (runs.gpus, self._declared(traits).count)
+            )
+            return runs if given > own else runs.replace(gpus=None)
+        return runs
+
+    def need_of(self, traits: Traits) -> Need:
+        """Give the need as the wrapper will see it: a target's variables beat the run's."""
+        variable = traits.variable.over(macro_need(traits.tags)).over(self.runs_need(traits))
+        rules = self._stating(self._declared(traits))
+        return self._host.settings.replace(variable=variable, rules=rules).need()
+
+    def _fit(self, traits: Traits) -> Fit | Misfit:
+        host, tags, declared, need = (
+            self._host,
+            traits.tags,
+            self._declared(traits),
+            self.need_of(traits),
+        )
+        if self.is_hidden(traits):
+            return Fit(encode_rules(self._stating(Need(gpus=0))))
         slots = self._slots_by_preset(need)
         need = Need(slots_per_device=slots).over(need)
         devices = host.devices + [device for device in host.found if device.faulty]
@@ -115,7 +168,7 @@ class Fitter:
             return Fit(encode_rules(self._stating(Need(gpus=0))))
         candidates = ticket.candidates(devices)
         # A GPU is mandatory from here on, in case the driver vanishes.
-        rules = self._stating(declared.replace(gpus=declared.count)).replace(
+        rules = self._stating(declared.replace(gpus=need.count)).replace(
             archs=architectures(candidates), all=ticket.count if need.gpus == ALL else 0
         )
         return Fit(encode_rules(rules), ticket, tuple(candidates), need, slots)
@@ -129,7 +182,7 @@ class Fitter:
             raise Error(f"no device here meets the tag {tag}", fix)
         ticket = ticket_for(need, self._meeting(usable, tags))
         if needs_several and ticket.count < 2:
-            cause = "the test needs several devices, and the pool or ACCELSHARD_GPUS gives 1"
+            cause = "the test needs several devices, and the pool has 1"
             raise Error(cause, fix)
         return ticket
 

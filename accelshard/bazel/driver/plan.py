@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from accelshard.bazel.driver.fit import SERIAL_TAGS, Fit, Fitter, bears_on_need
+from accelshard.bazel.driver.fit import SERIAL_TAGS, Fit, Fitter, Traits, bears_on_need
+from accelshard.bazel.driver.limits import NO_LIMITS, Limits
 from accelshard.bazel.driver.targets import Target, Targets
 from accelshard.bazel.host import Host, architectures
 from accelshard.devices import Device
-from accelshard.needs import UNSTATED, Need
+from accelshard.needs import WHOLE
 from accelshard.pool.capacity import tests_in_view
 from accelshard.pool.fit import CHOICE, FAULT, HARDWARE, Misfit
 from accelshard.pool.placement import Ticket, raised
@@ -47,6 +48,11 @@ class Step:
         return self.fit.ticket and raised(self.fit.ticket, list(self.fit.devices), reserve, {})
 
     @property
+    def is_wide(self) -> bool:
+        """Whether it takes whole devices."""
+        return bool(self.ticket and max(self.ticket.acceptable.values()) == WHOLE)
+
+    @property
     def is_serial(self) -> bool:
         return not SERIAL_TAGS.isdisjoint(self.target.tags)
 
@@ -66,6 +72,8 @@ class Plan:
     not_built: list[str]
     jobs: int
     in_view: int  # how many tests Bazel starts at once; some may wait
+    most_deferred: int  # of those, how many wide tests may wait without leaving devices idle
+    traits: dict[str, Traits]  # of every test, by label
 
     def leaders(self) -> list[int]:
         """Count, for each step in view, the earlier steps that take more whole devices."""
@@ -78,9 +86,9 @@ class Plan:
 
 
 def make_plan(
-    host: Host, rules: Rules, selection: Targets, estimates: Estimates, jobs: int = 0
+    host: Host, rules: Rules, selection: Targets, estimates: Estimates, limits: Limits = NO_LIMITS
 ) -> Plan:
-    """Plan which targets run or are built, and their order. `jobs` overrides the project's."""
+    """Plan which targets run or are built, and their order."""
     fitter = Fitter(host)
     index = LabelIndex(target.label for target in selection.tests + selection.others)
     needs = _covering([rule.targets for rule in rules.needs], index)
@@ -89,18 +97,17 @@ def make_plan(
 
     # Most tests are alike in all that matters, so each kind is judged once.
     matters = cache(bears_on_need)
-    fit = cache(fitter.fit)
     after_filters = cache(fitter.after_filters)
     archs_of: Callable[[Fit], tuple[str, ...]] = cache(
         lambda fit: architectures(list(fit.devices)) or (CPU,)
     )
 
     @cache
-    def need_from(numbers: tuple[int, ...]) -> Need:
-        need = UNSTATED
-        for number in numbers:
-            need = rules.needs[number].need.over(need)
-        return need
+    def judged(
+        tags: tuple[str, ...], env: tuple[tuple[str, str], ...], numbers: tuple[int, ...]
+    ) -> tuple[Traits, Fit | Misfit]:
+        found = Traits(tags, env, tuple(rules.needs[number] for number in numbers))
+        return found, fitter.fit(found)
 
     def exclusion(label: str, devices: list[Device]) -> Misfit | None:
         covering = (whole[number] for number in exclusions.get(label, ()))
@@ -108,10 +115,12 @@ def make_plan(
         return Misfit(cause=CHOICE, reason=f"excluded: {rule.reason}") if rule else None
 
     steps: list[Step] = []
+    traits: dict[str, Traits] = {}
     left_out: dict[Misfit, list[str]] = {}
     for test in sorted(selection.tests, key=lambda test: test.label):
-        stated = need_from(tuple(needs.get(test.label, ())))
-        verdict = after_filters(test.tags, fit(tuple(filter(matters, test.tags)), stated))
+        tags, numbers = tuple(filter(matters, test.tags)), tuple(needs.get(test.label, ()))
+        traits[test.label], verdict = judged(tags, test.env, numbers)
+        verdict = after_filters(test.tags, verdict)
         if isinstance(verdict, Fit) or verdict.cause == FAULT:
             verdict = exclusion(test.label, list(verdict.devices)) or verdict
         elif verdict.cause == HARDWARE:
@@ -136,15 +145,23 @@ def make_plan(
         else:
             not_built.append(other.label)
 
+    return Plan(steps, left_out, built, not_built, *_concurrency(host, steps, limits), traits)
+
+
+def _concurrency(host: Host, steps: list[Step], limits: Limits) -> tuple[int, int, int]:
+    """Give how many tests may run at once, how many Bazel starts, and how many may be deferred."""
     kinds = dict.fromkeys(step.fit for step in steps)
-    jobs = jobs or host.rules.jobs
+    jobs = limits.test_jobs or host.rules.jobs
     if not jobs and all(kind.slots_per_device for kind in kinds):  # the preset's count, on any host
         jobs = host.preset.multi_gpu_jobs
     jobs = host.jobs(None, jobs)
     tickets = [kind.ticket for kind in kinds] + [step.ticket for step in steps if step.reserves]
-    # Inside a lease a test may be a guest, which takes no capacity, so only `jobs` limits it.
-    in_view = jobs if host.settings.pool.within else tests_in_view(tickets, host.devices, jobs)
-    return Plan(steps, left_out, built, not_built, jobs, in_view)
+    wide = sum(step.is_wide for step in steps)
+    in_view, room = tests_in_view(tickets, host.devices, jobs, wide)
+    in_view = min(in_view, limits.test_jobs or in_view)
+    # A test that waits uses up the user's resources, and its --wait.
+    may_defer = not limits.charges and host.settings.pool.wait == float("inf")
+    return jobs, in_view, max(limits.lower(in_view) - room, 0) if may_defer else 0
 
 
 def _covering(rules: list[tuple[str, ...]], index: LabelIndex) -> dict[str, list[int]]:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
 
 from accelshard.base.errors import Error, say
+from accelshard.base.run_folder import removing
+from accelshard.bazel import flags
 from accelshard.bazel.driver.events import Events
 from accelshard.bazel.driver.plan import Plan
+from accelshard.bazel.host import Host
 from accelshard.memory.sampling import sampling
+from accelshard.pool.ledger import LEASE, NESTED, NESTED_TICKET, TICKET, Ledger
 from accelshard.wrapper import plan_file
-from accelshard.wrapper.settings import Settings
 from accelshard.wrapper.shared_journal import SharedJournal
 
 _TIMEOUTS = {"short": 60, "moderate": 300, "long": 900, "eternal": 3600}
@@ -40,20 +44,37 @@ def timeout_flag(request: Events) -> str:
     return f"--test_timeout={','.join(map(str, padded))}"
 
 
+def samples_folder(request: Events) -> Path:
+    """Give the sampler's folder. It is beside the plan, where every sandbox can read."""
+    return request.output_base / _SAMPLES
+
+
 @contextmanager
-def published(plan: Plan, request: Events, settings: Settings) -> Iterator[SharedJournal]:
+def published(plan: Plan, request: Events, host: Host, writes_xml: bool) -> Iterator[SharedJournal]:
     """Publish the plan for a run. An output base has one plan, as it has one Bazel command."""
-    file = request.output_base / plan_file.NAME
+    file, samples = request.output_base / plan_file.NAME, samples_folder(request)
+    lock, pool = Path(f"{file}.lock"), host.settings.pool
+    devices = {device.id: device for fit in {s.fit for s in plan.steps} for device in fit.devices}
     with ExitStack() as stack:
         try:
-            stack.enter_context(_lock(file))
+            shared = SharedJournal(pool.state_dir, run := _run_name(request.output_base))
+            stack.enter_context(_lock(lock))
+            # filelock notices that its file has gone, and locks a new one.
+            stack.enter_context(removing(file, samples, *map(Path, shared.paths), lock))
+            shared.clear()  # of what a run left when its host went down
+            shutil.rmtree(samples, ignore_errors=True)
             heading = plan_file.Heading(
-                run=_run_name(request.output_base),
-                recorded_run=settings.pool.run,
-                place=settings.pool.place,
+                run=run,
+                recorded_run=pool.run,
+                place=pool.place,
                 grace=int(request.value("local_termination_grace_seconds") or _GRACE),
-                samples=stack.enter_context(_sampling(plan, request, settings)),
-                retry_oom=settings.retry_oom,
+                samples=stack.enter_context(sampling(list(devices.values()), pool, samples)),
+                retry_oom=host.settings.retry_oom,
+                variables=host.inherited(flags.inherited_variables()),
+                state_dir=pool.state_dir,
+                state_device=os.fstat(shared.state().fd).st_dev,
+                most_deferred=plan.most_deferred,
+                writes_xml=writes_xml,
             )
             file.write_bytes(plan_file.encode(heading, _assignments(plan, request)))
         except OSError as error:
@@ -61,34 +82,24 @@ def published(plan: Plan, request: Events, settings: Settings) -> Iterator[Share
                 f"cannot write the plan to {file}: {error.strerror}",
                 "run accelshard where Bazel's server runs, as the same user",
             ) from None
-        stack.callback(file.unlink, missing_ok=True)
-        shared = SharedJournal(settings.pool.state_dir, heading.run)
-        shared.clear()  # of what a run that was killed left
-        stack.callback(shared.clear)
+        stack.callback(_sweep, shared)
         yield shared
 
 
+def _sweep(shared: SharedJournal) -> None:
+    """Remove the entries of wrappers that Bazel has killed, as any reader of the ledger does."""
+    with suppress(OSError, Error):
+        for kind in (LEASE, TICKET, NESTED, NESTED_TICKET):
+            Ledger(shared.state()).live(kind)
+
+
 def _lock(file: Path) -> AbstractContextManager[object]:
-    lock = filelock.FileLock(f"{file}.lock")
+    lock = filelock.FileLock(file)
     try:
         return lock.acquire(blocking=False)
     except filelock.Timeout:
         say("waiting for another `accelshard bazel` in this workspace")
         return lock.acquire()
-
-
-@contextmanager
-def _sampling(plan: Plan, request: Events, settings: Settings) -> Iterator[str]:
-    """Sample device memory into a folder beside the plan, where every sandbox can read."""
-    folder = request.output_base / _SAMPLES
-    kinds = {step.fit for step in plan.steps}
-    devices = {device.id: device for kind in kinds for device in kind.devices}
-    shutil.rmtree(folder, ignore_errors=True)
-    try:
-        with sampling(list(devices.values()), settings.pool, folder) as samples:
-            yield samples
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _run_name(output_base: Path) -> str:
@@ -106,6 +117,7 @@ def _assignments(plan: Plan, request: Events) -> dict[str, plan_file.Assignment]
             timeout=limits.get(step.target.timeout, 0),  # Bazel will refuse any other word
             rank=rank,
             leaders=leaders,
+            is_wide=step.is_wide,
             milliseconds={shard: round(1000 * each) for shard, each in step.seconds.items()},
             reserves=step.reserves,
         )

@@ -12,15 +12,20 @@ from typing import Any
 from accelshard.bazel import repositories
 from accelshard.bazel.driver.client import Client, show_errors
 from accelshard.bazel.driver.events import Events, from_bazel, label_from_bazel
+from accelshard.devices.masks import mask_variables
+from accelshard.needs.spelling import NEED_READERS
 from accelshard.rules import labels
+from accelshard.wrapper.settings import variable_for
 
 _ATTRIBUTES = [
     "--output=streamed_jsonproto",
-    "--proto:output_rule_attrs=tags,size,timeout",
+    "--proto:output_rule_attrs=tags,size,timeout,env",
+    "--noproto:flatten_selects",
     "--noproto:rule_inputs_and_outputs",
     "--noproto:locations",
     "--proto:default_values",
 ]
+_VARIABLES = {*mask_variables(), *map(variable_for, NEED_READERS)}
 _NOT_A_TEST = "^(?!.*_test rule$|test_suite rule$).* rule$|^generated file$"
 
 
@@ -30,6 +35,7 @@ class Target:
     tags: tuple[str, ...] = ()
     size: str = "medium"
     timeout: str = "moderate"
+    env: tuple[tuple[str, str], ...] = ()  # the variables that bear on its need
 
 
 @dataclass(frozen=True)
@@ -85,11 +91,15 @@ def _expression_for(patterns: list[str]) -> str:
 
 def _target(rule: dict[str, Any]) -> Target:
     attributes = {attribute["name"]: attribute for attribute in rule.get("attribute", [])}
+    entries = attributes.get("env", {}).get("stringDictValue", ())
+    variables = [(entry["key"], from_bazel(entry.get("value", ""))) for entry in entries]
     return Target(
         label=label_from_bazel(rule["name"]),
         tags=tuple(map(from_bazel, attributes.get("tags", {}).get("stringListValue", ()))),
         size=attributes.get("size", {}).get("stringValue", Target.size),
         timeout=attributes.get("timeout", {}).get("stringValue", Target.timeout),
+        # One that a select() or a $(variable) decides is known only to the wrapper.
+        env=tuple((n, v) for n, v in variables if n in _VARIABLES and "$" not in v),
     )
 
 

@@ -169,13 +169,12 @@ class Collector:
             filters.pytest_collection_modifyitems(items=items, config=self._config)
         return items
 
-    def describe(self, kept: list[pytest.Item]) -> Collection:
+    def describe(self, kept: list[pytest.Item], with_dropped: bool = True) -> Collection:
         given, is_rerun = self._given, is_retry(self._config, kept)
         stated = requirements_of(kept, given.needs, given.exclusions)
         others = [item for item in self._unfiltered if item not in stated]
         dropped = requirements_of(others, given.needs, given.exclusions)
-        is_run = hasattr(self._config, "workerinput")
-        items = kept + ([] if is_rerun or not is_run else self._wanted(dropped))
+        items = kept + (self._wanted(dropped) if with_dropped and not is_rerun else [])
         stated |= dropped
         unordered = parameters.unordered_functions(items)  # each of which stays in one worker
         places = [(str(item.path), item.nodeid) for item in items]

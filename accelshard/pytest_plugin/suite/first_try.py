@@ -23,7 +23,7 @@ class Assignment(NamedTuple):
     name: str
     path: str
     repeat: int
-    misfit: tuple[str, ...] = ()  # the cause and the reason, if it is to be left out
+    misfit: str = ""  # encoded, if it is to be left out
     fingerprint: str | None = None
     may_differ: bool = False  # from that fingerprint, unless a sibling has it
     may_want: tuple[str, ...] = ()  # what another try could give it

@@ -17,6 +17,7 @@ from accelshard.pytest_driver.first_lease import ticket_up_to
 from accelshard.pytest_plugin.cases.requirements import Requirements
 from accelshard.pytest_plugin.suite.collection import case_exclusions
 from accelshard.pytest_plugin.suite.queues import Queues
+from accelshard.results.bazel_warnings import Shortfall
 from accelshard.results.outcome import ERROR
 from accelshard.wrapper.settings import Settings
 
@@ -103,7 +104,9 @@ class Groups:
         for exclusion in (self._exclusions[number] for number in requirements.exclusions):
             if exclusion.holds_on(devices) and all(exclusion.holds_on([d]) for d in devices):
                 return Misfit(cause=CHOICE, reason=f"excluded: {exclusion.reason}")
-        if isinstance(found, Misfit) or not need.count:
+        if isinstance(found, Misfit):
+            return found.replace(shortfall=Shortfall(need=need.encode(), fewest=fewest).encode())
+        if not need.count:
             return found
         if 0 < most < fewest:
             return Misfit(cause=CHOICE, reason=f"it needs {fewest} devices, and --max-gpus is 1")

@@ -13,7 +13,7 @@ import pytest
 from accelshard.base.errors import counted, some
 from accelshard.pool.fit import Misfit
 from accelshard.pytest_plugin.cases.keep_together import AWAITED
-from accelshard.pytest_plugin.journaling import LEFT_OUT, believable, now, outcome_of
+from accelshard.pytest_plugin.journaling import LEFT_OUT, SHORTFALL, believable, now, outcome_of
 from accelshard.pytest_plugin.skipping import objection_to
 from accelshard.pytest_plugin.suite.attempts import Attempts, Reports
 from accelshard.pytest_plugin.suite.collection import node_id_of
@@ -213,7 +213,8 @@ class Outcomes:
         if not case.is_open:
             return
         # A case that is in error was not left out: it has failed.
-        extra = {} if misfit.cause == ERROR else {LEFT_OUT: (misfit.cause, misfit.reason)}
+        left_out = {LEFT_OUT: (misfit.cause, misfit.reason), SHORTFALL: misfit.shortfall}
+        extra = {} if misfit.cause == ERROR else left_out
         if objection := objection_to(misfit, self._run.settings.require_all):
             setup = _made_up(case, "failed", f"accelshard: {objection}", "setup", **extra)
         else:

@@ -25,7 +25,7 @@ class Preview:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         config, runner = session.config, self._runner
         collection, unit = (
-            self._collector.describe(session.items),
+            self._collector.describe(session.items, with_dropped=False),
             config.option.accelshard_shard_by,
         )
         if runner.total_shards > 1 and not collection.is_retry:

@@ -209,7 +209,7 @@ class Registry:
         collected, group = case.collected, case.group
         known = Assignment(case.name, collected.path, collected.repeat)
         if case.misfit:
-            return known._replace(misfit=(case.misfit.cause, case.misfit.reason))
+            return known._replace(misfit=case.misfit.replace(devices=None).encode())
         wider, whole = self._groups.wider(group, False), self._groups.wider(group, True)
         is_known = case.is_confirmed and wider and wider.count <= self.seen_with
         shares_process = any(map(is_declared_dependency, collected.case.keep_together))

@@ -78,7 +78,15 @@ def _collect_here(
     need = collection_need(settings, pool, devices)
     need = need if settings.total_shards else narrowed_to_room(need, pool, devices)
     lease_for_session(config, settings.replace(option=need.replace(exclusive=False)))
-    config.pluginmanager.register(Preview(settings, session.begin(config)[0]))
+    runner, journaling = session.begin(config)
+    if suite.only_plans:
+        from accelshard.pytest_plugin.suite.forecasts import Forecasting
+
+        journaling.in_suite = True
+        _load_xdist(config)
+        config.pluginmanager.register(Forecasting(config, suite, settings, pool, need))
+    else:
+        config.pluginmanager.register(Preview(settings, runner))
 
 
 def _load_xdist(config: pytest.Config) -> None:

@@ -290,7 +290,7 @@ class WorkerLoop:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if misfit := self._try.assignment.misfit:
-            leave_out(item, Misfit(cause=misfit[0], reason=misfit[1]), self._given.require_all)
+            leave_out(item, Misfit.decode(misfit), self._given.require_all)
 
 
 def _tear_down_rest(last: pytest.Item, following: pytest.Item | None) -> None:

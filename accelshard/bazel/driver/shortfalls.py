@@ -1,0 +1,66 @@
+"""Judges the pytest cases that a target's lease could not serve, though the target has passed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from accelshard.base.errors import counted, some
+from accelshard.bazel.host import Host
+from accelshard.needs import ALL, Need
+from accelshard.pool.fit import FAULT, Misfit, fit
+from accelshard.results.bazel_warnings import Shortfall, shortfalls_in
+from accelshard.results.forecast import as_typed
+from accelshard.results.journal import Problem, Remark
+
+_NAMED = 5
+
+
+def judge(host: Host, warnings: dict[str, str], lost: set[str]) -> Iterator[Problem | Remark]:
+    """`warnings` has each target's test.warnings, from all its shards, unless it is `lost`."""
+    if lost:
+        yield Problem(
+            text=f"cannot read the test.warnings of {some(sorted(lost))}, which may name skipped "
+            "cases; run again with --nocache_test_results"
+        )
+    unserved: set[tuple[str, str]] = set()
+    lacking: set[tuple[str, str]] = set()
+    for label, text in sorted(warnings.items()):
+        by_need: dict[Shortfall, set[str]] = {}
+        for each in shortfalls_in(text):
+            by_need.setdefault(each.replace(cases=()), set()).update(each.cases)
+        for shortfall, cases in by_need.items():
+            need = Need.decode(shortfall.need)
+            need = need.replace(gpus=need.count)
+            misfit = _misfit(host, need, shortfall.fewest)
+            named = f"{some(sorted(cases), _NAMED)} in {label}"
+            if not misfit:
+                yield Problem(
+                    text=f"the lease could not serve {named}, but this host can; state "
+                    f"{as_typed(need)} for the target, in accelerator_test or a [[need]], "
+                    "or else exclude those cases"
+                )
+            elif misfit.cause == FAULT:
+                yield Problem(text=f"{named} could not run: {misfit.reason}")
+            elif shortfall.is_optional:
+                continue
+            elif host.settings.require_all:
+                yield Problem(
+                    text=f"--require-all is set, and {named} could not run: {misfit.reason}"
+                )
+            else:
+                yield Remark(text=f"skipped {named}: {misfit.reason}")
+                lacking.update((label, case) for case in cases)
+            unserved.update((label, case) for case in cases)
+    if unserved:
+        count, targets = len(unserved), counted(len({label for label, _ in unserved}), "test")
+        hint = "; --require-all would fail the run" if lacking == unserved else ""
+        yield Remark(
+            text=f"{counted(count, 'case')} of {targets} skipped or short of devices{hint}"
+        )
+
+
+def _misfit(host: Host, need: Need, fewest: int) -> Misfit | None:
+    if host.settings.variable.gpus == 0:
+        return Misfit(reason="ACCELSHARD_GPUS is 0")
+    found = fit(need.replace(gpus=fewest if need.gpus == ALL else need.count), host.found)
+    return found if isinstance(found, Misfit) else None

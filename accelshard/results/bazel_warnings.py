@@ -1,0 +1,39 @@
+"""What a Bazel test leaves in its test.warnings, which Bazel's caches keep with its result."""
+
+from __future__ import annotations
+
+from accelshard.base.record import Record
+from accelshard.memory import advice
+
+RETRIED = f"accelshard: the test {advice.RETRIED}"
+_SHORTFALL = "accelshard: the lease could not serve "
+
+
+class Shortfall(Record):
+    """Cases of a pytest that need more than their target's lease has."""
+
+    cases: tuple[str, ...] = ()
+    need: str = ""  # encoded
+    fewest: int = 1  # the fewest devices that `all` may come to
+    is_optional: bool = False  # the lease was enough, unless the host has more
+
+    @property
+    def line(self) -> str:
+        return _SHORTFALL + self.encode()
+
+
+def warn(warnings_file: str, lines: list[str]) -> None:
+    """Raises OSError."""
+    with open(warnings_file, "a") as file:
+        file.write("".join(f"\n{line}\n" for line in lines))  # the test may have left half a line
+
+
+def shortfalls_in(text: str) -> list[Shortfall]:
+    found = []
+    for line in text.split("\n"):
+        if line.startswith(_SHORTFALL):
+            try:
+                found.append(Shortfall.decode(line.removeprefix(_SHORTFALL)))
+            except ValueError:
+                found.append(Shortfall(cases=("a case whose name is lost",)))
+    return found
