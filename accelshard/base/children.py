@@ -16,6 +16,7 @@ from importlib import import_module
 from typing import TypeVar
 
 import accelshard
+from accelshard.base import processes
 from accelshard.base.errors import Error
 from accelshard.base.statedir import keep_trying
 
@@ -116,6 +117,8 @@ def call(function: Callable[..., Result], *arguments: object) -> Result:
 
 
 def _serve(module: str) -> None:
+    # The kernel ends it with its parent, even if it hangs in a driver.
+    processes.prctl(processes.PR_SET_PDEATHSIG, processes.signal.SIGKILL)
     name, arguments = json.load(sys.stdin)
     with open(os.dup(1), "w") as output:
         os.dup2(2, 1)  # what libraries print stays out of the reply

@@ -46,18 +46,21 @@ def is_own_proc() -> bool:
     return os.readlink("/proc/self") == str(os.getpid())
 
 
-def mount_of(path: str) -> tuple[str, str, str, str]:
-    """Give the mount point, mounted subtree, type and source of the mount that holds a path."""
-    deepest = subtree = kind = source = ""
+def mounts() -> list[tuple[str, str, str, str]]:
+    """List each mount's point, mounted subtree, type and source."""
+    found = []
     for line in _read("/proc/self/mountinfo").splitlines():
         mount, _, filesystem = line.partition(" - ")
         _, _, _, root, point, *_ = mount.split(" ")
-        point = point.replace(r"\040", " ")
-        holds_path = f"{path}/".startswith(f"{point.rstrip('/')}/")
-        if holds_path and len(point) >= len(deepest):
-            deepest, subtree = point, root
-            kind, source, *_ = filesystem.split(" ")
-    return deepest, subtree, kind, source
+        kind, source, *_ = filesystem.split(" ")
+        found.append((point.replace(r"\040", " "), root, kind, source))
+    return found
+
+
+def mount_of(path: str) -> tuple[str, str, str, str]:
+    """Give the mount that holds a path. Of two at one point, the later one covers the other."""
+    holding = [mount for mount in mounts() if f"{path}/".startswith(f"{mount[0].rstrip('/')}/")]
+    return max(reversed(holding), key=lambda mount: len(mount[0]), default=("", "", "", ""))
 
 
 def _process(status: dict[str, str], depth: int) -> Process:

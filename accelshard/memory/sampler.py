@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import select
-import signal
 import time
 from contextlib import suppress
 
@@ -16,7 +14,6 @@ from accelshard.memory import trace
 from accelshard.memory.snapshot import Snapshots
 from accelshard.pool.ledger import Ledger
 
-_PR_SET_PDEATHSIG = 1
 _SHORTEST_INTERVAL = 0.05
 _CORE_FOR_LOOKS, _CORE_FOR_ASKS = 0.012, 0.004
 _BURST_FOR_ASKS = 0.1  # seconds of a core
@@ -27,9 +24,7 @@ _LATENESS = 1.0  # that a busy host may cause
 def run(
     folder: str, state_dir: str, sysroot: str, parent: int, main: int, encoded_devices: list[str]
 ) -> None:
-    # The kernel ends it with its parent, even if it hangs in a driver.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGKILL, 0, 0, 0)))
-    if os.getppid() == parent:
+    if os.getppid() == parent:  # or else it died before the kernel could be told to end us too
         devices = list(map(Device.decode, encoded_devices))
         _Sampler(folder, Snapshots(Ledger(StateDir(state_dir)), devices, sysroot, main)).run()
 

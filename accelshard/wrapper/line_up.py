@@ -15,7 +15,7 @@ from accelshard.wrapper.shared_journal import Arrival, SharedJournal
 
 _LULL, _LONGEST_GATHERING = 1.0, 5.0
 _LOOK_INTERVAL = 0.1
-_DEFERRED = 1 << 30  # added to a rank, it is past every other
+_DEFERRED = 1 << 24  # added to a rank, it is past every other
 
 
 class LineUp:
@@ -27,7 +27,8 @@ class LineUp:
         self._journal.add(Arrival(rank=assignment.rank, time=host_time()))
         while assignment.leaders and self._should_await_wider_tests():
             pause(_LOOK_INTERVAL)
-        return assignment.rank + _DEFERRED * self._should_defer()
+        # At the end of a run the narrowest go first, since they need the fewest devices to drain.
+        return assignment.rank + _DEFERRED * assignment.whole_devices * self._should_defer()
 
     def _should_await_wider_tests(self) -> bool:
         """Wait for wider tests to queue first. Cached ones never arrive, so stop at a lull."""
@@ -43,7 +44,7 @@ class LineUp:
     def _should_defer(self) -> bool:
         """A wide test that comes late goes last, when the devices drain in any case."""
         most = self._heading.most_deferred
-        if not (most and self._assignment.is_wide and self._have_shares_begun()):
+        if not (most and self._assignment.whole_devices and self._have_shares_begun()):
             return False
         return sum(ticket.rank >= _DEFERRED for ticket in self._own(TICKET, NESTED_TICKET)) < most
 

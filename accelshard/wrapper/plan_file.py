@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 
+from accelshard.base import processes
 from accelshard.base.errors import Error
 from accelshard.base.record import Record
 
@@ -39,7 +40,7 @@ class Assignment(Record):
     timeout: int = 0
     rank: int = 0
     leaders: int = 0  # the tests of lower ranks that must not find it on their devices
-    is_wide: bool = False  # it takes whole devices
+    whole_devices: int = 0  # a test that takes any is called wide
     milliseconds: dict[str, int] = {}  # estimates, by shard
     reserves: dict[str, int] = {}  # bytes, by shard
 
@@ -56,9 +57,7 @@ def encode(heading: Heading, assignments: dict[str, Assignment]) -> bytes:
 
 
 def look_up(label: str, binary: str, runfiles: str) -> tuple[Heading, Assignment]:
-    # Under --sandbox_base the runfiles lie elsewhere, but they still link to the output base.
-    starts = [os.readlink(binary)] if os.path.islink(binary) else []
-    for folder in (folder for start in [*starts, runfiles] for folder in _ancestors(start)):
+    for folder in _folders(binary, runfiles):
         text = _read_own(f"{folder}/{NAME}")
         if line := text.partition(os.fsencode(f"\n{label}\t"))[2].partition(b"\n")[0]:
             heading = text.partition(b"\n")[0]
@@ -70,10 +69,16 @@ def look_up(label: str, binary: str, runfiles: str) -> tuple[Heading, Assignment
     )
 
 
-def _ancestors(path: str) -> Iterator[str]:
-    while path.strip("/"):
-        path = os.path.dirname(path)
-        yield path.rstrip("/")
+def _folders(binary: str, runfiles: str) -> Iterator[str]:
+    """Give the folders that may be the output base."""
+    # Under --sandbox_base the runfiles lie elsewhere, but they still link to the output base.
+    for path in [os.readlink(binary), runfiles] if os.path.islink(binary) else [runfiles]:
+        while (path := os.path.dirname(path)).strip("/"):
+            yield path
+    # The hermetic sandbox has paths of its own, and the plan is mounted into it.
+    for point, *_ in processes.mounts():
+        if os.path.basename(point) == NAME:
+            yield os.path.dirname(point)
 
 
 def _read_own(path: str) -> bytes:

@@ -38,6 +38,8 @@ class SharedJournal:
     def add(self, entry: Arrival | Start | Outcome) -> None:
         name = self._arrivals if isinstance(entry, Arrival) else self._outcomes
         try:
+            if isinstance(entry, Outcome) and not self.state().stat(name):
+                return  # the driver has gone, and nobody would remove a new file
             with open(self.state().open_own(name, 0o600), "ab", buffering=0) as file:
                 file.write(f"\n{line_of(entry)}".encode())  # first, to end a line cut short
         except (OSError, Error):

@@ -95,3 +95,19 @@ def test_asking_for_tags_fetches_no_repository_again(workspace, machine, flag):
         workspace.drives("--config=mine", "//:t")
     assert workspace.mask("t") == ("0,1" if is_multi.status == 0 else "0")
     assert fetches.read_text() == "\n"
+
+
+@pytest.mark.every_bazel
+def test_which_of_several_like_gpus_a_run_has_is_not_in_the_key(workspace, machine):
+    workspace.build_file(THREE)
+    machine.simulate("4xh100,2xl4").write(".bazelrc", "test --test_env=CUDA_VISIBLE_DEVICES")
+    machine.env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+
+    def is_cached(**variables):
+        return len(workspace.drives("//...", **variables).named("(cached)")) == 3
+
+    assert not is_cached(CUDA_VISIBLE_DEVICES="2,3")
+    assert workspace.mask("two") == "2,3"
+    assert is_cached(CUDA_VISIBLE_DEVICES="0,1")
+    assert is_cached(**machine.hold("--gpus=2", "--exclusive", "--memory=50GiB").variables())
+    assert not is_cached(CUDA_VISIBLE_DEVICES="4,5")

@@ -83,13 +83,7 @@ class Client:
         for word in question:
             if word in request.options:
                 _remove_last(request.options, word)
-        self._asked = answer
         return request
-
-    def require_loaded(self, request: Events) -> None:
-        """Raise Error if a pattern or a package was bad, for a caller that will run no test."""
-        if request.has_load_errors:
-            raise RefusedError(self._asked, "all that its arguments select")
 
     def query(self, request: Events, expression: str, output: list[str]) -> Answer:
         """Run `bazel query`. A broken package or an unmatched pattern gives a partial answer."""

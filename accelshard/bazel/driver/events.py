@@ -38,7 +38,6 @@ class Events:
         self.options: list[str] = []  # with rc files and configs expanded
         self.typed_options: set[str] = set()  # the explicit ones, each with its value, as typed
         self.patterns: list[str] = []
-        self.has_load_errors = False
         self.targets: list[str] = []  # what the patterns and the filters select
         self.results: dict[str, str] = {}
         self._exec_root = Path()
@@ -73,9 +72,7 @@ class Events:
             )
         elif kind == "configuration":
             self._output_folders[subject["id"]] = event.get("configuration", {}).get("mnemonic", "")
-        elif kind == "patternSkipped":
-            self.has_load_errors = True
-        elif kind == "pattern":
+        elif kind == "pattern" and not (self.patterns and "aborted" in event):  # as a bad one has
             self.patterns = _texts(subject, "pattern")
             children = [child.get("targetConfigured") for child in event.get("children", [])]
             self.targets = [label_from_bazel(child["label"]) for child in children if child]

@@ -11,6 +11,7 @@ from accelshard.bazel.driver.client import Client
 from accelshard.bazel.driver.fit import SERIAL_TAGS, Fitter, Traits
 from accelshard.bazel.driver.plan import Plan
 from accelshard.bazel.driver.survey import take_survey
+from accelshard.bazel.driver.targets import require_loaded
 from accelshard.bazel.host import Host
 from accelshard.needs import UNSTATED, Need
 from accelshard.needs.tags import implied_need, macro_need, meaning_of
@@ -21,7 +22,7 @@ def forecast(host: Host, arguments: list[str], environ: dict[str, str]) -> list[
     with cancellable(), run_folder() as folder:
         client = Client(host.settings.bazel, arguments, environ, folder)
         survey = take_survey(host, client)
-        client.require_loaded(survey.request)
+        require_loaded(client, survey.request)
         return list(forecasts_of(survey.host, survey.plan))
 
 

@@ -60,16 +60,17 @@ def hermetic_flags(host: Host, request: Events, samples: Path) -> list[str]:
     """Mount what the wrapper needs into the hermetic sandbox, which otherwise has only inputs."""
     if not request.is_on("experimental_use_hermetic_linux_sandbox"):
         return []
-    needed = [*flags.paths_for_tests(host), str(samples)]
+    needed = [
+        "/proc",
+        "/sys",
+        *flags.paths_for_tests(host),
+        str(samples),
+        str(request.output_base / plan_file.NAME),
+    ]
     if flags.wrapper_of(host) != flags.LABEL:
         # Of the system's own prefix, only what Python loads: the tests must not gain all of /usr.
         needed = [path for path in needed if path != "/usr"]
         needed += [os.path.realpath(sys.executable), *filter(os.path.isabs, sys.path)]
     users = [entry for entry in request.values("sandbox_add_mount_pair") if ":" not in entry]
     present = flags.outermost([*users, *filter(os.path.exists, needed)])
-    plan = request.output_base / plan_file.NAME
-    # The sandbox's root is a folder of the output base, so the wrapper looks no further up.
-    return [
-        *(flags.mount_flag(path) for path in present if path not in users),
-        f"{flags.mount_flag(str(plan))}:/{plan_file.NAME}",
-    ]
+    return [flags.mount_flag(path) for path in present if path not in users]

@@ -11,7 +11,6 @@ from accelshard.bazel.driver.limits import NO_LIMITS, Limits
 from accelshard.bazel.driver.targets import Target, Targets
 from accelshard.bazel.host import Host, architectures
 from accelshard.devices import Device
-from accelshard.needs import WHOLE
 from accelshard.pool.capacity import tests_in_view
 from accelshard.pool.fit import CHOICE, FAULT, HARDWARE, Misfit
 from accelshard.pool.placement import Ticket, raised
@@ -48,9 +47,8 @@ class Step:
         return self.fit.ticket and raised(self.fit.ticket, list(self.fit.devices), reserve, {})
 
     @property
-    def is_wide(self) -> bool:
-        """Whether it takes whole devices."""
-        return bool(self.ticket and max(self.ticket.acceptable.values()) == WHOLE)
+    def whole_devices(self) -> int:
+        return -precedence(self.ticket, 0)[0]
 
     @property
     def is_serial(self) -> bool:
@@ -80,8 +78,7 @@ class Plan:
         counts = [0] * len(self.steps)
         first_ranks: dict[int, int] = {}
         for rank, step in enumerate(self.steps[: self.in_view]):
-            width, _, _ = precedence(step.ticket, 0)
-            counts[rank] = first_ranks.setdefault(width, rank)
+            counts[rank] = first_ranks.setdefault(step.whole_devices, rank)
         return counts
 
 
@@ -156,7 +153,7 @@ def _concurrency(host: Host, steps: list[Step], limits: Limits) -> tuple[int, in
         jobs = host.preset.multi_gpu_jobs
     jobs = host.jobs(None, jobs)
     tickets = [kind.ticket for kind in kinds] + [step.ticket for step in steps if step.reserves]
-    wide = sum(step.is_wide for step in steps)
+    wide = sum(bool(step.whole_devices) for step in steps)
     in_view, room = tests_in_view(tickets, host.devices, jobs, wide)
     in_view = min(in_view, limits.test_jobs or in_view)
     # A test that waits uses up the user's resources, and its --wait.

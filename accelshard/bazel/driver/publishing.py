@@ -117,7 +117,7 @@ def _assignments(plan: Plan, request: Events) -> dict[str, plan_file.Assignment]
             timeout=limits.get(step.target.timeout, 0),  # Bazel will refuse any other word
             rank=rank,
             leaders=leaders,
-            is_wide=step.is_wide,
+            whole_devices=step.whole_devices,
             milliseconds={shard: round(1000 * each) for shard, each in step.seconds.items()},
             reserves=step.reserves,
         )

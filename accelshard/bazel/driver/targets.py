@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from accelshard.bazel import repositories
-from accelshard.bazel.driver.client import Client, show_errors
+from accelshard.bazel.driver.client import Client, RefusedError, show_errors
 from accelshard.bazel.driver.events import Events, from_bazel, label_from_bazel
 from accelshard.devices.masks import mask_variables
 from accelshard.needs.spelling import NEED_READERS
@@ -66,6 +66,13 @@ def select_targets(client: Client, request: Events) -> Targets:
     if not request.is_on("build_manual_tests"):
         others = [t for t in others if "manual" not in t.tags or t.label in named]
     return Targets(tests, others, named)
+
+
+def require_loaded(client: Client, request: Events) -> None:
+    """Raise Error for a bad pattern or package. In a run, Bazel says so itself."""
+    answer = client.query(request, _expression_for(request.patterns), ["--output=package"])
+    if answer.returncode:
+        raise RefusedError(answer, "all that its arguments select")
 
 
 def set_of(patterns: list[str]) -> str:
