@@ -5,6 +5,7 @@ and addresses are ours, and a large count is scaled down to this workspace's fou
 """
 
 import os
+import re
 import shlex
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ import pytest
 
 from support.machine import PATIENCE
 
-BUILD = """test("sort", args = ["own"], tags = ["gpu", "jax_test_gpu"], size = "small")
+BUILD = """test("radix", args = ["own"], tags = ["gpu", "jax_test_gpu"], size = "small")
     test("plain", tags = ["no_oss"], timeout = "long")
     test("cpu", tags = ["no_gpu"], size = "small")
     gpu_test("pair", gpus = 2, size = "large")
@@ -72,13 +73,13 @@ ROWS = [
     ),
     Row(
         "jax-rocm-rc",
-        "//:sort //:failing",
+        "//:radix //:failing",
         status=3,
         rc="test --test_timeout=920,2400,7200,9600 --flaky_test_attempts=3 --run_under=//:chain.sh",
     ),
     Row(
         "jax-rocm-dynamic",
-        "--local_resources=cpu={one_core} --test_env=INHERITED //:sort //:pair",
+        "--local_resources=cpu={one_core} --test_env=INHERITED //:radix //:pair",
         at_once=1,
     ),
     Row(
@@ -101,7 +102,7 @@ ROWS = [
     Row(
         "xla-rocm",
         "--disk_cache={out} --test_filter=-A.b:C.d --execution_log_compact_file={out}.zst "
-        "--cache_test_results=yes --incompatible_strict_action_env //:sharded //:sort",
+        "--cache_test_results=yes --incompatible_strict_action_env //:sharded //:radix",
     ),
     Row("xla-rocm-rc", "--config=sgpu", rc="test:sgpu -- //... -//:cpu -//:plain"),
     Row(
@@ -115,19 +116,19 @@ ROWS = [
         "--verbose_failures=true --test_summary=short //...",
     ),
     Row("pytorch", "--test_timeout=480 --test_output=all --test_filter '-*CUDA' :all"),
-    Row("pytorch-xla", "--announce_rc --nocheck_visibility --spawn_strategy=standalone sort cpu"),
+    Row("pytorch-xla", "--announce_rc --nocheck_visibility --spawn_strategy=standalone radix cpu"),
     Row(
-        "tensorrt", "//:sort --define torchtrt_src=pre_built --jobs 2 --runs_per_test=3", at_once=2
+        "tensorrt", "//:radix --define torchtrt_src=pre_built --jobs 2 --runs_per_test=3", at_once=2
     ),
-    Row("ray-asan", "--jobs=1 --test_env=MINE='detect_leaks=0' //:sort //:cpu", at_once=1),
-    Row("ray-segfault", """--run_under="bash -c 'export CHAINED=\\"a b\\" && \\"\\$0\\"'" //..."""),
+    Row("ray-asan", "--jobs=1 --test_env=MINE='detect_leaks=0' //:radix //:cpu", at_once=1),
+    Row("ray-segfault", r"""--run_under="bash -c 'export CHAINED=yes && \"$@\"' -" //..."""),
     Row(
         "envoy",
         "--jobs={one_core} --test_summary=terse --test_arg='-l trace' --test_env=MINE= "
-        "--test_arg '--log-path /dev/null' //:sort //:pair",
+        "--test_arg '--log-path /dev/null' //:radix //:pair",
         at_once=1,
     ),
-    Row("drake-kcov", "--run_under //:chain.sh --local_test_jobs=1 //:sort //:cpu", at_once=1),
+    Row("drake-kcov", "--run_under //:chain.sh --local_test_jobs=1 //:radix //:cpu", at_once=1),
     Row("drake-ci", "--keep_going=yes --test_timeout=300,1500,4500,-1 //... //:missing", status=1),
     Row(
         "cockroach",
@@ -147,27 +148,27 @@ ROWS = [
     ),
     Row(
         "buildbuddy-deflake",
-        "--runs_per_test=2 --test_runner_fail_fast --notest_keep_going //:sort",
+        "--runs_per_test=2 --test_runner_fail_fast --notest_keep_going //:radix",
     ),
     Row("abseil", "... --keep_going --test_tag_filters -no_oss --test_env MINE=/a/b"),
     Row(
         "iree",
         "--sandbox_base={shared} --remote_cache={cache} --noremote_upload_local_results "
-        "//:sort //:plain //:cpu //:pair",
+        "//:radix //:plain //:cpu //:pair",
     ),
     Row("kubernetes", "--workspace_status_command true --sandbox_fake_username //..."),
     Row(
         "angular",
         "--nobuild_runfile_links --test_arg=--node_options=--inspect --test_output=streamed "
-        "--test_timeout=9999 //:sort //:pair",
+        "--test_timeout=9999 //:radix //:pair",
         at_once=1,
     ),
     Row(
         "dfinity",
-        "--nosandbox_default_allow_network --strategy_regexp=sort=local --remote_cache={cache} "
+        "--nosandbox_default_allow_network --strategy_regexp=radix=local --remote_cache={cache} "
         "--remote_upload_local_results=false --remote_local_fallback //...",
     ),
-    Row("modular", "--local_test_jobs={one_core} --jobs=1000 //:sort //:cpu", at_once=1),
+    Row("modular", "--local_test_jobs={one_core} --jobs=1000 //:radix //:cpu", at_once=1),
     Row(
         "dataproc",
         "--jobs=15 --local_resources=cpu=3 --local_resources=memory=15360 --noshow_progress "
@@ -184,7 +185,7 @@ def observe(run, workspace, machine, casd, row, side):
     folder.mkdir()
     at_once, linger = row.at_once or 2, 0.7 if row.at_once else 0
     script = SCRIPT.format(
-        salt=folder, folder=folder, at_once=at_once, linger=linger, turns=PATIENCE * 5
+        salt=folder, folder=folder, at_once=at_once, linger=linger, turns=PATIENCE * 2
     )
     workspace.build_file(BUILD, script)
     address, blobs = casd(f"{side}-cas") if "{cache}" in row.flags else ("", folder / "none")
@@ -199,12 +200,11 @@ def observe(run, workspace, machine, casd, row, side):
         "at once": most if row.at_once else min(most, 2),
         # The actions differ by the wrapper, so only what they stored of the tests can be compared.
         "uploaded": bool(stored),
-        "logs uploaded": sorted(
-            word for blob in stored for word in blob.split() if word.startswith(b"output-of-//")
-        ),
+        "logs uploaded": sorted(re.findall(rb"output-of-//:\w+", b" ".join(stored))),
     }
 
 
+@pytest.mark.every_bazel
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.source)
 def test_the_one_command_does_what_plain_bazel_does(workspace, machine, casd, row):
     if len(os.sched_getaffinity(0)) < 2:

@@ -40,6 +40,28 @@ def test_whole_devices_go_first_and_then_the_longest(workspace, machine):
     assert "".join(run["label"][3] for run in runs) == "fedbca"
 
 
+def test_a_wide_test_that_comes_late_waits_for_the_end(workspace, machine):
+    shared = machine.state.parent
+    until = f"until test -e {shared}/%s; do sleep 0.05; done"
+    workspace.build_file(
+        f"""genrule(name = "late", outs = ["o"], cmd = "{until % "build"}; touch $@", local = True)
+        test("wide", tags = ["multi_gpu"], data = [":late"])
+        [test(name) for name in ("a", "b", "c")]
+        genrule(name = "later", outs = ["p"], cmd = "{until % "more"}; touch $@", local = True)
+        test("z", data = [":later"])""",
+        until % "end",
+    )
+    machine.simulate("2xh100", slots=2).write("accelshard.toml", "jobs = 4")
+    driver = machine.start("bazel", "test", "//...")
+    eventually(lambda: len(machine.status()["leases"]) == 3)
+    (shared / "build").touch()
+    eventually(lambda: machine.status()["waiting"])
+    (shared / "more").touch()
+    eventually(lambda: len(machine.status()["leases"]) == 4)  # no device is kept for the wide one
+    (shared / "end").touch()
+    assert driver.communicate(timeout=PATIENCE)[1].endswith(b"5 tests: 5 passed\n")
+
+
 @pytest.mark.every_bazel
 def test_tests_of_different_needs_run_side_by_side(workspace, machine):
     workspace.build_file(

@@ -2,6 +2,8 @@
 
 import pytest
 
+from accelshard.bazel.driver.limits import NO_LIMITS, Limits
+from accelshard.bazel.driver.metadata import left_out_flags
 from accelshard.bazel.driver.plan import make_plan
 from accelshard.bazel.driver.targets import Target, Targets
 from accelshard.bazel.host import Choices, Host
@@ -16,12 +18,12 @@ from support.stand_ins import L4, LOST
 def plan(machine, monkeypatch):
     monkeypatch.chdir(machine.cwd)
 
-    def plan(spec, tests, *, rules="", preset=None, others=(), seconds=None):
+    def plan(spec, tests, *, rules="", preset=None, others=(), seconds=None, limits=NO_LIMITS):
         machine.write("accelshard.toml", f"slots-per-device = 4\n{rules}")
         host = Host(Choices(preset=preset), machine.env | {"ACCELSHARD_SIMULATE": spec})
         entries = {(test, "sm90"): {"": {"seconds": s}} for test, s in (seconds or {}).items()}
         selection = Targets(tests, list(others))
-        return make_plan(host, host.rules_for_tests, selection, Estimates(entries))
+        return make_plan(host, host.rules_for_tests, selection, Estimates(entries), limits)
 
     return plan
 
@@ -146,7 +148,7 @@ def test_the_order(plan):
         (["gpu", "gpu"], 64, 8),  # one need leaves no gap to fill
         (["gpu", "gpu"], 3, 3),
         (["multi_gpu"], 64, 1),
-        (["gpu", "multi_gpu"], 8, 24),  # the devices keep the running tests to 8
+        (["gpu", "multi_gpu"], 8, 25),  # the devices keep the running tests to 8
         (["gpu", "multi_gpu"], 7, 7),
         (["gpu", "no_gpu"], 12, 12),
     ],
@@ -154,6 +156,65 @@ def test_the_order(plan):
 def test_how_many_tests_bazel_starts_at_once(plan, tags, jobs, in_view):
     tests = [target(f"t{n}", each) for n, each in enumerate(tags)]
     assert plan("2xh100", tests, rules=f"jobs = {jobs}").in_view == in_view
+
+
+@pytest.mark.parametrize(
+    ("jobs", "limits", "deferred"),
+    [
+        (8, Limits(), 17),
+        (7, Limits(), 0),
+        (8, Limits(jobs=10), 2),
+        (8, Limits(test_jobs=11), 3),
+        (8, Limits(charges=("cpu=1",)), 0),
+    ],
+)
+def test_wide_tests_are_deferred_only_where_they_keep_no_other_from_starting(
+    plan, jobs, limits, deferred
+):
+    tests = [target("narrow", "gpu"), target("wide", "multi_gpu")]
+    assert plan("2xh100", tests, rules=f"jobs = {jobs}", limits=limits).most_deferred == deferred
+
+
+@pytest.mark.parametrize(
+    ("count", "tags", "rules", "expected"),
+    [
+        ("1", "requires-gpu-nvidia:2", "", (2, 1)),
+        ("3", "requires-gpu-nvidia:2", "", (3, 1)),
+        ("all", "requires-gpu-nvidia:2", "", (4, 1)),
+        ("all", "requires-gpu-nvidia:8", "", HARDWARE),
+        ("2", "multi_gpu", "", (4, 1)),
+        ("1", "multi_gpu", NEED % "gpus = 2", (2, 0.25)),
+        ("1", "gpu", NEED % "gpus = 2", (1, 0.25)),
+        ("0", "multi_gpu", "", "cpu"),
+    ],
+)
+def test_a_count_for_the_run_lowers_no_tag(plan, machine, count, tags, rules, expected):
+    machine.env["ACCELSHARD_GPUS"] = count
+    assert fate(plan("4xh100", [target(tags=tags)], rules=rules)) == expected
+
+
+@pytest.mark.parametrize(
+    ("tags", "ending"),
+    [
+        ("gpu no_oss", "it has the tag no_oss"),
+        ("gpu requires-gpu-sm100", "it has the tag requires-gpu-sm100"),
+        ("gpu multi_gpu xla_nvgpu_any", "it has the tag xla_nvgpu_any"),
+        ("", "it has none of the tags gpu requires-gpu-nvidia requires-gpu-sm60"),
+    ],
+)
+def test_under_a_preset_the_reason_is_the_tag_that_decided(plan, tags, ending):
+    [why] = plan("2xh100", [target(tags=tags)], preset="xla").left_out
+    assert f"--preset xla: {ending}" in why.reason
+
+
+def test_the_metadata_of_a_large_suite_fits_a_command_line(plan):
+    tests = [target(f"{'long_name_' * 6}{n}", "multi_gpu") for n in range(16_000)]
+    flags = left_out_flags(plan("1xh100", [*tests, target("rare", "rocm-only")]))
+    listed = sum(flag.count(" //:") for flag in flags)
+    assert flags[0].endswith(f"=16001, of which {16_001 - listed} are not listed")
+    assert flags[1].endswith("rocm-only: //:rare")
+    assert max(map(len, flags)) < 32_000
+    assert 1_000_000 < sum(map(len, flags)) < 1_010_000
 
 
 def test_needs_may_outgrow_what_a_variable_holds(plan):

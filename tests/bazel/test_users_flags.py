@@ -147,7 +147,8 @@ def test_a_strategy_is_added_only_where_none_is_local(options, added, tmp_path):
 
 @pytest.mark.every_bazel
 def test_the_hermetic_sandbox_gets_the_wrapper_and_the_pool(workspace, machine):
-    workspace.build_file(THREE, f'echo "mask=$CUDA_VISIBLE_DEVICES"; ! test -e {ROOT}/README.md')
+    hidden = workspace.path / "MODULE.bazel"
+    workspace.build_file(THREE, f'echo "mask=$CUDA_VISIBLE_DEVICES"; ! test -e {hidden}')
     system = [path for path in ("/bin", "/lib", "/lib64", "/usr", "/etc") if os.path.exists(path)]
     flags = ["--experimental_use_hermetic_linux_sandbox", "--spawn_strategy=linux-sandbox"]
     flags += [f"--sandbox_add_mount_pair={path}" for path in system]
