@@ -54,6 +54,18 @@ def four_of_many(machine, workspace):
         row(f"  4 of 16,000, {option}", result, "<= 3 x plain", took <= 3 * plain)
 
 
+def many_labels(machine, workspace):
+    """Every test is named, and all but one are then left out, so that only the labels cost time."""
+    took = []
+    for count in (2000, 20_000):
+        tags = '["rocm-only"] if n else []'
+        workspace.build_file(f'[test("t%d" % n, tags = {tags}) for n in range({count})]')
+        labels = [f"//:t{n}" for n in range(count)]
+        took.append(repeated(machine, ACCELSHARD, "bazel", "test", *labels))
+    result = f"{took[1]:.2f} s against {took[0]:.2f} s"
+    row("  20,000 labels against 2,000", result, "<= 10 x", took[1] <= 10 * took[0])
+
+
 def planning(machine):
     tests = [Target(f"//p{n % 500}:t{n}_test", ("gpu", f"tag{n % 50}")) for n in range(50_000)]
     needs = [f'{{targets = "//p{n % 500}:t{n}*", memory = "{n + 1}M"}}' for n in range(1000)]
@@ -80,6 +92,7 @@ def main():
             with host(4) as machine:
                 workspace = servers.workspace(machine)
                 one_cached_test(machine, workspace)
+                many_labels(machine, workspace)
                 four_of_many(machine, workspace)
         finally:
             servers.shut_down()

@@ -76,15 +76,13 @@ def measure(machine, workspace, suite, seed):
     """Gives the time with learned durations."""
     tests = suite(random.Random(seed))
     device_bytes = machine.devices()[0]["memory_bytes"]
-    warming = machine.folder / "warming"
     workspace.build_file(
         "\n".join(declaration(suite, *each, device_bytes) for each in enumerate(tests)),
-        f"test -e {warming} || exec sleep $1",
+        "exec sleep $1",
     )
     command = [ACCELSHARD, "bazel", "test"]
-    warming.touch()
-    timed(machine, *command, ACCELSHARD_ESTIMATES=str(machine.folder / "unused.json"))
-    warming.unlink()
+    workspace.bazel("shutdown")  # a server that has run the tests keeps their order better
+    timed(machine, workspace.launcher, "build")
 
     bound = sum(test.seconds * test.gpus * test.sixteenths / 16 for test in tests) / DEVICES
     estimates = str(machine.folder / f"{suite.__name__}-{seed}.json")

@@ -61,7 +61,7 @@ def follow(machine, heading, added=""):
 
 
 def test_jaxs_two_steps(workspace, machine):
-    workspace.build_file('exports_files(["test.sh"])')
+    workspace.build_file('exports_files(["test.sh"])', "echo mask=$TF_PER_DEVICE_MEMORY_LIMIT_MB")
     for package, (on_each_backend, independent) in JAX_TESTS.items():
         text = JAX_PACKAGE.format(on_each_backend=on_each_backend, independent=independent)
         machine.write(f"{package}/BUILD", text)
@@ -75,6 +75,7 @@ def test_jaxs_two_steps(workspace, machine):
     assert follow(machine.simulate("4xh100"), "JAX", "--require-all") == first | second
     widths = {run["label"].partition(":")[2]: len(run["devices"]) for run in machine.runs()}
     assert widths == dict.fromkeys(first, 1) | dict.fromkeys(second, 4)
+    assert workspace.mask("tests/api_gpu") == "2048"  # the script's limit on an allocation
 
 
 @pytest.fixture
