@@ -190,6 +190,7 @@ def keep_continuing() -> None:
     import ctypes
     import struct
 
+    signal.signal(signal.SIGCONT, lambda *_: None)  # a timer whose signal is ignored fires once
     library, timer = ctypes.CDLL("librt.so.1"), ctypes.c_void_p()
     event = struct.pack("Pii", 0, signal.SIGCONT, 0).ljust(64, b"\0")  # a sigevent, for a signal
     if not library.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)):

@@ -58,10 +58,13 @@ class Relay:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (*_RELAYED, signal.SIGCHLD))
 
     def _start_witness(self) -> int:
-        # Not a fork of ours, which `pkill accelshard` would signal too.
-        stdin = [(os.POSIX_SPAWN_DUP2, self._lifeline, 0)]
+        def become_cat() -> None:  # or `pkill accelshard` would signal it too
+            os.dup2(self._lifeline, 0)
+            os.execve("/bin/cat", ["cat"], {})
+
+        # Not posix_spawn, which waits for the exec: forever, if the test stops its group just then.
         try:
-            return os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=stdin, setsigmask=_RELAYED)
+            return processes.fork_helper(become_cat)
         except OSError:
             return 0  # then every signal is passed on: twice is better than never
 

@@ -34,7 +34,8 @@ def test_a_test_whose_env_hides_every_gpu_runs_on_the_cpu(workspace, machine):
 
 
 @pytest.mark.every_bazel
-def test_no_default_lowers_what_tags_ask_for(workspace, machine):
+@pytest.mark.parametrize("flag", ["--test_env", "--action_env"])
+def test_no_default_lowers_what_tags_ask_for(workspace, machine, flag):
     workspace.build_file(
         """gpu_test("counted", memory = "10GiB", tags = ["multi_gpu", "requires-gpu-sm80-full:2"])
         gpu_test("all", tags = ["multiaccelerator"])
@@ -43,7 +44,7 @@ def test_no_default_lowers_what_tags_ask_for(workspace, machine):
         test("plain")"""
     )
     machine.simulate("3xh100")
-    workspace.drives("--test_env=ACCELSHARD_GPUS=1", "//...")
+    workspace.drives(f"{flag}=ACCELSHARD_GPUS=1", "//...")
     got = {run["label"][3:]: len(run["devices"]) for run in machine.runs()}
     assert got == {"counted": 2, "all": 3, "stated": 1, "tagged": 2, "plain": 1}
     assert "leased all of" in workspace.log("all")
@@ -69,7 +70,16 @@ def test_a_stopped_test_times_out_and_its_xml_says_so(workspace, machine):
     assert "<&?" in ElementTree.parse(
         "/".join([str(workspace.path), "bazel-testlogs/t/test.xml"])
     ).findtext(".//system-out")
+    # Many, so that the signal finds a wrapper at each step of its own start.
+    flags += ["--runs_per_test=16", "--local_test_jobs=16"]
     assert workspace.drive("--run_under=//:chain.sh", *flags).status == 3
+
+
+def test_a_wrapper_goes_on_however_often_it_is_stopped(machine):
+    script = f"""from accelshard.base import processes; import os
+processes.keep_continuing()
+for _ in range(2): os.kill(os.getpid(), {int(signal.SIGSTOP)})"""
+    assert machine.call(sys.executable, "-c", script).returncode == 0
 
 
 def test_our_xml_has_bazels_names_and_the_tests_own_time(workspace, machine):
@@ -166,6 +176,23 @@ def test_a_case_that_the_host_could_serve_fails_the_run_even_from_a_cache(worksp
         workspace.bazel("clean")
     machine.write("accelshard.toml", "need = {targets = '//:t', gpus = 2}")
     assert "skipped" not in workspace.drives(*flags).output
+
+
+def test_a_target_that_hides_its_devices_is_told_to_stop(workspace, machine):
+    hidden = 'test("t", data = ["test_x.py"], env = {"CUDA_VISIBLE_DEVICES": ""})'
+    pytest_target(workspace, machine, hidden)
+    machine.simulate("2xh100")
+    outcome = workspace.drive("//:t")
+    assert (outcome.status, "take the mask out of its env" in outcome.output) == (125, True)
+
+
+def test_only_the_warnings_of_a_last_attempt_are_read(workspace, machine, casd):
+    tried = machine.state.parent / "tried"
+    script = f"test -e {tried} || ! echo slow | tee {tried} $TEST_WARNINGS_OUTPUT_FILE"
+    workspace.build_file('test("t", flaky = True)', script)
+    machine.simulate("1xh100")
+    flags = [f"--remote_cache={casd()[0]}", "--build_event_json_file=events"]
+    assert workspace.drives(*flags, "//:t").named("FLAKY") == {"t"}
 
 
 @pytest.mark.parametrize("command", ["pytest", "accelshard pytest"])

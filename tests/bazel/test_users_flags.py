@@ -86,6 +86,18 @@ def test_a_limit_on_tests_at_once_holds(workspace, machine, flags):
     workspace.drives(*flags.split(), "//...")
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--action_env=ACCELSHARD_GPUS=1 --action_env=PATH", {"ACCELSHARD_GPUS": "1"}),
+        ("--test_env=ACCELSHARD_GPUS --action_env=ACCELSHARD_GPUS=1", {"ACCELSHARD_GPUS": None}),
+        ("--action_env=CUDA_VISIBLE_DEVICES=1 --action_env==CUDA_VISIBLE_DEVICES", {}),
+    ],
+)
+def test_our_variables_are_read_from_action_env_too(options, expected, tmp_path):
+    assert request_with(options, tmp_path).test_env() == expected
+
+
 @pytest.mark.every_bazel
 def test_nothing_is_written_to_a_read_only_cache(workspace, machine, casd):
     workspace.build_file(THREE)
@@ -117,7 +129,9 @@ def test_events_may_be_asynchronous(workspace, machine):
 
 
 @pytest.mark.every_bazel
-@pytest.mark.parametrize("flag", ["--spawn_strategy=remote", "--strategy_regexp=Testing.*=remote"])
+@pytest.mark.parametrize(
+    "flag", ["--spawn_strategy=remote,worker", "--strategy_regexp=Testing.*=remote"]
+)
 def test_tests_run_here_where_only_remote_is_allowed(workspace, machine, executor, flag):
     workspace.build_file(THREE)
     machine.simulate("2xh100")
@@ -132,8 +146,11 @@ def test_tests_run_here_where_only_remote_is_allowed(workspace, machine, executo
         ("--spawn_strategy=remote --strategy=TestRunner=local", ""),
         (
             "--spawn_strategy=local --strategy=TestRunner=remote",
-            "--strategy=TestRunner=sandboxed,local",
+            "--strategy=TestRunner=remote,sandboxed,local",
         ),
+        ("--spawn_strategy=sandboxed", ""),
+        ("--spawn_strategy=remote,sandboxed", "--strategy=TestRunner=remote,sandboxed,local"),
+        ("--strategy==worker,remote", "--strategy=TestRunner=worker,remote,sandboxed,local"),
         ("--strategy_regexp=a=local", ""),
         (
             "--strategy_regexp=a=remote --strategy_regexp=ab=local",
@@ -169,6 +186,16 @@ def test_a_private_dev_shm_is_refused_unless_the_pool_is_elsewhere(workspace, ma
     machine.env["ACCELSHARD_STATE_DIR"] = str(machine.folder / "state")
     workspace.drives("--sandbox_tmpfs_path=/dev/shm", "//...")
     assert len(machine.runs()) == 3
+
+
+def test_a_mount_over_the_pool_is_refused_in_any_spelling(workspace, machine):
+    workspace.build_file(THREE)
+    (link := machine.folder / "shm").symlink_to("/dev/shm")
+    machine.simulate("2xh100")
+    for flag in (f"tmpfs_path={link}", f"add_mount_pair={workspace.path}:/dev/shm"):
+        outcome = workspace.drive(f"--sandbox_{flag}", "//...")
+        assert (outcome.status, f"{flag} would hide the leases" in outcome.output) == (125, True)
+    workspace.drives("--sandbox_add_mount_pair=/dev/shm:/dev/shm", "//:one")
 
 
 def test_a_test_that_cannot_see_the_pool_is_not_run(workspace, machine, as_root):

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from accelshard.bazel import version
+from accelshard.devices.masks import mask_variables
 from accelshard.wrapper.plan_file import canonical
 
 WARNINGS = "test.warnings"
+_OUR_VARIABLE = re.compile(rf"=?(ACCELSHARD_\w+|{'|'.join(mask_variables())})\b")
 
 
 def from_bazel(text: str) -> str:
@@ -42,7 +45,8 @@ class Events:
         self.results: dict[str, str] = {}
         self._exec_root = Path()
         self._output_folders: dict[str, str] = {}  # by configuration
-        self._warned: list[tuple[dict[str, Any], str]] = []  # a result's id, and its file's address
+        # By shard and run, the id of the last attempt and the address of its warnings, if any.
+        self._warned: dict[str, tuple[dict[str, Any], str]] = {}
         self._summaries: dict[str, dict[str, Any]] = {}
         # An invocation that was refused or interrupted leaves no file, or half a line.
         with suppress(OSError, ValueError), path.open(encoding="utf-8") as lines:
@@ -80,9 +84,11 @@ class Events:
             self._note_result(subject, "SKIPPED")
         elif "testResult" in event:
             outputs = event["testResult"].get("testActionOutput", ())
-            self._warned += [
-                (subject, o.get("uri", "")) for o in outputs if o.get("name") == WARNINGS
-            ]
+            key = json.dumps(subject | {"attempt": 0})
+            self._warned.pop(key, None)
+            for output in outputs:
+                if output.get("name") == WARNINGS:
+                    self._warned[key] = subject, output.get("uri", "")
         elif "testSummary" in event:
             self._summaries[subject["label"]] = event["testSummary"]
             self._note_result(subject, event["testSummary"].get("overallStatus", "NO_STATUS"))
@@ -95,7 +101,7 @@ class Events:
         """Give each test's warnings, cached ones too, and the tests whose file is out of reach."""
         texts: dict[str, str] = {}
         lost = set()
-        for result, address in self._warned:
+        for result, address in self._warned.values():
             label = label_from_bazel(result["label"])
             file = Path(unquote(from_bazel(address)).removeprefix("file://"))
             try:
@@ -125,9 +131,16 @@ class Events:
         return _last_value(self.options, option)
 
     def test_env(self) -> dict[str, str | None]:
-        """Give the variables of --test_env. None: it is passed on by name."""
-        entries = [entry.partition("=") for entry in self.values("test_env")]
-        return {name: value if equals else None for name, equals, value in entries}
+        """Give the variables that flags set for tests. None: it is passed on by name."""
+        for_all = [each for each in self.values("action_env") if _OUR_VARIABLE.match(each)]
+        variables: dict[str, str | None] = {}
+        for entry in for_all + self.values("test_env"):
+            name, equals, value = entry.partition("=")
+            if name:
+                variables[name] = value if equals else None
+            else:  # `=NAME` takes it back
+                variables.pop(value, None)
+        return variables
 
     def is_on(self, switch: str, *, default: bool = False) -> bool:
         given = [word for word in self.options if word in (f"--{switch}", f"--no{switch}")]

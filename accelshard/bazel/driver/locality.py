@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from accelshard.base.errors import Error
@@ -12,48 +14,68 @@ from accelshard.bazel.driver.events import Events
 from accelshard.bazel.host import Host
 from accelshard.wrapper import plan_file
 
-_LOCAL = "sandboxed,local"
 _UNSANDBOXED = {"local", "standalone", "processwrapper-sandbox"}
 
 
-def _test_strategies(request: Events) -> list[str]:
+def _test_strategies(request: Events) -> str:
     by_mnemonic = dict(entry.partition("=")[::2] for entry in request.values("strategy"))
-    listed = by_mnemonic.get("TestRunner") or request.value("spawn_strategy")
-    return listed.split(",") if listed else []
+    general = by_mnemonic.get("") or request.value("spawn_strategy")
+    return by_mnemonic.get("TestRunner") or general
+
+
+def _with_fallback(strategies: str) -> str:
+    listed = strategies.split(",")
+    if "remote" not in listed or "local" in listed:
+        return strategies
+    return ",".join(dict.fromkeys([*listed, "sandboxed", "local"]))
 
 
 def strategy_flags(request: Events) -> list[str]:
-    """Give tests a local strategy where the user's flags allow only the remote one."""
-    added = []
-    if set(_test_strategies(request)) == {"remote"}:
-        added.append(f"--strategy=TestRunner={_LOCAL}")
+    """Give tests a local strategy where the user's flags leave some of them to the remote one."""
+    users = _test_strategies(request)
+    added = [f"--strategy=TestRunner={ours}"] if (ours := _with_fallback(users)) != users else []
     # The last expression that matches wins, so all are repeated if one has to be.
-    by_regexp = request.values("strategy_regexp")
-    mended = [f"{entry},{_LOCAL}" if entry.endswith("=remote") else entry for entry in by_regexp]
-    return added + [f"--strategy_regexp={entry}" for entry in mended if mended != by_regexp]
+    by_regexp = [entry.rpartition("=")[::2] for entry in request.values("strategy_regexp")]
+    mended = [(regexp, _with_fallback(listed)) for regexp, listed in by_regexp]
+    return added + [f"--strategy_regexp={'='.join(each)}" for each in mended if mended != by_regexp]
 
 
 def require_shared(host: Host, request: Events, takes_leases: bool) -> None:
-    """Refuse a sandbox that covers the pool with a tmpfs: no mount can bring back what it hides."""
-    local = [each for each in _test_strategies(request) if each not in ("remote", "worker")]
-    if local and local[0] in _UNSANDBOXED:
+    """Refuse a sandbox that covers the pool with a mount: no other can bring back what it hides."""
+    listed = _test_strategies(request).split(",")
+    if next((each for each in listed if each not in ("remote", "worker")), "") in _UNSANDBOXED:
         return
     state_dir = host.settings.pool.state_dir
     needed = [path for path in flags.paths_for_tests(host) if path != state_dir]
     state_dir = request.test_env().get("ACCELSHARD_STATE_DIR") or state_dir
     for covered in request.values("sandbox_tmpfs_path"):
-        flag = f"--sandbox_tmpfs_path={covered}"
-        if takes_leases and Path(state_dir).is_relative_to(covered):
+        for path in needed:
+            if _is_within(path, covered):
+                raise Error(
+                    f"--sandbox_tmpfs_path={covered} would hide {path} from each test",
+                    "move it, or drop that flag",
+                )
+    for flag, covered in _covering_mounts(request):
+        if takes_leases and _is_within(state_dir, covered):
             raise Error(
                 f"{flag} would hide the leases in {state_dir} from each test",
                 "drop that flag, or set ACCELSHARD_STATE_DIR to another folder for every job "
                 "of this host",
             )
-        for path in needed:
-            if Path(path).is_relative_to(covered):
-                raise Error(
-                    f"{flag} would hide {path} from each test", "move it, or drop that flag"
-                )
+
+
+def _covering_mounts(request: Events) -> Iterator[tuple[str, str]]:
+    """Give each flag that shows tests another folder than the host has at a path, and the path."""
+    for path in request.values("sandbox_tmpfs_path"):
+        yield f"--sandbox_tmpfs_path={path}", path
+    for pair in request.values("sandbox_add_mount_pair"):
+        paths = [path.replace("\\:", ":") for path in re.split(r"(?<!\\):", pair)]
+        if os.path.realpath(paths[0]) != os.path.realpath(paths[-1]):
+            yield f"--sandbox_add_mount_pair={pair}", paths[-1]
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return Path(path).resolve().is_relative_to(Path(folder).resolve())
 
 
 def hermetic_flags(host: Host, request: Events, samples: Path) -> list[str]:

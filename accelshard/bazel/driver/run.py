@@ -74,7 +74,8 @@ def _run(host: Host, client: Client, folder: Path, entry: RunEntry) -> int:
     journal.add(*starts, *attempts, *_results(events, attempts, warnings))
     if not status and events.is_complete:
         journal.add(*wrapping.overridden(wrapped, events))
-    journal.add(*_incompatible_but_named(survey, events), *shortfalls.judge(host, warnings, lost))
+    journal.add(*_incompatible_but_named(survey, events))
+    journal.add(*shortfalls.judge(host, plan, warnings, lost))
     journal.close(End(status=status))
     job = Job(read_journals(str(folder)))
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from accelshard.base.errors import counted, some
+from accelshard.bazel.driver.fit import Fitter, Traits
+from accelshard.bazel.driver.plan import Plan
 from accelshard.bazel.host import Host
 from accelshard.needs import ALL, Need
 from accelshard.pool.fit import FAULT, Misfit, fit
@@ -15,7 +17,9 @@ from accelshard.results.journal import Problem, Remark
 _NAMED = 5
 
 
-def judge(host: Host, warnings: dict[str, str], lost: set[str]) -> Iterator[Problem | Remark]:
+def judge(
+    host: Host, plan: Plan, warnings: dict[str, str], lost: set[str]
+) -> Iterator[Problem | Remark]:
     """`warnings` has each target's test.warnings, from all its shards, unless it is `lost`."""
     if lost:
         yield Problem(
@@ -34,9 +38,11 @@ def judge(host: Host, warnings: dict[str, str], lost: set[str]) -> Iterator[Prob
             misfit = _misfit(host, need, shortfall.fewest)
             named = f"{some(sorted(cases), _NAMED)} in {label}"
             if not misfit:
+                fix = f"state {as_typed(need)} for the target, in accelerator_test or a [[need]]"
+                if Fitter(host).is_hidden(plan.traits.get(label, Traits())):
+                    fix += ", and take the mask out of its env"
                 yield Problem(
-                    text=f"the lease could not serve {named}, but this host can; state "
-                    f"{as_typed(need)} for the target, in accelerator_test or a [[need]], "
+                    text=f"the lease could not serve {named}, but this host can; {fix}, "
                     "or else exclude those cases"
                 )
             elif misfit.cause == FAULT:
