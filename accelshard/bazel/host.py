@@ -111,11 +111,11 @@ class Host:
 
     def is_hidden_by(self, masks: dict[str, str]) -> bool:
         """Say whether a test's own variables would hide every device from it."""
+        if not self.devices:  # then only a mask that would hide them on any host counts
+            given = {masks[name] for name in mask_variables() if name in masks}
+            return "CUDA_VISIBLE_DEVICES" in masks and given <= {"", "-1", "NoDevFiles"}
         pool = self.settings.pool
-        return (
-            bool(masks and self.devices)
-            and Pool(pool.replace(masks=pool.masks | masks)).is_hidden()
-        )
+        return bool(masks) and Pool(pool.replace(masks=pool.masks | masks)).is_hidden()
 
     @property
     def masks_for_tests(self) -> dict[str, str]:

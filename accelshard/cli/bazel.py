@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from accelshard.bazel.host import Host
 
 # Bazel's options whose values are another program's options.
-_PASSES_ON = re.compile(r"--(test_arg|test_filter|run_under|\w*opt)")
+_PASSES_ON = re.compile(
+    r"--(test_arg|test_filter|run_under|(host_)?(c|cxx|conly|link|javac|jvm|strip)opt)"
+)
 
 
 class _PassesToBazel(click.Command):

@@ -83,7 +83,8 @@ def keep_apart(
 
 def turn_off(config: pytest.Config) -> None:
     """Keep a pytest that only plans from replacing the reports of one that ran."""
-    for name in (*_OUTPUTS, *_CANNOT_BE_KEPT_APART, "xmlpath", "json_report", "allure_report_dir"):
+    others = ("xmlpath", "json_report", "allure_report_dir", "cacheclear")
+    for name in (*_OUTPUTS, *_CANNOT_BE_KEPT_APART, *others):
         if hasattr(config.option, name):
             setattr(config.option, name, os.devnull if name == "log_file" else None)
 

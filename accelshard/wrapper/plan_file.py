@@ -37,6 +37,7 @@ class Heading(Record):
 class Assignment(Record):
     rules: str = ""  # encoded; they state this test's need
     slots_per_device: int = 0  # if the plan overrules the setting
+    is_hidden: bool = False  # its env hides every device, whatever need it states
     timeout: int = 0
     rank: int = 0
     leaders: int = 0  # the tests of lower ranks that must not find it on their devices

@@ -78,7 +78,9 @@ class _PlannedAttempt(Attempt):
         settings = settings.replace(
             rules=rules, pool=pool, option=option, measure=True, samples=heading.samples
         )
-        if has_own_mask and settings.need().count and Pool(pool).is_hidden():
+        if settings.need().count and (
+            assignment.is_hidden or (has_own_mask and Pool(pool).is_hidden())
+        ):
             say("the test's own variables hide every device; running on the CPU")
             settings = settings.replace(option=option.replace(gpus=0))
         # The test, and any accelshard inside it, sees its own need and its own timeout.

@@ -47,6 +47,12 @@ def fate(plan):
     return (ticket.count, max(ticket.acceptable.values()) / WHOLE) if ticket else "cpu"
 
 
+@pytest.mark.parametrize(("count", "expected"), [("1", 1), ("2", 2), ("all", 4)])
+def test_a_count_in_a_targets_env_beats_its_tags(plan, count, expected):
+    test = target(tags="multi_gpu", env=(("ACCELSHARD_GPUS", count),))
+    assert fate(plan("4xh100", [test])) == (expected, 1)
+
+
 NEED = "need = {targets = '//:t', %s}"
 
 

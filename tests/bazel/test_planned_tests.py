@@ -33,6 +33,16 @@ def test_a_test_whose_env_hides_every_gpu_runs_on_the_cpu(workspace, machine):
     ]
 
 
+def test_it_runs_on_a_host_with_no_gpu_too(workspace, machine):
+    workspace.build_file(
+        """gpu_test("hidden", gpus = 2, env = {"CUDA_VISIBLE_DEVICES": ""})
+        test("first", env = {"CUDA_VISIBLE_DEVICES": "0"}, tags = ["gpu"])"""
+    )
+    assert workspace.drives("//...").named("PASSED") == {"hidden"}
+    machine.simulate("2xh100")
+    workspace.drives("--require-all", "//:hidden", CUDA_VISIBLE_DEVICES="")
+
+
 @pytest.mark.every_bazel
 @pytest.mark.parametrize("flag", ["--test_env", "--action_env"])
 def test_no_default_lowers_what_tags_ask_for(workspace, machine, flag):

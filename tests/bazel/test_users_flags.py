@@ -8,6 +8,7 @@ from accelshard.bazel.driver import locality, scrubbing
 from accelshard.bazel.driver.command_line import CommandLine
 from accelshard.bazel.driver.events import Events
 from accelshard.bazel.driver.limits import Limits
+from accelshard.cli.bazel import _with_values_joined
 
 from support.machine import ROOT
 
@@ -43,6 +44,11 @@ def test_a_value_that_looks_like_a_pattern_is_kept(workspace, machine):
 def test_only_patterns_are_taken_from_the_command(arguments, patterns, typed, kept, lasting):
     line = CommandLine.of(arguments.split())
     assert line.without_patterns(patterns.split(), {*typed}) == (kept.split(), lasting.split())
+
+
+def test_only_an_option_that_takes_a_value_is_joined_to_the_next():
+    words = ["--copt", "--tags", "--use_opt", "--test_filter=x"]
+    assert _with_values_joined(words) == ["--copt=--tags", *words[2:]]
 
 
 CONFIGS = " ".join(
@@ -114,9 +120,12 @@ def test_a_cache_may_be_down(workspace, machine, bazel_version):
     flags += ["--remote_local_fallback"]
     flags += ["--incompatible_remote_local_fallback_for_remote_cache"] * (bazel_version >= "8")
     machine.simulate("2xh100")
-    assert (
-        workspace.drive(*flags, "//...").status == workspace.bazel("test", *flags, "//...").status
-    )
+    unawaited = [
+        "--build_event_json_file=events",
+        "--build_event_json_file_upload_mode=fully_async",
+    ]
+    for words in ([*flags, "//..."], [*flags, *unawaited, "//..."]):
+        assert workspace.drive(*words).status == workspace.bazel("test", *words).status
 
 
 @pytest.mark.every_bazel
@@ -192,7 +201,11 @@ def test_a_mount_over_the_pool_is_refused_in_any_spelling(workspace, machine):
     workspace.build_file(THREE)
     (link := machine.folder / "shm").symlink_to("/dev/shm")
     machine.simulate("2xh100")
-    for flag in (f"tmpfs_path={link}", f"add_mount_pair={workspace.path}:/dev/shm"):
+    for flag in (
+        f"tmpfs_path={link}",
+        "block_path=/dev/shm",
+        f"add_mount_pair={workspace.path}:/dev/shm",
+    ):
         outcome = workspace.drive(f"--sandbox_{flag}", "//...")
         assert (outcome.status, f"{flag} would hide the leases" in outcome.output) == (125, True)
     workspace.drives("--sandbox_add_mount_pair=/dev/shm:/dev/shm", "//:one")
@@ -249,7 +262,9 @@ def test_the_example_makes_plain_bazel_test_the_one_command(workspace, machine):
     machine.env |= {"BAZEL_REAL": str(workspace.launcher)}
     machine.env["PATH"] = f"{wrapper.parent}:{machine.env['PATH']}"
     machine.simulate("2xh100")
-    assert machine.call(wrapper, "--nohome_rc", "test", "//...").stderr.endswith("3 passed\n")
+    startup = ["--nohome_rc", "--connect_timeout_secs", "60"]
+    assert machine.call(wrapper, *startup, "test", "//...").stderr.endswith("3 passed\n")
     assert workspace.mask("two") == "0,1"
     assert machine.call(wrapper, "query", "test.sh").stdout == "//:test.sh\n"
+    assert "asking Bazel" not in machine.call(wrapper, "help", "test").stderr
     assert workspace.drives("//...").output.count("asking Bazel") == 1

@@ -25,7 +25,8 @@ BUILD_FAILED, BAD_COMMAND_LINE, PARTIAL_ANSWER, NO_TESTS = 1, 2, 3, 4
 _EVENTS = "build_event_json_file"
 # Bazel uploads the files that an event file names, even to a cache that is only to be read.
 _NO_UPLOADS = f"--no{_EVENTS}_path_conversion"
-_WHOLE_FILE = f"--{_EVENTS}_upload_mode=wait_for_upload_complete"
+_UPLOAD_MODE, _WAIT = f"{_EVENTS}_upload_mode", "wait_for_upload_complete"
+_WHOLE_FILE = f"--{_UPLOAD_MODE}={_WAIT}"
 _OTHER_EVENTS = ("bes_backend", "build_event_binary_file", "build_event_text_file")
 _EXECUTION_LOGS = tuple(f"execution_log_{kind}_file" for kind in ("binary", "compact", "json"))
 _CONFIG = "accelshard_own"
@@ -107,7 +108,9 @@ class Client:
         users = request.value(_EVENTS)
         file = request.workspace / users
         is_stream = file.is_relative_to("/dev") or (file.exists() and not file.is_file())
-        added = [*added, _WHOLE_FILE] if users else [*added, _WHOLE_FILE, _NO_UPLOADS]
+        # We wait for the file, so an upload that the user would not wait for could fail the run.
+        is_awaited = users and request.value(_UPLOAD_MODE).lower() in ("", _WAIT)
+        added = [*added, _WHOLE_FILE] if is_awaited else [*added, _WHOLE_FILE, _NO_UPLOADS]
         if not users or is_stream:  # which cannot be read back
             file = self._folder / "results"
             added.append(f"--{_EVENTS}={file}")

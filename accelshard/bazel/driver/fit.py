@@ -47,6 +47,7 @@ class Fit:
     devices: tuple[Device, ...] = ()  # those that it may get
     need: Need = UNSTATED
     slots_per_device: int = 0  # if the preset overrules the setting
+    is_hidden: bool = False  # its env hides every device
 
 
 def bears_on_need(tag: str) -> bool:
@@ -148,11 +149,11 @@ class Fitter:
             self.need_of(traits),
         )
         if self.is_hidden(traits):
-            return Fit(encode_rules(self._stating(Need(gpus=0))))
+            return Fit(encode_rules(self._stating(Need(gpus=0))), is_hidden=True)
         slots = self._slots_by_preset(need)
         need = Need(slots_per_device=slots).over(need)
         devices = host.devices + [device for device in host.found if device.faulty]
-        needs_several = declared.gpus == ALL and not set(tags).isdisjoint(MULTI_GPU_TAGS)
+        needs_several = need.gpus == ALL and not set(tags).isdisjoint(MULTI_GPU_TAGS)
         ticket_of = partial(self._ticket, tags, needs_several)
         ticket = fit(need, devices, ticket_of, _least_capability(tags), host.settings.require_all)
         if isinstance(ticket, Misfit):

@@ -66,8 +66,8 @@ def require_shared(host: Host, request: Events, takes_leases: bool) -> None:
 
 def _covering_mounts(request: Events) -> Iterator[tuple[str, str]]:
     """Give each flag that shows tests another folder than the host has at a path, and the path."""
-    for path in request.values("sandbox_tmpfs_path"):
-        yield f"--sandbox_tmpfs_path={path}", path
+    for option in ("sandbox_tmpfs_path", "sandbox_block_path"):
+        yield from ((f"--{option}={path}", path) for path in request.values(option))
     for pair in request.values("sandbox_add_mount_pair"):
         paths = [path.replace("\\:", ":") for path in re.split(r"(?<!\\):", pair)]
         if os.path.realpath(paths[0]) != os.path.realpath(paths[-1]):

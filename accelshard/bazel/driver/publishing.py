@@ -114,6 +114,7 @@ def _assignments(plan: Plan, request: Events) -> dict[str, plan_file.Assignment]
         step.target.label: plan_file.Assignment(
             rules=step.fit.rules,
             slots_per_device=step.fit.slots_per_device,
+            is_hidden=step.fit.is_hidden,
             timeout=limits.get(step.target.timeout, 0),  # Bazel will refuse any other word
             rank=rank,
             leaders=leaders,

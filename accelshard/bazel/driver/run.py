@@ -55,7 +55,6 @@ def run_suite(host: Host, arguments: list[str], environ: dict[str, str]) -> int:
 def _run(host: Host, client: Client, folder: Path, entry: RunEntry) -> int:
     survey = take_survey(host, client)
     host, request, plan = survey.host, survey.request, survey.plan
-    locality.require_shared(host, request, any(step.ticket for step in plan.steps))
     announcements.announce(plan, host.found, survey.limits.jobs)
 
     wrapped = wrapping.wrapping_flags(host, request)

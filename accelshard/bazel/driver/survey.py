@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from accelshard.base.errors import say
-from accelshard.bazel.driver import announcements
+from accelshard.bazel.driver import announcements, locality
 from accelshard.bazel.driver.client import Client
 from accelshard.bazel.driver.events import Events
 from accelshard.bazel.driver.limits import Limits
@@ -40,4 +40,5 @@ def take_survey(host: Host, client: Client) -> Survey:
     limits = Limits.of(request, cores(host.settings.pool.sysroot))
     rules = patterns.rules_with_suites_expanded()
     plan = make_plan(host, rules, selection, Estimates.load(estimates), limits)
+    locality.require_shared(host, request, any(step.ticket for step in plan.steps))
     return Survey(host, request, selection, limits, estimates, plan)
