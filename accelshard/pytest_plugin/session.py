@@ -117,7 +117,7 @@ def activate(config: pytest.Config, is_suites_worker: bool) -> None:
             parts.append(Excluding(exclusions))
         parts.append(Reasons())
         if journaling and settings.under_bazel and settings.warnings_file:
-            parts.append(ShortfallWarnings(settings.warnings_file))
+            parts.append(ShortfallWarnings(settings.warnings_file, len(devices)))
         if not in_suite:
             parts.append(Shortfalls(inherited, settings.rules.case_needs))
         if inherited.root and is_worker and not in_suite:

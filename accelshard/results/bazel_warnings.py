@@ -6,16 +6,17 @@ from accelshard.base.record import Record
 from accelshard.memory import advice
 
 RETRIED = f"accelshard: the test {advice.RETRIED}"
-_SHORTFALL = "accelshard: the lease could not serve "
+_SHORTFALL = "accelshard: the lease may be too small for "
 
 
 class Shortfall(Record):
-    """Cases of a pytest that need more than their target's lease has."""
+    """Cases of a pytest that need, or may need, more than their target's lease has."""
 
     cases: tuple[str, ...] = ()
     need: str = ""  # encoded
     fewest: int = 1  # the fewest devices that `all` may come to
     is_optional: bool = False  # the lease was enough, unless the host has more
+    skipped_on: int = 0  # in place of a need: they skipped themselves on this many devices
 
     @property
     def line(self) -> str:

@@ -188,6 +188,24 @@ def test_a_case_that_the_host_could_serve_fails_the_run_even_from_a_cache(worksp
     assert "skipped" not in workspace.drives(*flags).output
 
 
+@pytest.mark.parametrize("command", ["pytest", "pytest -p xdist.plugin -n 2"])
+def test_what_skips_itself_on_a_part_of_the_host_is_counted(workspace, machine, command):
+    data = '["test_x.py", "test_y.py"]'
+    pytest_target(workspace, machine, f'test("t", data = {data})', f"{command} test_y.py")
+    head = "import os, pytest\nhas_one = ',' not in os.environ['CUDA_VISIBLE_DEVICES']\n"
+    machine.write("test_y.py", f"{head}if has_one: pytest.skip(allow_module_level=True)")
+    cases = """@pytest.mark.skipif(has_one, reason="")\ndef test_pair(): pass
+@pytest.mark.xfail\ndef test_known(): assert False
+def test_always(): pytest.skip()"""
+    machine.write("test_x.py", head + cases)
+    machine.simulate("2xh100")
+    assert (
+        "pytest skipped 3 cases with only some of the 2 devices in view: test_x.py::test_always "
+        "(//:t) test_x.py::test_pair (//:t) test_y.py (//:t); if"
+    ) in workspace.drives("//:t").output
+    assert "skipped" not in workspace.drives("//:t", ACCELSHARD_GPUS="2").output
+
+
 def test_a_target_that_hides_its_devices_is_told_to_stop(workspace, machine):
     hidden = 'test("t", data = ["test_x.py"], env = {"CUDA_VISIBLE_DEVICES": ""})'
     pytest_target(workspace, machine, hidden)

@@ -28,10 +28,13 @@ def judge(
         )
     unserved: set[tuple[str, str]] = set()
     lacking: set[tuple[str, str]] = set()
-    for label, text in sorted(warnings.items()):
+    shortfalls = {label: shortfalls_in(text) for label, text in sorted(warnings.items())}
+    yield from _own_skips(host, shortfalls)
+    for label, its in shortfalls.items():
         by_need: dict[Shortfall, set[str]] = {}
-        for each in shortfalls_in(text):
-            by_need.setdefault(each.replace(cases=()), set()).update(each.cases)
+        for each in its:
+            if not each.skipped_on:
+                by_need.setdefault(each.replace(cases=()), set()).update(each.cases)
         for shortfall, cases in by_need.items():
             need = Need.decode(shortfall.need)
             need = need.replace(gpus=need.count)
@@ -62,6 +65,23 @@ def judge(
         hint = "; --require-all would fail the run" if lacking == unserved else ""
         yield Remark(
             text=f"{counted(count, 'case')} of {targets} skipped or short of devices{hint}"
+        )
+
+
+def _own_skips(host: Host, shortfalls: dict[str, list[Shortfall]]) -> Iterator[Remark]:
+    """Count the cases that skipped themselves on fewer devices than plain Bazel would show them."""
+    skips = {
+        f"{case} ({label})"
+        for label, its in shortfalls.items()
+        for each in its
+        if 0 < each.skipped_on < host.width
+        for case in each.cases
+    }
+    if skips:
+        yield Remark(
+            text=f"pytest skipped {counted(len(skips), 'case')} with only some of the "
+            f"{host.width} devices in view: {some(sorted(skips), _NAMED)}; if one lacked devices, "
+            "state gpus for its target"
         )
 
 
