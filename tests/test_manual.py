@@ -121,7 +121,9 @@ def options_given_in(code, commands):
     command = rf"(?:^|accelshard (?:-- )?)({'|'.join(commands)})(?= )"
     its_arguments = r"(?=(.*?)(?: -- | \| | # |[;&)]|$))"
     without_quotes = re.sub(r"'[^']*'", "", code)
-    for name, arguments in re.findall(command + its_arguments, without_quotes):
+    # `plan` takes the options of the command after it.
+    plain = re.sub(r"(?<=accelshard )plan (--json )?(?=bazel|pytest)", "", without_quotes)
+    for name, arguments in re.findall(command + its_arguments, plain):
         given = OPTION.findall(arguments)
         yield from ((name, option) for option in given if not is_passed_on(name, option))
     for option in OPTION.findall(code):
