@@ -37,8 +37,8 @@ class HeldLease:
         self.candidates = candidates  # what the same need might have got
         self.waited = waited
         self.is_nested = bool(scope.within)
-        # What a run inside this one draws on. A guest has no share of its own to offer.
         self.could_be_alone = min(scope.parent.shares.values(), default=WHOLE) == WHOLE
+        # What a run inside this one draws on. A guest has no share of its own to offer.
         self.is_guest = self.is_nested and not own.entry.sized
         self.within = scope.within if self.is_guest else (own.name, *scope.within)
         self.mask = pool.mask_for(devices)

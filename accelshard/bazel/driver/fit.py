@@ -142,14 +142,10 @@ class Fitter:
         return self._host.settings.replace(variable=variable, rules=rules).need()
 
     def _fit(self, traits: Traits) -> Fit | Misfit:
-        host, tags, declared, need = (
-            self._host,
-            traits.tags,
-            self._declared(traits),
-            self.need_of(traits),
-        )
         if self.is_hidden(traits):
             return Fit(encode_rules(self._stating(Need(gpus=0))), is_hidden=True)
+        host, tags = self._host, traits.tags
+        declared, need = self._declared(traits), self.need_of(traits)
         slots = self._slots_by_preset(need)
         need = Need(slots_per_device=slots).over(need)
         devices = host.devices + [device for device in host.found if device.faulty]

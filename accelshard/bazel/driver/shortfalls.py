@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from accelshard.base.errors import counted, some
-from accelshard.bazel.driver.fit import Fitter, Traits
 from accelshard.bazel.driver.plan import Plan
 from accelshard.bazel.host import Host
 from accelshard.needs import ALL, Need
@@ -15,6 +14,8 @@ from accelshard.results.forecast import as_typed
 from accelshard.results.journal import Problem, Remark
 
 _NAMED = 5
+
+Cases = dict[tuple[str, Shortfall], set[str]]  # by target, and by what they lacked
 
 
 def judge(
@@ -26,40 +27,43 @@ def judge(
             text=f"cannot read the test.warnings of {some(sorted(lost))}, which may name skipped "
             "cases; run again with --nocache_test_results"
         )
+    cases: Cases = {}
+    for label, text in sorted(warnings.items()):
+        for each in shortfalls_in(text):
+            cases.setdefault((label, each.replace(cases=())), set()).update(each.cases)
+    yield from _own_skips(host, cases)
+    yield from _unserved(host, {s.target.label for s in plan.steps if s.fit.is_hidden}, cases)
+
+
+def _unserved(host: Host, hidden: set[str], found: Cases) -> Iterator[Problem | Remark]:
+    """Judge the cases that state a need. `hidden` has the targets whose env hides every device."""
     unserved: set[tuple[str, str]] = set()
     lacking: set[tuple[str, str]] = set()
-    shortfalls = {label: shortfalls_in(text) for label, text in sorted(warnings.items())}
-    yield from _own_skips(host, shortfalls)
-    for label, its in shortfalls.items():
-        by_need: dict[Shortfall, set[str]] = {}
-        for each in its:
-            if not each.skipped_on:
-                by_need.setdefault(each.replace(cases=()), set()).update(each.cases)
-        for shortfall, cases in by_need.items():
-            need = Need.decode(shortfall.need)
-            need = need.replace(gpus=need.count)
-            misfit = _misfit(host, need, shortfall.fewest)
-            named = f"{some(sorted(cases), _NAMED)} in {label}"
-            if not misfit:
-                fix = f"state {as_typed(need)} for the target, in accelerator_test or a [[need]]"
-                if Fitter(host).is_hidden(plan.traits.get(label, Traits())):
-                    fix += ", and take the mask out of its env"
-                yield Problem(
-                    text=f"the lease could not serve {named}, but this host can; {fix}, "
-                    "or else exclude those cases"
-                )
-            elif misfit.cause == FAULT:
-                yield Problem(text=f"{named} could not run: {misfit.reason}")
-            elif shortfall.is_optional:
-                continue
-            elif host.settings.require_all:
-                yield Problem(
-                    text=f"--require-all is set, and {named} could not run: {misfit.reason}"
-                )
-            else:
-                yield Remark(text=f"skipped {named}: {misfit.reason}")
-                lacking.update((label, case) for case in cases)
-            unserved.update((label, case) for case in cases)
+    for (label, shortfall), cases in found.items():
+        if shortfall.skipped_on:
+            continue
+        need = Need.decode(shortfall.need)
+        need = need.replace(gpus=need.count)
+        misfit = _misfit(host, need, shortfall.fewest)
+        named = f"{some(sorted(cases), _NAMED)} in {label}"
+        if not misfit:
+            fix = f"state {as_typed(need)} for the target, in accelerator_test or a [[need]]"
+            if label in hidden:
+                fix += ", and take the mask out of its env"
+            yield Problem(
+                text=f"the lease could not serve {named}, but this host can; {fix}, "
+                "or else exclude those cases"
+            )
+        elif misfit.cause == FAULT:
+            yield Problem(text=f"{named} could not run: {misfit.reason}")
+        elif shortfall.is_optional:
+            continue
+        elif host.settings.require_all:
+            yield Problem(text=f"--require-all is set, and {named} could not run: {misfit.reason}")
+        else:
+            yield Remark(text=f"skipped {named}: {misfit.reason}")
+            lacking.update((label, case) for case in cases)
+        unserved.update((label, case) for case in cases)
     if unserved:
         count, targets = len(unserved), counted(len({label for label, _ in unserved}), "test")
         hint = "; --require-all would fail the run" if lacking == unserved else ""
@@ -68,14 +72,13 @@ def judge(
         )
 
 
-def _own_skips(host: Host, shortfalls: dict[str, list[Shortfall]]) -> Iterator[Remark]:
+def _own_skips(host: Host, found: Cases) -> Iterator[Remark]:
     """Count the cases that skipped themselves on fewer devices than plain Bazel would show them."""
     skips = {
         f"{case} ({label})"
-        for label, its in shortfalls.items()
-        for each in its
-        if 0 < each.skipped_on < host.width
-        for case in each.cases
+        for (label, shortfall), cases in found.items()
+        if 0 < shortfall.skipped_on < host.width
+        for case in cases
     }
     if skips:
         yield Remark(
