@@ -14,14 +14,14 @@ from accelshard.bazel.presets import TagChoice
 from accelshard.devices import Device
 from accelshard.needs.tags import MULTI_GPU_TAGS, TagMeaning, known_tags, meaning_of
 
-CONFIGS = ("single_gpu", "multi_gpu", "cpu")
+CONFIGS = ("single_gpu", "multi_gpu", "mixed_gpu", "cpu")
 
 
 def obstacle(host: Host, config: str) -> str:
     """Say why a config cannot run on this host, or give ""."""
-    if config == "multi_gpu" and host.is_described:
+    if config in ("multi_gpu", "mixed_gpu") and host.is_described:
         return "needs the number of devices, which --simulate gives"
-    least = {"single_gpu": 1, "multi_gpu": 2}.get(config, 0)
+    least = {"single_gpu": 1, "mixed_gpu": 1, "multi_gpu": 2}.get(config, 0)
     if host.width < least:
         return f"needs {least} or more devices, but this host has {host.width}"
     return ""
@@ -98,6 +98,8 @@ def _preset_filter(host: Host, config: str | None, devices: list[Device]) -> lis
     unmet = [tag for tag in judged if not _meets(host, tag, devices, host.width)]
     if config == "multi_gpu" and host.preset.multi_gpu_own_level_only:
         unmet += [tag for tag in judged if _meaning(tag).capability not in (0, level)]
+    if config == "mixed_gpu":  # no project has such a job, so none has ruled these out
+        unmet += [tag for tag in known_tags() if _meaning(tag).gpus > host.width]
     met = [tag for tag in judged if tag not in unmet]
     levels = [tag for tag in met if _meaning(tag).capability and "-only" not in tag]
     levels.append(f"requires-gpu-sm{level}-only")
@@ -108,7 +110,7 @@ def _preset_filter(host: Host, config: str | None, devices: list[Device]) -> lis
 def _added_by(selection: TagChoice, config: str | None, width: int) -> str:
     if config == "multi_gpu":
         return selection.multi_gpu
-    if config or width < 2:
+    if config in ("single_gpu", "cpu") or width < 2:
         return selection.single_gpu
     single = [tag for tag in selection.single_gpu.split() if tag[1:] not in MULTI_GPU_TAGS]
     multi = [tag for tag in selection.multi_gpu.split() if tag[0] != "-"]

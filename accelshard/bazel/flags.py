@@ -17,8 +17,9 @@ from accelshard.devices.vendors import vendor
 from accelshard.wrapper.inherited import LEASE_VARIABLE
 
 LABEL = "@accelshard"
-_TESTS_RESOURCE = "accelshard_tests"
-TEST_CHARGES = (f"{_TESTS_RESOURCE}=1", "cpu=0", "memory=0")  # what each test takes
+CONFIG_VARIABLE = "ACCELSHARD_CONFIG"  # the generated config in use, for its checks
+CHECKS_OUTPUT = "--output_groups=+_accelshard"  # in a config, the tag filter follows it
+ANALYSE_FIRST = "--noexperimental_merged_skyframe_analysis_execution"
 _OLD_SCRIPTS = ("parallel_accelerator_execute", "parallel_gpu_execute")
 
 
@@ -34,6 +35,14 @@ def wrapper_of(host: Host) -> str:
     if not script:
         raise Error("Bazel needs the accelshard command", "install the package with pip or pipx")
     return os.path.abspath(script)
+
+
+def program_of(host: Host) -> str:
+    """Give the command by which a user calls the accelshard that is this host's wrapper."""
+    if host.wrapper == LABEL or (host.under_bazel_run and not host.wrapper):
+        return shlex.join([host.settings.bazel, "run", LABEL, "--"])
+    path = wrapper_of(host)
+    return "accelshard" if path in (LABEL, shutil.which("accelshard")) else shlex.quote(path)
 
 
 def is_wrapper(run_under: str) -> bool:
@@ -121,18 +130,6 @@ def setting_flags(host: Host) -> list[str]:
     if any(Path(folder, library).is_file() for folder in folders for library in libraries):
         by_value.append(f"--test_env=LD_LIBRARY_PATH={library_path.strip()}")
     return by_value
-
-
-def job_flags(tests_at_once: int) -> list[str]:
-    """Limit tests at once by a resource: a --local_test_jobs number disables `resources:` tags."""
-    return ["--local_test_jobs=auto", *resource_flags(tests_at_once)]
-
-
-def resource_flags(tests_at_once: int) -> list[str]:
-    return [
-        f"--local_resources={_TESTS_RESOURCE}={tests_at_once}",
-        *(f"--default_test_resources={amount}" for amount in TEST_CHARGES),
-    ]
 
 
 def paths_for_tests(host: Host) -> list[str]:

@@ -122,6 +122,9 @@ class Host:
         masks = {} if self.choices.remote else self.settings.pool.masks
         return {name: masks[name] for name in mask_variables() if name in masks}
 
+    def choosing(self, choices: Choices) -> Host:
+        return Host(choices, self._environ)
+
     def as_tests_see_it(self, test_env: dict[str, str]) -> Host:
         """Give this host with the masks and settings of the user's own --test_env applied."""
         # Paths there are those of the tests' sandbox or worker.
@@ -152,6 +155,9 @@ class Host:
             meaning = replace(meaning, exactly=False)
         return meaning.admits(device)
 
+    def ticket(self, need: Need, devices: list[Device]) -> Ticket | None:
+        return ticket_for(need, devices) if devices and need.count else None
+
     def jobs(self, ticket: Ticket | None, limit: int) -> int:
         most = most_at_once(ticket, self.devices) if ticket else None
         return job_count(most, limit or self.rules.jobs, self.settings.pool.sysroot)
@@ -160,11 +166,11 @@ class Host:
         """Give the need of a multi-GPU test that does not say how many devices it takes."""
         return Need(gpus=ALL, exclusive=not self.preset.multi_gpu_shares_devices)
 
-    def excluded_patterns(self, devices: list[Device]) -> list[str]:
+    def excluded_targets(self, devices: list[Device]) -> list[str]:
         rules = [
             rule for rule in self.rules.exclusions if not rule.cases and rule.holds_on(devices)
         ]
-        return list(dict.fromkeys(f"-{pattern}" for rule in rules for pattern in rule.targets))
+        return list(dict.fromkeys(pattern for rule in rules for pattern in rule.targets))
 
 
 def architectures(devices: list[Device]) -> tuple[str, ...]:

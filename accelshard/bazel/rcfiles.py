@@ -1,12 +1,15 @@
-"""Reading a workspace's rc files in Bazel's order, for `doctor`."""
+"""Bazel's rc files: reading a workspace's in Bazel's order, and writing words for one."""
 
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from accelshard.base.errors import Error
 
 _ROOT_FILES = ("MODULE.bazel", "REPO.bazel", "WORKSPACE", "WORKSPACE.bazel")
 _IMPORTS = ("import", "try-import", "try-import-if-bazel-version")  # whichever version runs
@@ -27,9 +30,13 @@ class Flag:
         return f"{self.file}:{self.line}"
 
     @property
+    def rank(self) -> int:
+        """Bazel reads lines by their command, and only then by their order."""
+        return _REACHES_TESTS.index(self.command)
+
+    @property
     def precedes_test_lines(self) -> bool:
-        """Whether Bazel reads it before `test` lines: it goes by command, not by line order."""
-        return _REACHES_TESTS.index(self.command) < _REACHES_TESTS.index("test")
+        return self.rank < _REACHES_TESTS.index("test")
 
 
 def workspace_root() -> Path | None:
@@ -78,3 +85,19 @@ def _flags(file: Path, root: Path, seen: set[Path]) -> Iterator[Flag]:
                 if name.startswith("--"):
                     value = value if equals else following
                     yield Flag(file, number, command, config, name[2:], value)
+
+
+def quote(word: str) -> str:
+    """Quote a word so that Bazel reads it from an rc file as one word."""
+    if not word.isprintable():
+        raise Error(
+            f"a bazelrc cannot hold the line break or control character in {word!r}", "remove it"
+        )
+    if re.fullmatch(r"[\w@%+=:,./-]+", word, re.ASCII):
+        return word
+    return '"' + word.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def pattern_line(name: str, patterns: list[str]) -> str:
+    """Write a config's patterns as one line, its last: Bazel reads all after `--` as patterns."""
+    return f"test:{name} -- " + " ".join(map(quote, patterns))

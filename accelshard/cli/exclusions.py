@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from accelshard.bazel.configs.exclusions import negative_patterns
+from accelshard.bazel.configs.querier import Querier
 from accelshard.bazel.host import Choices, Host
 from accelshard.cli import options
 from accelshard.report import display
@@ -26,7 +28,8 @@ def command(as_json: bool, patterns: bool, **values: Any) -> None:
     host = Host(Choices(options.given(values)), dict(os.environ))
     rules = [rule for rule in host.rules.exclusions if rule.holds_on(host.devices)]
     if patterns:
-        for pattern in host.excluded_patterns(host.main_devices):
+        querier = Querier(host.settings.bazel, dict(os.environ))
+        for pattern in negative_patterns(host, host.main_devices, querier):
             click.echo(pattern)
     elif as_json:
         listed = [{"targets": r.targets, "cases": r.cases, "reason": r.reason} for r in rules]

@@ -25,7 +25,7 @@ from accelshard.pool.placement import ticket_for
 from accelshard.rules import encode_rules
 from accelshard.wrapper.settings import SETTING_VARIABLES, Settings
 
-_OTHER_VARIABLES = "BAZEL ESTIMATES LEASE MEASURE PYTEST REQUIRE_ALL RULES SLOT"
+_OTHER_VARIABLES = "BAZEL CONFIG ESTIMATES LEASE MEASURE PYTEST REQUIRE_ALL RULES SLOT"
 _LOW_SPACE = 16 << 20
 
 

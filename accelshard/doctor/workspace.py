@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,10 +10,12 @@ from pathlib import Path
 from accelshard.base.errors import Error, counted
 from accelshard.bazel import filters, flags, rcfiles, version
 from accelshard.bazel.configs import staleness
-from accelshard.bazel.configs.bazelrc import HEADER, Recipe
+from accelshard.bazel.configs.querier import Querier
 from accelshard.bazel.host import Choices, Host
 from accelshard.bazel.rcfiles import Flag
+from accelshard.bazel.recipe import Recipe, generated_files
 from accelshard.devices import sysfs
+from accelshard.doctor import selection
 from accelshard.doctor.finding import Finding
 from accelshard.pool.capacity import most_at_once
 from accelshard.pool.placement import ticket_for
@@ -25,6 +26,7 @@ _BAZEL_9_PATH = "/bin:/usr/bin:/usr/local/bin"
 _REPLACED_FLAGS = {
     "run_under": "chain it with `accelshard bazelrc --run-under`",
     "test_tag_filters": "move those tags to `tags` in accelshard.toml",
+    "package_path": "use the module's configs, from `bazel run @accelshard -- bazelrc`",
 }
 
 
@@ -32,8 +34,7 @@ def check(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]
     if not (root := rcfiles.workspace_root()):
         return
     found = rcfiles.read_flags(root)
-    files = {flag.file for flag in found} | {*root.glob("*.bazelrc"), *root.glob(".*bazelrc*")}
-    recipes = {file: recipe for file in sorted(files) if (recipe := _recipe(file))}
+    recipes = generated_files(root)
     theirs = [flag for flag in found if flag.file not in recipes]
     surroundings = read_surroundings(environ, Rules())
     findings = [
@@ -41,20 +42,19 @@ def check(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]
         *_sandbox_and_path(theirs, root, surroundings.pool.state_dir),
         *_job_counts(theirs, options, environ),
     ]
+    querier = Querier(surroundings.bazel, environ)
     for file, recipe in recipes.items():
-        findings += _staleness(file, recipe, environ)
+        findings += _staleness(file, recipe, environ, querier)
         findings += _place_in_rc_files(file, recipe, found)
-    if not shutil.which(surroundings.bazel):
+    has_bazel = shutil.which(surroundings.bazel)
+    if not has_bazel:
         fix = "install it, or set ACCELSHARD_BAZEL"
         findings.append(Finding("warning", "bazel", "bazel is not on PATH", fix))
     yield from findings or [
         Finding("ok", "bazel", f"{root}: {counted(len(recipes), 'generated file')}")
     ]
-
-
-def _recipe(file: Path) -> Recipe | None:
-    text = sysfs.read(str(file))
-    return Recipe.of(text) if text.startswith(HEADER) else None
+    if has_bazel:
+        yield from selection.check(theirs, recipes, options, environ, querier)
 
 
 def _pinned_version(root: Path) -> Iterator[Finding]:
@@ -113,8 +113,9 @@ def _place_in_rc_files(file: Path, recipe: Recipe, found: list[Flag]) -> Iterato
         yield Finding("warning", "bazel", f"no rc file imports {file}", fix)
         return
     names = {recipe.config_name(config) for config in filters.CONFIGS}
+    replaced = _REPLACED_FLAGS.keys() & {found[position].name for position in ours}
     for position, flag in enumerate(found):
-        if flag.file == file or flag.name not in _REPLACED_FLAGS:
+        if flag.file == file or flag.name not in replaced:
             continue
         fix = "remove it" if flags.is_old_script(flag.value) else _REPLACED_FLAGS[flag.name]
         if flag.config in names and position > ours[0] and not flag.precedes_test_lines:
@@ -133,7 +134,9 @@ def _place_in_rc_files(file: Path, recipe: Recipe, found: list[Flag]) -> Iterato
         )
 
 
-def _staleness(file: Path, recipe: Recipe, environ: dict[str, str]) -> Iterator[Finding]:
+def _staleness(
+    file: Path, recipe: Recipe, environ: dict[str, str], querier: Querier
+) -> Iterator[Finding]:
     text = file.read_text(errors="replace")
     host = Host(recipe.choices, environ)
     wrapper = staleness.wrapper_in(text)
@@ -141,18 +144,10 @@ def _staleness(file: Path, recipe: Recipe, environ: dict[str, str]) -> Iterator[
     is_accepted = wrapper == flags.LABEL or (host.under_bazel_run and os.access(wrapper, os.X_OK))
     if is_accepted and not recipe.choices.remote:
         host.wrapper = wrapper
-    command = shlex.join([*_program(host), "bazelrc", "-o", str(file), *recipe.options()])
-    if not staleness.is_current(text, recipe, host):
+    command = recipe.command(flags.program_of(host), str(file))
+    if not staleness.is_current(text, recipe, host, querier):
         problem = f"{file} is stale: the hardware, rules, settings or installation have changed"
         yield Finding("error", "bazel", problem, f"run `{command}`")
-
-
-def _program(host: Host) -> list[str]:
-    """Give the command for the accelshard that would regenerate a file with its wrapper."""
-    if host.wrapper == flags.LABEL or (host.under_bazel_run and not host.wrapper):
-        return [host.settings.bazel, "run", flags.LABEL, "--"]
-    path = flags.wrapper_of(host)
-    return ["accelshard" if path in (flags.LABEL, shutil.which("accelshard")) else path]
 
 
 def _flags_after_patterns(file: Path, found: list[Flag]) -> Iterator[Finding]:

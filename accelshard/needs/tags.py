@@ -97,6 +97,5 @@ def known_tags() -> list[str]:
     """List the hardware tags, with each count spelled out, since Bazel matches whole tags."""
     capabilities = capability_tags(_CAPABILITIES)
     capabilities += [f"requires-gpu-sm{level}-full" for level in _CAPABILITIES]
-    counted = [f"{tag}:{count}" for tag in _DEVICE_TAGS for count in (*range(1, 9), 16)]
-    counted += [f"{tag}:{count}" for tag in capabilities for count in (1, 2, 4, 8)]
+    counted = [f"{tag}:{n}" for tag in (*_DEVICE_TAGS, *capabilities) for n in (*range(1, 9), 16)]
     return [*_OTHER_TAGS, *_DEVICE_TAGS, *capabilities, *counted]

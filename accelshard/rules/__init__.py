@@ -20,6 +20,7 @@ FORMAT = 1
 _PLANNED_FORMAT = 2
 _PACKED = "packed:"  # before rules that are compressed, which an earlier wrapper refuses too
 RULES_VARIABLE = "ACCELSHARD_RULES"
+FILE_NAMES = ("accelshard.toml", "pyproject.toml")
 MAX_ENCODED_BYTES = 100_000  # the kernel refuses a variable of 128 KiB
 
 
@@ -71,6 +72,7 @@ class Rules(Record):
     tags: tuple[str, ...] = ()
     # Added for Bazel's tests.
     implied: Need = UNSTATED  # by the config that selected the test
+    cpu_workers: bool = False  # a test that states no need may be sent to one
     all: int = 0  # what `all` means, fixed so that it is in Bazel's cache key
     archs: tuple[str, ...] = ()  # likewise, and no other may run the test
     workers: tuple[str, ...] = ()  # only for the key: remote hardware known by capability alone
@@ -101,6 +103,7 @@ class _Heading(Record):
     format: int = 0
     defaults: dict[str, str] = {}
     fallback: dict[str, str] = {}
+    cpu_workers: bool = False
     all: int = 0
     archs: tuple[str, ...] = ()
     workers: tuple[str, ...] = ()
@@ -119,6 +122,7 @@ def encode_rules(rules: Rules) -> str:
         "format": _PLANNED_FORMAT if rules.plan else FORMAT,
         "defaults": spell(rules.default),
         "fallback": spell(rules.implied),
+        "cpu_workers": rules.cpu_workers,
         "all": rules.all,
         "archs": rules.archs,
         "workers": rules.workers,
@@ -169,6 +173,7 @@ def decode_rules(text: str) -> Rules:
         needs=tuple(NeedRule(targets=rule.targets, need=_need(rule.settings)) for rule in needs),
         exclusions=tuple(exclusions),
         implied=_need(heading.fallback),
+        cpu_workers=heading.cpu_workers,
         all=heading.all,
         archs=heading.archs,
         workers=heading.workers,
@@ -212,7 +217,7 @@ def project_rules(root: str = "") -> Rules:
 
 def _nearest_rules(directory: str) -> Rules:
     while True:
-        for name in ("accelshard.toml", "pyproject.toml"):
+        for name in FILE_NAMES:
             path = os.path.join(directory, name)
             if os.path.lexists(path) and (name == "accelshard.toml" or _may_configure_us(path)):
                 from accelshard.rules.file import read_rules

@@ -63,6 +63,15 @@ def matches(pattern: str, label: str) -> bool:
     return package == its_package and (name in _WHOLE_PACKAGE or glob_matches(name, its_name))
 
 
+def as_globs(pattern: str) -> list[str]:
+    """Give globs over MODULE//PACKAGE:NAME that cover what a normalized pattern does."""
+    module, package, name = parts(pattern)
+    if not is_recursive(pattern):
+        return [f"{module}//{package}:{'*' if name in _WHOLE_PACKAGE else name}"]
+    below = f"{module}//{package.removesuffix('...')}"
+    return [f"{below}*", f"{below[:-1]}:*"]
+
+
 def _module(repo: str) -> str:
     """Give a repository's plain name. Under bzlmod, @xla is @@xla+, @@xla~ or @@a++b+xla."""
     return re.split("[+~]", repo.lstrip("@").rstrip("+~"))[-1]

@@ -38,7 +38,7 @@ class Assignment(Record):
     rules: str = ""  # encoded; they state this test's need
     slots_per_device: int = 0  # if the plan overrules the setting
     is_hidden: bool = False  # its env hides every device, whatever need it states
-    timeout: int = 0
+    timeout: int = 0  # 0: Bazel keeps the time
     rank: int = 0
     leaders: int = 0  # the tests of lower ranks that must not find it on their devices
     whole_devices: int = 0  # a test that takes any is called wide

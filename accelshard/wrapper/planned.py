@@ -84,7 +84,9 @@ class _PlannedAttempt(Attempt):
             say("the test's own variables hide every device; running on the CPU")
             settings = settings.replace(option=option.replace(gpus=0))
         # The test, and any accelshard inside it, sees its own need and its own timeout.
-        own = {RULES_VARIABLE: encode_rules(rules), "TEST_TIMEOUT": str(assignment.timeout)}
+        own = {RULES_VARIABLE: encode_rules(rules)}
+        if assignment.timeout:
+            own["TEST_TIMEOUT"] = str(assignment.timeout)
         super().__init__(command, settings, environ | own)
 
     def _line_up(self) -> Hint:
@@ -108,7 +110,7 @@ class _PlannedAttempt(Attempt):
         self._journal.add(Start(test=self._label, shard=self.settings.shard))
         self._started, self._log_start = host_time(), log_length()
         processes.keep_continuing()  # a test may stop its whole process group, and so its clock
-        self._limit = TimeLimit(self._assignment.timeout, self._heading.grace)
+        self._limit = TimeLimit(self._assignment.timeout or float("inf"), self._heading.grace)
         return self._limit
 
     def _judge_memory(self, outcome: Outcome) -> Outcome:

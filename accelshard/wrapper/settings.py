@@ -88,12 +88,13 @@ class Settings(Record):
     warnings_file: str = ""
 
     def need(self) -> Need:
-        rules = self.rules
+        rules, file = self.rules, self.rules.need_of(self.target)
+        stated = self.option.over(self.variable).over(file)
         need = resolve(
             option=self.option,
             variable=self.variable,
-            file=rules.need_of(self.target),
-            tag=rules.implied,
+            file=file,
+            tag=UNSTATED if rules.cpu_workers and not stated.states_size else rules.implied,
             default=rules.default.replace(archs=rules.archs),
         )
         return need.replace(gpus=rules.all) if need.gpus == ALL and rules.all else need

@@ -8,20 +8,22 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from accelshard.base import processes
 from accelshard.base.errors import FAILED, Error
-from accelshard.bazel import version
-from accelshard.bazel.configs.bazelrc import pattern_line
+from accelshard.bazel import flags, version
 from accelshard.bazel.driver.cancel import Cancelled
 from accelshard.bazel.driver.command_line import CommandLine
 from accelshard.bazel.driver.events import Events
+from accelshard.bazel.rcfiles import pattern_line
 from accelshard.wrapper import launch
 from accelshard.wrapper.relay import Relay
 
 CALLER_VARIABLE = "ACCELSHARD_CALLS_BAZEL"  # set for Bazel, whose tools/bazel may call us again
 BUILD_FAILED, BAD_COMMAND_LINE, PARTIAL_ANSWER, NO_TESTS = 1, 2, 3, 4
+MIXED = "mixed_gpu"
 _EVENTS = "build_event_json_file"
 # Bazel uploads the files that an event file names, even to a cache that is only to be read.
 _NO_UPLOADS = f"--no{_EVENTS}_path_conversion"
@@ -30,6 +32,7 @@ _WHOLE_FILE = f"--{_UPLOAD_MODE}={_WAIT}"
 _OTHER_EVENTS = ("bes_backend", "build_event_binary_file", "build_event_text_file")
 _EXECUTION_LOGS = tuple(f"execution_log_{kind}_file" for kind in ("binary", "compact", "json"))
 _CONFIG = "accelshard_own"
+_OWN_MIXED = f"--default_override=0:test:{MIXED}=--test_env={flags.CONFIG_VARIABLE}={MIXED}"
 # Bazel has expanded the first two already, and the last could hide the answer.
 _NOT_FOR_QUERIES = ("--config=", "--flag_alias=", "--ui_event_filters=")
 
@@ -67,13 +70,24 @@ class Client:
         self._folder = folder
         self._querier = [self._bazel, *self._line.startup]
 
-    def ask(self) -> Events:
+    def append(self, flag: str) -> None:
+        """Add a flag after the user's."""
+        self._line = replace(self._line, command=[*self._line.command, flag])
+
+    def ask(self, more_patterns: Sequence[str] = ()) -> Events:
         """Ask Bazel for its options, with rc files expanded, and the tests that they select."""
         question = ["--noanalyze", "--nobuild", "--build_tests_only", "--keep_going"]
         question += [*self._unreported(), f"--explain={self._folder / 'explain'}"]
         question += [f"--{option}=" for option in _EXECUTION_LOGS]  # Bazel allows only one
-        line = self._line
-        answer = self._call([self._bazel, *line.startup, *line.command, *question, *line.tail])
+        startup, command = self._line.startup, self._line.command
+        if more_patterns:
+            startup, command = self._followed_by([*more_patterns], command)
+        answer = self._call([self._bazel, *startup, *command, *question, *self._line.tail])
+        if f"Config value '{MIXED}' is not defined".encode() in answer.stderr and (
+            _OWN_MIXED not in command
+        ):
+            self.append(_OWN_MIXED)  # a planned run needs nothing of a generated file
+            return self.ask(more_patterns)
         request = Events(self._folder / _EVENTS)
         if answer.returncode == BAD_COMMAND_LINE:  # an old release does not know our flags
             version.require_supported(self._version())
@@ -138,9 +152,14 @@ class Client:
             return startup, [*command, f"--target_pattern_file={file}"]
         # A pattern file cannot hold a # or join other patterns. A later config can do both.
         undone = [f"-{pattern}" for pattern in lasting if not pattern.startswith("-")]
-        file.write_bytes(os.fsencode(pattern_line(_CONFIG, undone + patterns)))
+        return self._followed_by(undone + patterns, command)
+
+    def _followed_by(self, patterns: list[str], command: list[str]) -> tuple[list[str], list[str]]:
+        """Give the startup options and the command, with patterns after those of any config."""
+        file = self._folder / "patterns"
+        file.write_bytes(os.fsencode(pattern_line(_CONFIG, patterns)))
         command = [*command, "--target_pattern_file=", f"--config={_CONFIG}"]
-        return [f"--bazelrc={file}", *startup], command
+        return [f"--bazelrc={file}", *self._line.startup], command
 
     def _unreported(self) -> list[str]:
         """Give flags that keep a helper invocation out of the user's event files and services."""

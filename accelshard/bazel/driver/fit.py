@@ -60,8 +60,10 @@ def bears_on_need(tag: str) -> bool:
 
 
 class Fitter:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, on_bazels_clock: bool = False) -> None:
         self._host = host
+        # Bazel's resources count in ordinary slots.
+        self._multi_gpu_slots = 0 if on_bazels_clock else host.preset.multi_gpu_jobs
         configs = ("single_gpu", "multi_gpu") if host.devices else ("cpu",)
         self._by_preset = [filters.hardware_filter(host, c) for c in configs if host.choices.preset]
         self._by_preset_on_any_hardware = [
@@ -184,7 +186,7 @@ class Fitter:
         return ticket
 
     def _slots_by_preset(self, need: Need) -> int:
-        at_once = self._host.preset.multi_gpu_jobs
+        at_once = self._multi_gpu_slots
         return min(at_once, need.slots_per_device or at_once) if need.count != 1 else 0
 
     def _meeting(self, devices: list[Device], tags: tuple[str, ...]) -> list[Device]:

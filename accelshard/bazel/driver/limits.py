@@ -7,9 +7,8 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from accelshard.bazel import flags
-from accelshard.bazel.configs.bazelrc import JOBS_CONFIG
 from accelshard.bazel.driver.events import Events
+from accelshard.bazel.resources import JOBS_CONFIG, TEST_CHARGES
 from accelshard.devices import MIB, sysfs
 
 # What Bazel charges a test by default, by its size, and the older flag for the host's amount.
@@ -38,11 +37,10 @@ class Limits:
     def lower(self, tests_at_once: int) -> int:
         return min(filter(None, [tests_at_once, self.jobs, self.test_jobs]))
 
-    def flags(self, tests_at_once: int, cores: int) -> list[str]:
-        """Give flags that add our own limit, and lift only what Bazel limits by default."""
-        jobs = [] if self.jobs else [f"--jobs={max(self.lower(tests_at_once), cores)}"]
-        charges = [f"--default_test_resources={charge}" for charge in self.charges]
-        return [*flags.resource_flags(tests_at_once), *charges, *jobs]
+    def flags(self, threads: int, cores: int) -> list[str]:
+        """Give flags that lift what Bazel limits by default, and restore the user's charges."""
+        jobs = [] if self.jobs else [f"--jobs={max(self.lower(threads), cores)}"]
+        return [*(f"--default_test_resources={charge}" for charge in self.charges), *jobs]
 
 
 NO_LIMITS = Limits()
@@ -65,7 +63,7 @@ def _number(text: str, cores: int, auto: int) -> int:
 
 def _charges(request: Events) -> tuple[str, ...]:
     entries = request.values("default_test_resources")
-    ours = list(flags.TEST_CHARGES)  # which a generated config has too
+    ours = list(TEST_CHARGES)  # which a generated config has too
     users: dict[str, str] = {}
     while entries:
         if entries[: len(ours)] == ours:

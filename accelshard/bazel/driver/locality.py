@@ -8,10 +8,12 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from accelshard.base.errors import Error
+from accelshard.base.errors import Error, some
 from accelshard.bazel import flags
 from accelshard.bazel.driver.events import Events
+from accelshard.bazel.driver.plan import Plan
 from accelshard.bazel.host import Host
+from accelshard.pool.fit import HARDWARE
 from accelshard.wrapper import plan_file
 
 _UNSANDBOXED = {"local", "standalone", "processwrapper-sandbox"}
@@ -38,6 +40,19 @@ def strategy_flags(request: Events) -> list[str]:
     by_regexp = [entry.rpartition("=")[::2] for entry in request.values("strategy_regexp")]
     mended = [(regexp, _with_fallback(listed)) for regexp, listed in by_regexp]
     return added + [f"--strategy_regexp={'='.join(each)}" for each in mended if mended != by_regexp]
+
+
+def refuse_remote_suite(host: Host, request: Events, plan: Plan) -> None:
+    """Refuse to leave out, for want of any GPU, tests that plain Bazel would send to a worker."""
+    lacking = [
+        test for why, tests in plan.left_out.items() if why.cause == HARDWARE for test in tests
+    ]
+    if lacking and not host.devices and request.value("remote_executor"):
+        raise Error(
+            f"this command runs tests on this host, which has no GPU for {some(lacking, 5)}",
+            "for the executor's workers, use plain Bazel with the remote configs of "
+            "`accelshard bazelrc --remote`; for a CPU job, filter those tests out with --tags",
+        )
 
 
 def require_shared(host: Host, request: Events, takes_leases: bool) -> None:

@@ -32,13 +32,14 @@ class Step:
     fit: Fit
     seconds: dict[str, float]  # estimates, by shard
     peaks: dict[str, int]
+    may_reserve: bool = True
 
     @cached_property
     def reserves(self) -> dict[str, int]:
         """The bytes to reserve, by shard, for shards expected to need more than a slot."""
         need, devices = self.fit.need, list(self.fit.devices)
         wanted = {shard: reserve_for(peak, need, devices) for shard, peak in self.peaks.items()}
-        return {shard: reserve for shard, reserve in wanted.items() if reserve}
+        return {shard: reserve for shard, reserve in wanted.items() if reserve and self.may_reserve}
 
     @cached_property
     def ticket(self) -> Ticket | None:
@@ -72,21 +73,36 @@ class Plan:
     in_view: int  # how many tests Bazel starts at once; some may wait
     most_deferred: int  # of those, how many wide tests may wait without leaving devices idle
     traits: dict[str, Traits]  # of every test, by label
+    ordinary: Ticket | None  # for a test that states no need
+    on_bazels_clock: bool  # Bazel holds tests back, so a wrapper must not
+
+    def is_larger(self, step: Step) -> bool:
+        """Say whether a test takes more than one that states no need."""
+        ticket, ordinary = step.ticket, self.ordinary or Ticket()
+        return ticket is not None and (
+            ticket.count > ordinary.count
+            or any(share > ordinary.acceptable.get(d, 0) for d, share in ticket.acceptable.items())
+        )
 
     def leaders(self) -> list[int]:
         """Count, for each step in view, the earlier steps that take more whole devices."""
         counts = [0] * len(self.steps)
         first_ranks: dict[int, int] = {}
-        for rank, step in enumerate(self.steps[: self.in_view]):
+        for rank, step in enumerate(self.steps[: 0 if self.on_bazels_clock else self.in_view]):
             counts[rank] = first_ranks.setdefault(step.whole_devices, rank)
         return counts
 
 
 def make_plan(
-    host: Host, rules: Rules, selection: Targets, estimates: Estimates, limits: Limits = NO_LIMITS
+    host: Host,
+    rules: Rules,
+    selection: Targets,
+    estimates: Estimates,
+    limits: Limits = NO_LIMITS,
+    on_bazels_clock: bool = False,
 ) -> Plan:
     """Plan which targets run or are built, and their order."""
-    fitter = Fitter(host)
+    fitter = Fitter(host, on_bazels_clock)
     index = LabelIndex(target.label for target in selection.tests + selection.others)
     needs = _covering([rule.targets for rule in rules.needs], index)
     whole = [rule for rule in rules.exclusions if not rule.cases]
@@ -128,7 +144,7 @@ def make_plan(
                 estimates.seconds(test.label, archs),
                 estimates.peaks(test.label, archs),
             )
-            steps.append(Step(test, verdict, seconds, peaks))
+            steps.append(Step(test, verdict, seconds, peaks, may_reserve=not on_bazels_clock))
         else:
             left_out.setdefault(verdict.replace(devices=()), []).append(test.label)
     steps.sort(key=lambda step: (step.is_serial, precedence(step.ticket, step.expected_seconds)))
@@ -142,7 +158,14 @@ def make_plan(
         else:
             not_built.append(other.label)
 
-    return Plan(steps, left_out, built, not_built, *_concurrency(host, steps, limits), traits)
+    plain = fitter.fit(Traits())
+    ordinary = plain.ticket if isinstance(plain, Fit) else None
+    if on_bazels_clock:
+        jobs = host.jobs(ordinary, limits.test_jobs)
+        concurrency = jobs, jobs, 0
+    else:
+        concurrency = _concurrency(host, steps, limits)
+    return Plan(steps, left_out, built, not_built, *concurrency, traits, ordinary, on_bazels_clock)
 
 
 def _concurrency(host: Host, steps: list[Step], limits: Limits) -> tuple[int, int, int]:

@@ -1,4 +1,4 @@
-"""Publishes a plan for the wrappers, which then time the tests in Bazel's place."""
+"""Publishes a plan for the wrappers."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import filelock
 from accelshard.base.errors import Error, say
 from accelshard.base.run_folder import removing
 from accelshard.bazel import flags
+from accelshard.bazel.driver import clock
 from accelshard.bazel.driver.events import Events
 from accelshard.bazel.driver.plan import Plan
 from accelshard.bazel.host import Host
@@ -22,26 +23,8 @@ from accelshard.pool.ledger import LEASE, NESTED, NESTED_TICKET, TICKET, Ledger
 from accelshard.wrapper import plan_file
 from accelshard.wrapper.shared_journal import SharedJournal
 
-_TIMEOUTS = {"short": 60, "moderate": 300, "long": 900, "eternal": 3600}
 _GRACE = 15
 _SAMPLES = "accelshard-memory"
-_TIME_TO_WAIT = 1_000_000
-
-
-def timeouts(request: Events) -> dict[str, int]:
-    """Give each category's timeout. --test_timeout has one for all, or four; -1 is the default."""
-    given = [int(word) for word in request.value("test_timeout").split(",") if word.strip()]
-    stated = given if len(given) == len(_TIMEOUTS) else (given or [0]) * len(_TIMEOUTS)
-    return {
-        category: seconds if seconds > 0 else default
-        for (category, default), seconds in zip(_TIMEOUTS.items(), stated, strict=False)
-    }
-
-
-def timeout_flag(request: Events) -> str:
-    """Pad --test_timeout, which runs during waits. Adding keeps the true value in the cache key."""
-    padded = (min(seconds + _TIME_TO_WAIT, 2**31 - 1) for seconds in timeouts(request).values())
-    return f"--test_timeout={','.join(map(str, padded))}"
 
 
 def samples_folder(request: Events) -> Path:
@@ -74,7 +57,7 @@ def published(plan: Plan, request: Events, host: Host, writes_xml: bool) -> Iter
                 state_dir=pool.state_dir,
                 state_device=os.fstat(shared.state().fd).st_dev,
                 most_deferred=plan.most_deferred,
-                writes_xml=writes_xml,
+                writes_xml=writes_xml and not plan.on_bazels_clock,
             )
             file.write_bytes(plan_file.encode(heading, _assignments(plan, request)))
         except OSError as error:
@@ -109,13 +92,13 @@ def _run_name(output_base: Path) -> str:
 
 
 def _assignments(plan: Plan, request: Events) -> dict[str, plan_file.Assignment]:
-    limits = timeouts(request)
+    limits = {} if plan.on_bazels_clock else clock.timeouts(request)
     return {
         step.target.label: plan_file.Assignment(
             rules=step.fit.rules,
             slots_per_device=step.fit.slots_per_device,
             is_hidden=step.fit.is_hidden,
-            timeout=limits.get(step.target.timeout, 0),  # Bazel will refuse any other word
+            timeout=limits.get(step.target.timeout, 0),
             rank=rank,
             leaders=leaders,
             whole_devices=step.whole_devices,

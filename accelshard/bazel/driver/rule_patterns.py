@@ -5,8 +5,8 @@ from __future__ import annotations
 from accelshard.base.errors import say
 from accelshard.bazel import repositories
 from accelshard.bazel.driver.client import Client
-from accelshard.bazel.driver.events import Events, label_from_bazel
-from accelshard.bazel.driver.targets import Targets, set_of
+from accelshard.bazel.driver.events import Events
+from accelshard.bazel.driver.targets import Targets, kinds_of, set_of
 from accelshard.bazel.host import Host
 from accelshard.rules import Exclusion, Rules, labels
 from accelshard.rules.index import LabelIndex
@@ -66,11 +66,7 @@ class RulePatterns:
         return self._ask(set_of(patterns)) if patterns else {}
 
     def _ask(self, expression: str) -> dict[str, str]:
-        """Run a query, and give each target's kind by its label."""
-        answer = self._client.query(self._request, expression, ["--output=label_kind"])
-        lines = answer.stdout.decode(errors="replace").splitlines()
-        rows = [line.partition(" @") for line in lines]
-        return {label_from_bazel(label): kind.removesuffix(" rule") for kind, _, label in rows}
+        return kinds_of(self._client, self._request, expression)
 
 
 def _without_glob(pattern: str) -> str:

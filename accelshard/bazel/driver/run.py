@@ -7,9 +7,11 @@ from pathlib import Path
 
 from accelshard.base.errors import say, some
 from accelshard.base.run_folder import run_folder
+from accelshard.bazel import flags, resources
 from accelshard.bazel.driver import (
     announcements,
     cache_key,
+    clock,
     locality,
     metadata,
     publishing,
@@ -55,9 +57,12 @@ def run_suite(host: Host, arguments: list[str], environ: dict[str, str]) -> int:
 def _run(host: Host, client: Client, folder: Path, entry: RunEntry) -> int:
     survey = take_survey(host, client)
     host, request, plan = survey.host, survey.request, survey.plan
+    locality.refuse_remote_suite(host, request, plan)
     announcements.announce(plan, host.found, survey.limits.jobs)
+    for remark in clock.remarks(plan, request, survey.limits):
+        say(remark)
 
-    wrapped = wrapping.wrapping_flags(host, request)
+    wrapped = wrapping.wrapping_flags(host, request, plan.on_bazels_clock)
     added = [*wrapped, *_other_flags(survey, folder)]
     labels = [step.target.label for step in plan.steps] + plan.built
     journal = JournalWriter(str(folder), header_for(BAZEL_DRIVER, host.settings))
@@ -91,14 +96,24 @@ def _run(host: Host, client: Client, folder: Path, entry: RunEntry) -> int:
 def _other_flags(survey: Survey, folder: Path) -> list[str]:
     host, request, plan = survey.host, survey.request, survey.plan
     return [
-        "--noexperimental_merged_skyframe_analysis_execution",  # so Bazel keeps the labels' order
+        flags.ANALYSE_FIRST,  # so Bazel keeps the labels' order
         f"--{_SKIP_INCOMPATIBLE}",
         f"--remote_download_regex=.*/{WARNINGS}",
-        *survey.limits.flags(plan.in_view, cores(host.settings.pool.sysroot)),
+        *_resource_flags(survey),
         *locality.strategy_flags(request),
         *cache_key.salt_flags(host, plan, request, folder),
         *metadata.left_out_flags(plan),
     ]
+
+
+def _resource_flags(survey: Survey) -> list[str]:
+    host, plan = survey.host, survey.plan
+    weights, threads = resources.unlimited_flags(), plan.in_view
+    if plan.on_bazels_clock:
+        weights = resources.weight_flags(host, plan.ordinary, plan.in_view)
+        threads += resources.SPARE_JOBS * any(map(plan.is_larger, plan.steps))
+    users = survey.limits.flags(threads, cores(host.settings.pool.sysroot))
+    return [*resources.job_flags(plan.in_view), *weights, *users]
 
 
 def _reported(events: Events) -> dict[str, str]:

@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from accelshard.bazel import repositories
-from accelshard.bazel.driver.client import Client, RefusedError, show_errors
+from accelshard.bazel.driver.client import Answer, Client, RefusedError, show_errors
 from accelshard.bazel.driver.events import Events, from_bazel, label_from_bazel
 from accelshard.devices.masks import mask_variables
 from accelshard.needs.spelling import NEED_READERS
@@ -50,7 +50,7 @@ def select_targets(client: Client, request: Events) -> Targets:
     if not request.is_on("build_tests_only"):
         expression += f' + kind("{_NOT_A_TEST}", {_expression_for(request.patterns)})'
     answer = client.query(request, expression, _ATTRIBUTES)
-    rows = [json.loads(line) for line in answer.stdout.splitlines() if line.startswith(b'{"')]
+    rows = _rows(answer)
     rules = [row["rule"] for row in rows if "rule" in row]
     found = {target.label: target for target in map(_target, rules)}
     tests = [found[label] for label in request.targets if label in found]
@@ -66,6 +66,25 @@ def select_targets(client: Client, request: Events) -> Targets:
     if not request.is_on("build_manual_tests"):
         others = [t for t in others if "manual" not in t.tags or t.label in named]
     return Targets(tests, others, named)
+
+
+def every_test(client: Client, request: Events) -> list[Target]:
+    answer = client.query(request, 'kind("_test rule$", //...)', _ATTRIBUTES)
+    if answer.returncode:
+        show_errors(answer)  # the tests of the packages that did load are still worth judging
+    tests = [_target(row["rule"]) for row in _rows(answer)]
+    return [test for test in tests if "manual" not in test.tags]
+
+
+def kinds_of(client: Client, request: Events, expression: str) -> dict[str, str]:
+    """Run a query, and give each target's kind by its label."""
+    answer = client.query(request, expression, ["--output=label_kind"])
+    rows = [line.partition(" @") for line in answer.stdout.decode(errors="replace").splitlines()]
+    return {label_from_bazel(label): kind.removesuffix(" rule") for kind, _, label in rows}
+
+
+def _rows(answer: Answer) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in answer.stdout.splitlines() if line.startswith(b'{"')]
 
 
 def require_loaded(client: Client, request: Events) -> None:

@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from accelshard.bazel import flags
-from accelshard.bazel.driver import cache_key, publishing
+from accelshard.bazel.driver import cache_key, clock
 from accelshard.bazel.driver.events import Events
 from accelshard.bazel.host import Host
 from accelshard.results.journal import Problem
@@ -17,18 +17,19 @@ from accelshard.wrapper.settings import variable_for
 _COUNT = variable_for("gpus")
 
 
-def wrapping_flags(host: Host, request: Events) -> list[str]:
+def wrapping_flags(host: Host, request: Events, on_bazels_clock: bool) -> list[str]:
     users = request.test_env()
     left_to_plan = [name for name in flags.inherited_variables() if users.get(name, "") is None]
     # As a variable, the run's count would beat each test's tags. The plan has weighed the two.
     withheld = [_COUNT] if host.runs_count else []
+    withheld.append(flags.CONFIG_VARIABLE)  # nor does the plan need a config to check its tags
     return [
         *(f for f in flags.setting_flags(host) if f.split("=")[1] not in (*users, *withheld)),
         *(f"--test_env={name}={IN_PLAN}" for name in left_to_plan),
         *(f"--test_env={name}=" for name in withheld if name in users),
         *flags.sandbox_flags(host),
         cache_key.rules_flag(host),
-        publishing.timeout_flag(request),
+        *([] if on_bazels_clock else [clock.padded_timeout_flag(request)]),
         flags.with_own_wrapper(host, request.value("run_under")),
     ]
 
