@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from accelshard.base.errors import Error
 from accelshard.bazel.host import Host
 from accelshard.bazel.presets import TagChoice
-from accelshard.devices import Device
+from accelshard.devices import GIB, Device
+from accelshard.needs import divide_up
 from accelshard.needs.tags import MULTI_GPU_TAGS, TagMeaning, known_tags, meaning_of
 
 CONFIGS = ("single_gpu", "multi_gpu", "mixed_gpu", "cpu")
@@ -49,6 +50,14 @@ def hardware_filter(host: Host, config: str | None) -> list[str]:
         elif config == "multi_gpu" and _meaning(tag).gpus > 1:
             tags.append(tag)
     return tags
+
+
+def config_filter(host: Host, config: str) -> list[str]:
+    """Give a generated config's filter. It also knows accelerator_attrs' tags for unfit devices."""
+    devices = [] if host.is_described else host.devices_for(config)
+    sizes = [f"{8 * divide_up(d.memory_bytes, 8 * GIB)}gib" for d in devices if d.memory_bytes]
+    unfit = sorted({*sizes, *(device.arch for device in devices if device.arch)})
+    return [*tag_filter(host, config), *(f"-accelshard:unfit={name}" for name in unfit)]
 
 
 def warnings_for(host: Host, config: str | None) -> list[str]:

@@ -10,7 +10,7 @@ from accelshard.base.errors import Error, say
 from accelshard.bazel import filters, flags
 from accelshard.bazel.configs import checks
 from accelshard.bazel.configs.bazelrc import render, write
-from accelshard.bazel.configs.querier import Querier
+from accelshard.bazel.configs.querier import INCOMPLETE, Querier
 from accelshard.bazel.configs.unselected import describe_unselected
 from accelshard.bazel.host import Host
 from accelshard.bazel.recipe import Recipe
@@ -77,5 +77,8 @@ def command(
     for warning in filters.warnings_for(host, "multi_gpu" if host.width > 1 else "single_gpu"):
         say(f"warning: {warning}")
     if unselected:
-        for line in [*describe_unselected(host, querier)] or ["every test is in some config"]:
+        lines = list(describe_unselected(host, querier))
+        if not querier.is_complete:
+            lines.append(f"warning: {INCOMPLETE}; see `bazel query //...`")
+        for line in lines or ["every test is in some config"]:
             say(line)

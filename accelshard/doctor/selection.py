@@ -8,7 +8,7 @@ from pathlib import Path
 
 from accelshard.base.errors import Error, some
 from accelshard.bazel import filters, flags
-from accelshard.bazel.configs.querier import Querier
+from accelshard.bazel.configs.querier import INCOMPLETE, Querier
 from accelshard.bazel.configs.unselected import describe_unselected, gets_too_few
 from accelshard.bazel.host import Choices, Host
 from accelshard.bazel.rcfiles import Flag
@@ -37,6 +37,8 @@ def check(
     except Error as error:
         yield Finding("warning", "bazel", f"the tests' tags are unknown: {error.cause}", error.fix)
         return
+    if not querier.is_complete:
+        yield Finding("warning", "bazel", INCOMPLETE, "see `bazel query //...`")
     for flag in wrappers:
         yield from _bare_wrapper(flag, found, Host(Choices(options), environ), querier)
     for file, recipe in recipes.items():

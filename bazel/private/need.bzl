@@ -5,6 +5,12 @@ load("//:accelshard/bazel/configs/tags.bzl", "VENDOR_TAGS", "devices_asked")
 _MIB = 1024 * 1024
 _HEX = "0123456789abcdef"
 _LETTERS = "abcdefghijklmnopqrstuvwxyz"
+_KNOWN_ARCHS = {
+    "amd": "gfx906 gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1101 gfx1200 gfx1201",
+    "google": "v2 v3 v4 v5e v5p v6e 7x",
+    "intel": "bmg dg2 pvc",
+    "nvidia": "sm60 sm61 sm70 sm75 sm80 sm86 sm87 sm89 sm90 sm100 sm103 sm110 sm120 sm121",
+}
 
 def _unit_bytes(unit):
     if unit == "b":
@@ -103,8 +109,11 @@ def parse_need(gpus, memory, exclusive, vendor, min_capability, arch, tags):
         vendor = vendor,
     )
 
+def _makers(need):
+    return {maker: None for maker in need.archs.values()}.keys()
+
 def _hardware_tags(need):
-    makers = {maker: None for maker in need.archs.values()}.keys()
+    makers = _makers(need)
     maker = need.vendor or ("nvidia" if need.capability else makers[0] if len(makers) == 1 else "")
     hardware = [VENDOR_TAGS.get(maker, "requires-gpu")]
     hardware += ["requires-gpu-sm%d" % need.capability] if need.capability else []
@@ -118,6 +127,12 @@ def _resource_tags(need):
     if need.is_sized or need.gpus not in (1, "all"):
         return ["resources:accelshard_host:1"]
     return ["resources:accelshard_slot_on_each:1"] if need.gpus == "all" else []
+
+def _unfit_tags(need):
+    """Names the devices that will not do, as a tag filter cannot compare. filters.py reads these."""
+    archs = [arch for maker in _makers(need) for arch in _KNOWN_ARCHS[maker].split(" ") if arch not in need.archs]
+    sizes = ["%dgib" % gib for gib in range(8, 1024, 8) if gib * 1024 < need.mebibytes]
+    return ["accelshard:unfit=" + name for name in archs + sizes] if need.gpus else []
 
 def attrs_for(need, env, tags, resource_tag):
     """Adds a need to a test's attributes.
@@ -167,4 +182,4 @@ def accelerator_attrs(
     """
     tags = list(tags or [])
     need = parse_need(gpus, memory, exclusive, vendor, min_capability, arch, tags)
-    return attrs_for(need, env, tags, resource_tag = True)
+    return attrs_for(need, env, tags + _unfit_tags(need), resource_tag = True)

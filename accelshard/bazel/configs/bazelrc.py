@@ -91,7 +91,7 @@ def _config_lines(recipe: Recipe, host: Host, config: str, jobs: int) -> list[st
         run_under,  # again, or an earlier `test:` line of a config of this name would win
         *(flag for flag in environment if flag not in for_all),
         *checks.test_flags(host, config),
-        f"--test_tag_filters={','.join(filters.tag_filter(host, config))}",
+        f"--test_tag_filters={','.join(filters.config_filter(host, config))}",
         "--build_tests_only",  # --build_tag_filters would replace the user's
         *_resource_flags(host, config, jobs),
     ]

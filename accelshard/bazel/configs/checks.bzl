@@ -15,11 +15,10 @@ accelshard: {label} is tagged {tag}, but --config={config} would give it {gets}.
 If it is only being built, under --nobuild_tests_only, add -{tag} to --build_tag_filters.
 """
 _FOR_MIXED = """\
-State its need with accelerator_attrs, or run it with `accelshard bazel test`.
-To leave it out, give --tags=-{tag} to `accelshard bazelrc`."""
+State its need with accelerator_attrs, or run it with --config=multi_gpu or `accelshard bazel test`."""
 _FOR_OTHERS = """\
 A --test_tag_filters of yours replaces the config's: give those tags to `accelshard bazelrc --tags`.
-If you gave none, leave it out with --tags=-{tag}, or run it with `accelshard bazel test`."""
+If you gave none, leave it out with `accelshard bazelrc --tags=-{tag}`, or use `accelshard bazel test`."""
 _MAY_WAIT = """\
 accelshard: warning: {label} needs more than a slot but has no resource tag, so tests may wait on \
 Bazel's clock; state its need with accelerator_attrs, or give accelerator_test resource_tag = True"""
@@ -53,11 +52,12 @@ def _is_larger(stated):
 
 def _check(target, ctx, config, runs):
     tags = ctx.rule.attr.tags
+    label = str(ctx.label) if ctx.label.workspace_name else str(ctx.label).lstrip("@")
     own = _given(target[RunEnvironmentInfo].environment) if RunEnvironmentInfo in target else {}
     stated = _stated_by_rules(ctx) | own
     is_weighted = any([tag.startswith("resources:accelshard_") for tag in tags])
     if config == "mixed_gpu" and _is_larger(stated) and not is_weighted:
-        print(_MAY_WAIT.format(label = ctx.label))  # buildifier: disable=print
+        print(_MAY_WAIT.format(label = label))  # buildifier: disable=print
 
     by_config = {"cpu": "0", "multi_gpu": "all"}.get(config, "1")
     is_runs = _COUNT in runs and _COUNT not in own
@@ -71,11 +71,11 @@ def _check(target, ctx, config, runs):
     asked, tag = devices_asked(tags)
     if gets < (2 if asked == "all" else asked):
         fail(_TOO_FEW.format(
-            label = str(ctx.label).lstrip("@") if not ctx.label.workspace_name else ctx.label,
+            label = label,
             tag = tag,
             config = config,
             gets = "1 device" if gets == 1 else "%d devices" % gets,
-            fix = (_FOR_MIXED if config == "mixed_gpu" else _FOR_OTHERS).format(tag = tag),
+            fix = _FOR_MIXED if config == "mixed_gpu" and _COUNT not in stated else _FOR_OTHERS.format(tag = tag),
         ))
 
 def _checks_impl(target, ctx):

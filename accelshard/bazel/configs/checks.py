@@ -9,13 +9,14 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import accelshard
+from accelshard.base import files
 from accelshard.base.errors import Error
 from accelshard.bazel import flags, rcfiles
 from accelshard.bazel.configs import freshness
@@ -78,7 +79,7 @@ def _folder(host: Host) -> Path:
 
 
 def _files(host: Host) -> dict[str, str]:
-    files = {name: (_SOURCES / name).read_text() for name in ("checks.bzl", "tags.bzl")}
+    copies = {name: (_SOURCES / name).read_text() for name in ("checks.bzl", "tags.bzl")}
     values = {
         "folder": str(_folder(host)),
         "path": str(Path(accelshard.__path__[0]).parent),
@@ -86,7 +87,7 @@ def _files(host: Host) -> dict[str, str]:
         "python": sys.executable,
     }
     escaped = {name: json.dumps(text, ensure_ascii=False)[1:-1] for name, text in values.items()}
-    return files | {"BUILD.bazel": (_SOURCES / "checks.BUILD").read_text().format(**escaped)}
+    return copies | {"BUILD.bazel": (_SOURCES / "checks.BUILD").read_text().format(**escaped)}
 
 
 def package_root(host: Host) -> Path:
@@ -98,28 +99,23 @@ def package_root(host: Host) -> Path:
 
 
 def write_package(host: Host) -> None:
-    if flags.wrapper_of(host) == flags.LABEL or (root := package_root(host)).is_dir():
+    """Write whatever the package lacks, if the configs do not take it from the module."""
+    if flags.wrapper_of(host) == flags.LABEL:
         return
-    if ":" in str(root):
-        raise Error(f"Bazel cannot load from {root}, which has a colon", "set XDG_CACHE_HOME")
+    if ":" in str(package := package_root(host) / _PACKAGE):
+        raise Error(f"Bazel cannot load from {package}, which has a colon", "set XDG_CACHE_HOME")
     folder = _folder(host)
     places = [each / name for each in (folder, *folder.parents) for name in FILE_NAMES]
     try:
-        root.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=root.parent))
-        try:
-            (package := draft / _PACKAGE).mkdir()
-            for name, text in _files(host).items():
-                (package / name).write_bytes(os.fsencode(text))
-            for number, place in enumerate(places):
+        package.mkdir(parents=True, exist_ok=True)
+        for number, place in enumerate(places):
+            with suppress(FileExistsError):
                 (package / f"{number}.toml").symlink_to(place)
-            draft.chmod(0o755)  # another user may run Bazel
-            draft.rename(root)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
-        if not root.is_dir():  # or else another process has just written it
-            raise Error(
-                f"cannot write the configs' checks to {root}: {error.strerror}",
-                "set XDG_CACHE_HOME to a folder that you can write",
-            ) from None
+        raise Error(
+            f"cannot write the configs' checks to {package}: {error.strerror}",
+            "set XDG_CACHE_HOME to a folder that you can write",
+        ) from None
+    for name, text in _files(host).items():
+        if not (package / name).exists():
+            files.rewrite(package / name, partial(os.fsencode, text))

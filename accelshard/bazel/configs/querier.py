@@ -12,6 +12,8 @@ from accelshard.bazel.driver.client import Client
 from accelshard.bazel.driver.events import Events
 from accelshard.bazel.driver.targets import Target
 
+INCOMPLETE = "some packages do not load, so their tests were not judged"
+
 
 class Querier:
     """Bazel is started only by a question, and each question is asked once."""
@@ -20,6 +22,7 @@ class Querier:
         self._bazel, self._environ = bazel, environ
         self._kinds: dict[str, dict[str, str]] = {}
         self._tests: list[Target] | None = None
+        self.is_complete = True  # no package has failed to load
 
     def kinds(self, expression: str) -> dict[str, str]:
         if expression not in self._kinds:
@@ -31,7 +34,7 @@ class Querier:
         """List the tests that `bazel test //...` would run."""
         if self._tests is None:
             with self._client() as (client, request):
-                self._tests = targets.every_test(client, request)
+                self._tests, self.is_complete = targets.every_test(client, request)
         return self._tests
 
     @contextmanager

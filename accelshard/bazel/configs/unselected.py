@@ -46,7 +46,7 @@ def _with_suites_expanded(host: Host, querier: Querier) -> Rules:
 def _unserved(host: Host, plan: Plan) -> Iterator[tuple[str, str]]:
     """Give the tests that the host could run, but that every config filters out or refuses."""
     served = [config for config in filters.CONFIGS if not filters.obstacle(host, config)]
-    entries = {config: filters.tag_filter(host, config) for config in served}
+    entries = {config: filters.config_filter(host, config) for config in served}
     counts = {"cpu": 0, "multi_gpu": host.width}
     selecting = cache(lambda tags: [c for c in served if filters.passes(tags, entries[c])])
     for test in sorted((step.target for step in plan.steps), key=lambda test: test.label):

@@ -68,12 +68,11 @@ def select_targets(client: Client, request: Events) -> Targets:
     return Targets(tests, others, named)
 
 
-def every_test(client: Client, request: Events) -> list[Target]:
+def every_test(client: Client, request: Events) -> tuple[list[Target], bool]:
+    """List the tests that //... selects, and say whether every package could be loaded."""
     answer = client.query(request, 'kind("_test rule$", //...)', _ATTRIBUTES)
-    if answer.returncode:
-        show_errors(answer)  # the tests of the packages that did load are still worth judging
     tests = [_target(row["rule"]) for row in _rows(answer)]
-    return [test for test in tests if "manual" not in test.tags]
+    return [test for test in tests if "manual" not in test.tags], not answer.returncode
 
 
 def kinds_of(client: Client, request: Events, expression: str) -> dict[str, str]:
