@@ -72,6 +72,28 @@ def two_phases(machine, workspace, peer):
     )
 
 
+def configs(machine, workspace, seed):
+    """The mixed suite under the generated configs: in two steps, and then under mixed_gpu."""
+    workspace.build_file(
+        "\n".join(
+            f'gpu_test("t{number}", args = ["{test.seconds:.2f}"], gpus = {test.gpus}, '
+            f"exclusive = {test.gpus > 1}, resource_tag = True)"
+            for number, test in enumerate(mixed(random.Random(seed)))
+        ),
+        "exec sleep $1",
+    )
+    workspace.generate()
+    timed(machine, workspace.launcher, "build")
+    plain = [workspace.launcher, "test"]
+    steps = sum(timed(machine, *plain, f"--config={n}") for n in ("single_gpu", "multi_gpu"))
+    row("  single_gpu, then multi_gpu", f"{steps:.1f} s")
+    for name, command in (("plain", plain), ("one command", [ACCELSHARD, "bazel", "test"])):
+        seconds = timed(machine, *command, "--config=mixed_gpu")
+        result = f"{seconds:.1f} s, {seconds / steps:.2f} x those two steps"
+        row(f"  mixed_gpu, {name}", result, "<= 1", seconds <= steps)
+    (workspace.path / "accelshard.bazelrc").unlink()
+
+
 def measure(machine, workspace, suite, seed):
     """Gives the time with learned durations."""
     tests = suite(random.Random(seed))
@@ -106,6 +128,7 @@ def main():
                 ours = measure(machine, workspace, mixed, seed)
                 theirs = two_phases(machine, workspace, peer)
                 row("  the same in two phases", f"{theirs:.1f} s, {theirs / ours:.2f} x as long")
+                configs(machine, workspace, seed)
                 measure(machine, workspace, sized, seed)
             timeline = bazel.CACHE / "mixed_suite.html"
             timeline.write_text(machine.ok("report", "--format=html"))

@@ -37,22 +37,31 @@ def code_in(page):
     return lines + [span.replace("\n", " ") for span in INLINE_CODE.findall(prose_of(page))]
 
 
-def macros_defaults():
+def defaults_of(function, file):
     """By argument, as the manual writes them. Starlark parses as Python."""
-    source = (ROOT / "bazel/private/accelerator_test.bzl").read_text()
+    source = (ROOT / "bazel/private" / file).read_text()
     module = ast.parse(source)
-    [macro] = [node for node in module.body if getattr(node, "name", "") == "accelerator_test"]
+    [macro] = [node for node in module.body if getattr(node, "name", "") == function]
     names = [argument.arg for argument in macro.args.args]
     defaults = [f"`{ast.get_source_segment(source, value)}`" for value in macro.args.defaults]
     required = ["required"] * (len(names) - len(defaults))
-    return [*zip(names, required + defaults, strict=True), (f"**{macro.args.kwarg.arg}", "")]
+    rest = [(f"**{macro.args.kwarg.arg}", "")] if macro.args.kwarg else []
+    return [*zip(names, required + defaults, strict=True), *rest]
+
+
+def rows_under(heading):
+    after_heading = prose_of(ROOT / "docs/bazel.md").partition(f"\n### {heading}\n")[2]
+    section = after_heading.partition("\n#")[0]
+    return re.findall(r"^\| `(.+?)` \| *(.*?) *\|", section, re.MULTILINE)
 
 
 def test_the_macros_table_has_its_arguments_and_defaults():
-    after_heading = prose_of(ROOT / "docs/bazel.md").partition("\n### accelerator_test\n")[2]
-    section = after_heading.partition("\n#")[0]
-    rows = re.findall(r"^\| `(.+?)` \| *(.*?) *\|", section, re.MULTILINE)
-    assert rows == macros_defaults()
+    assert rows_under("accelerator_test") == defaults_of("accelerator_test", "accelerator_test.bzl")
+
+
+def test_accelerator_attrs_takes_the_macros_need_and_the_two_attributes():
+    own = set(defaults_of("accelerator_attrs", "need.bzl")) - set(rows_under("accelerator_test"))
+    assert own == {("env", "`None`"), ("tags", "`None`")}
 
 
 def anchors_of(page):

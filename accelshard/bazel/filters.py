@@ -53,11 +53,17 @@ def hardware_filter(host: Host, config: str | None) -> list[str]:
 
 
 def config_filter(host: Host, config: str) -> list[str]:
-    """Give a generated config's filter. It also knows accelerator_attrs' tags for unfit devices."""
+    """Give a generated config's filter, which has more entries than a script's needs."""
+    entries = tag_filter(host, config)
+    if config == "single_gpu" and host.choices.preset:
+        # A project's job with no wrapper lets these in, as there they see every device.
+        wider = positives(hardware_filter(host, "multi_gpu"))
+        entries += [f"-{tag}" for tag in wider if tag in MULTI_GPU_TAGS]
+    # accelerator_attrs has a tag for each architecture and size that will not do.
     devices = [] if host.is_described else host.devices_for(config)
     sizes = [f"{8 * divide_up(d.memory_bytes, 8 * GIB)}gib" for d in devices if d.memory_bytes]
-    unfit = sorted({*sizes, *(device.arch for device in devices if device.arch)})
-    return [*tag_filter(host, config), *(f"-accelshard:unfit={name}" for name in unfit)]
+    unfit = [f"-accelshard:unfit={name}" for name in sizes + [d.arch for d in devices if d.arch]]
+    return list(dict.fromkeys(entries + unfit))
 
 
 def warnings_for(host: Host, config: str | None) -> list[str]:

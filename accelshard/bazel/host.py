@@ -132,7 +132,8 @@ class Host:
         known -= {"ACCELSHARD_STATE_DIR", "ACCELSHARD_SYSROOT"}
         if changes := {name: value for name, value in test_env.items() if name in known}:
             environ = self._environ | self.settings.as_typed | changes
-            return Host(replace(self.choices, settings={}), environ)
+            own = {k: v for k, v in self.choices.settings.items() if variable_for(k) not in known}
+            return Host(replace(self.choices, settings=own), environ)
         return self
 
     @property

@@ -51,8 +51,7 @@ _XLA = Preset(
         "intel": TagChoice(
             judged="requires-gpu-amd requires-gpu-nvidia cuda-only rocm-only no-oneapi",
             skipped="no_oss",
-            # XLA's own job has no wrapper, so there the multi-GPU tests see every device.
-            single_gpu="gpu oneapi-only requires-gpu-intel -multi_gpu",
+            single_gpu="gpu oneapi-only requires-gpu-intel",
             multi_gpu="multi_gpu",
         ),
         "cpu": TagChoice(

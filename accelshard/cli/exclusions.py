@@ -29,7 +29,7 @@ def command(as_json: bool, patterns: bool, **values: Any) -> None:
     rules = [rule for rule in host.rules.exclusions if rule.holds_on(host.devices)]
     if patterns:
         querier = Querier(host.settings.bazel, dict(os.environ))
-        for pattern in negative_patterns(host, host.main_devices, querier):
+        for pattern in negative_patterns(host.excluded_targets(host.main_devices), querier):
             click.echo(pattern)
     elif as_json:
         listed = [{"targets": r.targets, "cases": r.cases, "reason": r.reason} for r in rules]

@@ -80,7 +80,7 @@ def test_the_users_own_jobs_always_win(workspace, machine, one_core):
         [line] = [e["optionsParsed"]["cmdLine"] for e in events if "optionsParsed" in e]
         return [word for word in line if word.startswith("--jobs=")][-1]
 
-    assert jobs("", SINGLE) == "--jobs=8"
+    assert jobs("", SINGLE) == "--jobs=108"  # with spare ones, for the tests that mixed_gpu holds
     for rc, *arguments in (
         ("", "--jobs=50", SINGLE),
         ("", SINGLE, "-j", "50"),

@@ -5,19 +5,30 @@ import re
 import pytest
 
 from support.bazel import Outcome
-from support.ci_filters import ROCM
+from support.ci_filters import CI_STRINGS, ROCM
 from support.machine import ROOT
 
-JAX_PACKAGE = """
+# The page's diff goes in place of {diff}, with or without its added lines.
+JAX_MACRO = """
+load("@accelshard//bazel:defs.bzl", "accelerator_attrs")
 load("//:macros.bzl", "test")
 
-BACKENDS = {{"cpu": [], "gpu": ["gpu", "requires-gpu-cuda", "local"], "tpu": []}}
+def _py_test(name, tags, env):
+    test(name, src = "//:test.sh", tags = tags, env = env)
 
-[
-    test(name + "_" + backend, src = "//:test.sh", tags = tags + ["jax_test_" + backend] + more)
-    for name, tags in {on_each_backend}.items()
-    for backend, more in BACKENDS.items()
-]
+def jax_multiplatform_test(name, tags, env = {"PYTHONWARNINGS": "error"}):
+    for backend in ["cpu", "gpu", "tpu"]:
+        test_tags = tags + ["jax_test_" + backend]
+        test_tags += ["gpu", "requires-gpu-cuda"] if backend == "gpu" else []
+{diff}
+"""
+JAX_PACKAGE = """
+load("//:jax.bzl", "jax_multiplatform_test")
+load("//:macros.bzl", "test")
+
+BACKENDS = ["cpu", "gpu", "tpu"]
+
+[jax_multiplatform_test(name, tags) for name, tags in {on_each_backend}.items()]
 [test(name, src = "//:test.sh") for name in {independent}]
 test_suite(name = "gpu_tests", tags = ["jax_test_gpu", "-manual"])
 test_suite(
@@ -51,20 +62,30 @@ XLA_TESTS = {
 }
 
 
+def example(heading, language):
+    section = (ROOT / "docs/migration.md").read_text().partition(f"# {heading}")[2]
+    return re.search(rf"```{language}\n(.*?)\n```", section, re.DOTALL)[1]
+
+
 def follow(machine, heading, added=""):
     """Run the first commands under that heading. Gives the tests that passed."""
-    section = (ROOT / "docs/migration.md").read_text().partition(f"\n## {heading}")[2]
-    commands = re.search(r"```sh\n(.*?)\n```", section, re.DOTALL)[1]
-    outcome = Outcome(machine.call("sh", "-ec", f"{commands} {added}"))
+    outcome = Outcome(machine.call("sh", "-ec", f"{example(heading, 'sh')} {added}"))
     assert outcome.status == 0, outcome.output
     return outcome.named("PASSED")
 
 
-def test_jaxs_two_steps(workspace, machine):
-    workspace.build_file('exports_files(["test.sh"])', "echo mask=$TF_PER_DEVICE_MEMORY_LIMIT_MB")
+def write_jax(workspace, machine, script, is_changed=False):
+    workspace.build_file('exports_files(["test.sh"])', script)
+    hunk = example("JAX: plain Bazel", "diff").partition("\n@@")[2].splitlines()[1:]
+    lines = [line[1:] for line in hunk if line[0] != "+-"[is_changed] and "..." not in line]
+    machine.write("jax.bzl", JAX_MACRO.replace("{diff}", "\n".join(lines)))
     for package, (on_each_backend, independent) in JAX_TESTS.items():
         text = JAX_PACKAGE.format(on_each_backend=on_each_backend, independent=independent)
         machine.write(f"{package}/BUILD", text)
+
+
+def test_jaxs_two_steps(workspace, machine):
+    write_jax(workspace, machine, "echo mask=$TF_PER_DEVICE_MEMORY_LIMIT_MB")
     gpu_tests = ["//tests:gpu_tests", "//tests/pallas:gpu_tests"]
     others = [label.replace("gpu", "backend_independent") for label in gpu_tests]
     first = workspace.passes("--test_tag_filters=-multiaccelerator", *gpu_tests, *others)
@@ -72,10 +93,32 @@ def test_jaxs_two_steps(workspace, machine):
         "--test_tag_filters=multiaccelerator", *gpu_tests, "//tests/multiprocess:gpu_tests"
     )
     assert (len(first), len(second)) == (4, 3)
-    assert follow(machine.simulate("4xh100"), "JAX", "--require-all") == first | second
+    assert follow(machine.simulate("4xh100"), "JAX: two steps", "--require-all") == first | second
     widths = {run["label"].partition(":")[2]: len(run["devices"]) for run in machine.runs()}
     assert widths == dict.fromkeys(first, 1) | dict.fromkeys(second, 4)
     assert workspace.mask("tests/api_gpu") == "2048"  # the script's limit on an allocation
+
+
+def test_jaxs_macro_with_the_pages_lines(workspace, machine):
+    write_jax(workspace, machine, "echo mask=$CUDA_VISIBLE_DEVICES $PYTHONWARNINGS", True)
+    passed = follow(machine.simulate("4xh100"), "JAX: plain Bazel")
+    wide = {"pmap_gpu", "shard_map_gpu", "all_reduce_gpu"}
+    assert passed == wide | {"api_gpu", "ops_gpu", "util", "indexing"}
+    widths = {run["label"].partition(":")[2]: len(run["devices"]) for run in machine.runs()}
+    assert widths == dict.fromkeys(passed, 1) | dict.fromkeys(wide, 4)
+    assert workspace.mask("tests/pmap_gpu") == "0,1,2,3 error"
+    assert workspace.passes("//tests:pmap_gpu")  # with no config
+
+
+def define_remote(machine, config, flags):
+    machine.write(".bazelrc", f"common:{config} {' '.join(flags)}\n")
+
+
+def test_jaxs_remote_job(workspace, machine, workers):
+    write_jax(workspace, machine, "true")
+    define_remote(machine, "rbe_linux_x86_64_cuda12", workers.cpu)
+    assert follow(machine, "JAX's remote job") == {"api_gpu", "ops_gpu", "util", "indexing"}
+    assert "running on the CPU" in workspace.log("tests/util")
 
 
 @pytest.fixture
@@ -100,3 +143,9 @@ def test_xlas_rocm_lanes(xla, machine):
 def test_xlas_lane_with_no_device(xla, machine):
     old = xla("gpu,-requires-gpu-rocm,-requires-gpu-amd")
     assert follow(machine, "XLA: `gpu` tests") == old == {"compile_only", "rocm_compile_only"}
+
+
+def test_xlas_remote_job(xla, workspace, machine, workers):
+    define_remote(machine, "rbe_linux_cuda_nvcc", workers.cpu)
+    old = f"--test_tag_filters={CI_STRINGS['xla 1xl4 single_gpu --capability=7.5']}"
+    assert follow(machine, "XLA's remote job") == workspace.passes(old, "//xla/...") != set()

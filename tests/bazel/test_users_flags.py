@@ -268,3 +268,11 @@ def test_the_example_makes_plain_bazel_test_the_one_command(workspace, machine):
     assert machine.call(wrapper, "query", "test.sh").stdout == "//:test.sh\n"
     assert "asking Bazel" not in machine.call(wrapper, "help", "test").stderr
     assert workspace.drives("//...").output.count("asking Bazel") == 1
+
+
+def test_a_mask_in_test_env_does_not_cancel_require_all(workspace, machine):
+    workspace.build_file('test("one")\ntest("multi", tags = ["multi_gpu"])')
+    machine.simulate("2xh100")
+    arguments = ["--test_env=CUDA_VISIBLE_DEVICES=0", "//..."]
+    assert workspace.drives(*arguments).named("PASSED") == {"one"}
+    assert workspace.drive("--require-all", *arguments).status == 125

@@ -168,3 +168,11 @@ def test_a_sampler_that_hangs_or_dies_costs_only_figures(tests, workspace, gpus,
     outcome = workspace.drive(AGAIN, "//...")
     assert (outcome.status, outcome.named("PASSED")) == (3, {"good"})
     assert gpus.peaks() == {"//:good": None, "//:bad": None}
+
+
+def test_on_bazels_clock_memory_is_measured_but_no_share_is_raised(tests, workspace, gpus):
+    tests(hog="allocate(12288); seen()")
+    for _ in range(2):
+        outcome = workspace.drives(AGAIN, "--config=mixed_gpu", "//...")
+        assert said(outcome)[0].startswith("//:hog used 12.0 GiB, over its share of 2.0 GiB")
+        assert (gpus.peaks(), gpus.leased()) == ({"//:hog": 12288}, {"//:hog": 2048})

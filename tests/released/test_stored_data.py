@@ -6,12 +6,10 @@ import re
 import shlex
 import shutil
 from contextlib import ExitStack
-from string import Template
 
 import pytest
 
-from support import suites, sysfs
-from support.machine import ACCELSHARD
+from support import suites
 from support.samples import SAMPLES, assert_includes, each_release
 from support.suites import cases_in
 
@@ -161,36 +159,21 @@ def workspace_with(machine, bazelrc):
     machine.env["ACCELSHARD_BAZEL"] = "true"
 
 
-@pytest.mark.parametrize("name", ["remote.bazelrc", "described.bazelrc"])
-def test_its_bazelrc_is_current_for_its_configuration_and_may_be_replaced(machine, name):
-    workspace_with(machine, SECOND / name)
-    assert "1 generated file" in machine.ok("doctor")
-    machine.write("accelshard.toml", "jobs = 2")
-    assert "is stale" in machine.run("doctor").stdout
-    machine.ok("bazelrc", "-o", name)
-
-
-def test_doctor_gives_the_command_that_regenerates_the_first_releases_bazelrc(machine):
-    workspace_with(machine, SAMPLES / "0.1.0/remote.bazelrc")
+@pytest.mark.parametrize(
+    ("file", "options"),
+    [
+        ("0.1.0/remote.bazelrc", "--remote --preset=jax --simulate=4xh100"),
+        ("0.2.0/remote.bazelrc", "--remote --preset=jax --simulate=4xh100"),
+        ("0.2.0/described.bazelrc", "--remote --no-patterns --capability=8.0 --prefix=gpu_"),
+        ("0.2.0/local.bazelrc.in", "--preset=jax"),
+    ],
+)
+def test_doctor_gives_the_command_that_regenerates_its_bazelrc(machine, file, options):
+    """Those releases' files lack the checks, so they can let a test pass on too few devices."""
+    workspace_with(machine.simulate("1xl4,2xh100"), SAMPLES / file)
     [command] = re.findall(r"is stale.*\n.*run `(.*)`", machine.run("doctor").stdout)
-    assert command.endswith("remote.bazelrc --remote --preset=jax --simulate=4xh100")
+    assert f"{file.partition('/')[2]} {options}" in command
     assert machine.call(*shlex.split(command)).returncode == 0
-    assert "1 generated file" in machine.ok("doctor")
-
-
-def test_an_upgrade_does_not_make_its_bazelrc_for_this_host_stale(machine):
-    workspace_with(machine, SECOND / "local.bazelrc.in")
-    sysfs.put(machine.sysroot / "sys/fs/cgroup/cpu.max", "100000 100000")
-    file = machine.simulate("1xl4,2xh100").cwd / "local.bazelrc.in"
-    paths = {"wrapper": ACCELSHARD, "state": machine.state, "sysroot": machine.sysroot}
-    text = Template(file.read_text()).substitute(paths)
-    # The folders that the sandbox must show are those of the installation.
-    mounts = re.compile(r".*--sandbox_add_mount_pair=.*\n")
-    ours = mounts.findall(machine.ok("bazelrc", "--preset=jax"))
-    for config in ("single_gpu", "multi_gpu", "cpu"):
-        its = "".join(line for line in ours if line.startswith(f"test:{config} "))
-        text = re.sub(f"(test:{config} --sandbox_add_mount_pair=.*\n)+", its, text)
-    file.write_text(text)
     assert "1 generated file" in machine.ok("doctor")
 
 

@@ -63,23 +63,24 @@ class Workspace:
             shutil.copy(EXAMPLE / name, self.path)
 
     def build_file(self, text, script='echo "mask=$CUDA_VISIBLE_DEVICES"'):
-        """In `text`, `test(...)` and `gpu_test(...)` declare tests that run `script`."""
+        """In `text`, `test`, `gpu_test` and `attrs_test` declare tests that run `script`."""
         self.machine.write("test.sh", f"#!/bin/sh\n{script}\n", 0o755)
         self.machine.write(
             "macros.bzl",
             """
-            load("@accelshard//bazel:defs.bzl", "accelerator_test")
+            load("@accelshard//bazel:defs.bzl", "accelerator_attrs", "accelerator_test")
             load(":script_test.bzl", "script_test")
             def test(name, src = "test.sh", **kwargs):
                 script_test(name = name, src = src, **kwargs)
             def gpu_test(name, src = "test.sh", **kwargs):
                 accelerator_test(script_test, name = name, src = src, **kwargs)
+            def attrs_test(name, src = "test.sh", exec_properties = None, **need):
+                test(name, src, exec_properties = exec_properties, **accelerator_attrs(**need))
             """,
         )
         lines = [line.strip() for line in text.splitlines()]
-        self.machine.write(
-            "BUILD.bazel", "\n".join(['load(":macros.bzl", "gpu_test", "test")', *lines])
-        )
+        load = 'load(":macros.bzl", "attrs_test", "gpu_test", "test")'
+        self.machine.write("BUILD.bazel", "\n".join([load, *lines]))
 
     def add_module(self, name, repo_name, tests):
         """A dependency whose tests run the script of `build_file`."""

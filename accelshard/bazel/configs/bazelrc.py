@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from accelshard.base import files
@@ -35,15 +36,12 @@ def render(recipe: Recipe, host: Host, querier: Querier) -> str:
     threads = [n + resources.SPARE_JOBS * (config == "mixed_gpu") for config, n in jobs.items()]
     if (most := max(threads, default=0)) > cores(host.settings.pool.sysroot):
         lines += ["", *_default_jobs_lines(recipe.config_name(resources.JOBS_CONFIG), most)]
-    patterns = {
-        config: negative_patterns(host, host.devices_for(config), querier)
-        for config in filters.CONFIGS
-        if recipe.patterns
-    }
+    negated = cache(lambda targets: negative_patterns(targets, querier))
     for config in filters.CONFIGS:
         lines += ["", *_config_lines(recipe, host, config, jobs.get(config, 0))]
-        if patterns.get(config):
-            lines.append(pattern_line(recipe.config_name(config), patterns[config]))
+        targets = tuple(host.excluded_targets(host.devices_for(config)))
+        if recipe.patterns and (patterns := negated(targets)):
+            lines.append(pattern_line(recipe.config_name(config), patterns))
     return "\n".join(lines) + "\n"
 
 

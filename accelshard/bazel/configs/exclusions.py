@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from accelshard.base.errors import Error, say
 from accelshard.bazel.configs.querier import Querier
 from accelshard.bazel.driver.targets import set_of
-from accelshard.bazel.host import Host
 from accelshard.bazel.rcfiles import workspace_root
-from accelshard.devices import Device
 from accelshard.rules import labels
 
 
-def negative_patterns(host: Host, devices: list[Device], querier: Querier) -> list[str]:
-    """Give the patterns. A wildcard is spelled out if it would drop other packages' tests.
+def negative_patterns(patterns: Sequence[str], querier: Querier) -> list[str]:
+    """Negate the patterns. A wildcard is spelled out if it would drop other packages' tests.
 
     Bazel takes it to cover the test suites in its packages, and with them all that they list.
     """
-    patterns = host.excluded_targets(devices)
     wildcards = list(filter(labels.is_wildcard, patterns))
     if wildcards and workspace_root():
 
         def reach_outside(some: list[str]) -> bool:
-            return bool(querier.kinds(f"tests({set_of(some)}) - {set_of(patterns)}"))
+            return bool(querier.kinds(f"tests({set_of(some)}) - {set_of([*patterns])}"))
 
         try:
             doubtful = wildcards if reach_outside(wildcards) else []  # most need one query
