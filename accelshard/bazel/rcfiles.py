@@ -12,7 +12,7 @@ from pathlib import Path
 from accelshard.base.errors import Error
 
 _ROOT_FILES = ("MODULE.bazel", "REPO.bazel", "WORKSPACE", "WORKSPACE.bazel")
-_IMPORTS = ("import", "try-import", "try-import-if-bazel-version")  # whichever version runs
+_IMPORTS = ("import", "try-import", "try-import-if-bazel-version")
 _REACHES_TESTS = ("always", "common", "build", "test", "coverage")  # in the order read
 
 
@@ -54,6 +54,17 @@ def read_flags(root: Path) -> list[Flag]:
     return [flag for file in files for flag in _flags(file, root, seen)]
 
 
+def require_one_import(root: Path, file: Path) -> None:
+    """Raise Error if a generated file is imported twice, for then Bazel refuses its aspects."""
+    imports = [
+        f for f in read_flags(root) if f.name == "import" and Path(f.value) == file.resolve()
+    ]
+    if imports[1:]:
+        raise Error(
+            f"{imports[0].where} and {imports[1].where} both import {file.name}", "remove one"
+        )
+
+
 def _words(line: str) -> list[str]:
     lexer = shlex.shlex(line, posix=True)
     lexer.whitespace_split = True
@@ -78,7 +89,10 @@ def _flags(file: Path, root: Path, seen: set[Path]) -> Iterator[Flag]:
         head, *words = _words(line) or [""]
         command, _, config = head.partition(":")
         if command in _IMPORTS and words:
-            yield from _flags(root / words[-1].replace("%workspace%", str(root)), root, seen)
+            imported = root / words[-1].replace("%workspace%", str(root))
+            if len(words) == 1:  # it does not depend on Bazel's version
+                yield Flag(file, number, "always", "", "import", str(imported.resolve()))
+            yield from _flags(imported, root, seen)
         elif command in _REACHES_TESTS:
             for word, following in zip(words, [*words[1:], ""], strict=False):
                 name, equals, value = word.partition("=")

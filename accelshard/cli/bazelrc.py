@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from accelshard.base.errors import Error, say
-from accelshard.bazel import filters, flags
+from accelshard.bazel import filters, flags, rcfiles
 from accelshard.bazel.configs import checks
 from accelshard.bazel.configs.bazelrc import render, write
 from accelshard.bazel.configs.querier import INCOMPLETE, Querier
@@ -72,6 +72,8 @@ def command(
     if output and str(output) != "-":
         write(output, text)
         say(f"wrote {output.absolute()}, with {host.rules.path or 'no accelshard.toml found'}")
+        if root := rcfiles.workspace_root():
+            rcfiles.require_one_import(root, output)
     else:
         click.echo(text, nl=False)
     for warning in filters.warnings_for(host, "multi_gpu" if host.width > 1 else "single_gpu"):

@@ -46,6 +46,10 @@ def check(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]
     for file, recipe in recipes.items():
         findings += _staleness(file, recipe, environ, querier)
         findings += _place_in_rc_files(file, recipe, found)
+        try:
+            rcfiles.require_one_import(root, file)
+        except Error as error:
+            findings.append(Finding("error", "bazel", error.cause, error.fix))
     has_bazel = shutil.which(surroundings.bazel)
     if not has_bazel:
         fix = "install it, or set ACCELSHARD_BAZEL"

@@ -101,6 +101,7 @@ def test_jaxs_two_steps(workspace, machine):
 
 def test_jaxs_macro_with_the_pages_lines(workspace, machine):
     write_jax(workspace, machine, "echo mask=$CUDA_VISIBLE_DEVICES $PYTHONWARNINGS", True)
+    machine.write(".bazelrc", "")
     passed = follow(machine.simulate("4xh100"), "JAX: plain Bazel")
     wide = {"pmap_gpu", "shard_map_gpu", "all_reduce_gpu"}
     assert passed == wide | {"api_gpu", "ops_gpu", "util", "indexing"}

@@ -43,6 +43,8 @@ def test_a_sound_workspace_has_no_findings(project):
         ("test --run_under=build/parallel_gpu_execute.sh", 0, "accelshard replaces it"),
         ("test --run_under=accelshard", 1, "not found on the PATH that Bazel gives tests"),
         ("test \\\n --local_test_jobs=65", 0, "65 tests at once on 64 slots"),
+        ("import accelshard.bazelrc", 1, "both import accelshard.bazelrc"),
+        ("build --package_path=%workspace%:other", 0, "sets --package_path for every run"),
         ("build --sandbox_tmpfs_path=/dev/shm", 1, "its own /dev/shm"),
         ("build '--sandbox_tmpfs_path=/dev/shm", 1, "its own /dev/shm"),
     ],
@@ -58,6 +60,12 @@ def test_flags_that_work_against_ours_are_found(project, line, status, words):
 def test_an_import_that_depends_on_bazels_version_is_followed(project):
     project.write(".bazelrc", "try-import-if-bazel-version >=9.0.0 %workspace%/accelshard.bazelrc")
     assert "bazel:" not in findings(project)[1]
+
+
+def test_generating_a_file_that_is_imported_twice_says_so(project):
+    project.write(".bazelrc", "try-import %workspace%/accelshard.bazelrc\n" * 2)
+    result = project.run("bazelrc", "-o", "accelshard.bazelrc")
+    assert (result.returncode, ".bazelrc:2 both import" in result.stderr) == (125, True)
 
 
 def test_a_generated_file_that_is_stale_or_not_imported(project):
