@@ -206,6 +206,7 @@ def test_bazelrc_and_doctor_name_the_tests_that_no_config_runs(workspace, machin
         test("odd", tags = ["requires-gpu:11"])
         test("internal", tags = ["no_oss"])
         test("member")
+        test("untagged")
         test_suite(name = "suite", tests = ["member"])
         gpu_test("large", memory = "200GiB")"""
     )
@@ -216,6 +217,8 @@ def test_bazelrc_and_doctor_name_the_tests_that_no_config_runs(workspace, machin
     for output in (said.stderr, machine.ok("doctor")):
         named = set(re.findall(r"no config runs //:(\w+): ", output))
         assert named == {"amd", "odd", "internal", "member", "large"}, output
+    by_preset = machine.run("bazelrc", "--preset=xla", "--unselected").stderr
+    assert ("//:internal" in by_preset, "//:untagged" in by_preset) == (True, False)  # it is cpu's
     machine.write("broken/BUILD", "(")
     assert "some packages do not load" in machine.run("bazelrc", "--unselected").stderr
 

@@ -3,33 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 
 from accelshard.base.errors import some
 from accelshard.bazel import filters
 from accelshard.bazel.configs.querier import Querier
 from accelshard.bazel.driver.fit import Traits
-from accelshard.bazel.driver.plan import Plan, make_plan
+from accelshard.bazel.driver.plan import make_plan
 from accelshard.bazel.driver.targets import Target, Targets, set_of
 from accelshard.bazel.host import Host
 from accelshard.needs import ALL, Need
-from accelshard.needs.tags import implied_need
+from accelshard.needs.tags import implied_need, macro_need
+from accelshard.pool.fit import HARDWARE
 from accelshard.results.estimates import Estimates
 from accelshard.rules import Exclusion, Rules, labels
+from accelshard.rules.index import LabelIndex
 
 
 def describe_unselected(host: Host, querier: Querier, most: int = 0) -> Iterator[str]:
     """Give a line for each reason why no config runs some tests, and name `most` of them."""
-    plan = make_plan(
-        host, _with_suites_expanded(host, querier), Targets(querier.tests(), []), Estimates()
-    )
+    tests, rules = querier.tests(), _with_suites_expanded(host, querier)
+    plan = make_plan(host, rules, Targets(tests, []), Estimates())
+    misfits = {label: why for why, named in plan.left_out.items() for label in named}
+    selected, served = set(), set()
+    for config in filters.CONFIGS:
+        count = {"cpu": 0, "multi_gpu": host.width}.get(config, 1)
+        for test in _selected_by(config, host, rules, tests):
+            selected.add(test.label)
+            is_ruled = any(rule.need.gpus is not None for rule in plan.traits[test.label].rules)
+            why = misfits.get(test.label)
+            is_skipped = why and why.cause == HARDWARE and macro_need(test.tags).gpus
+            if not is_skipped and (is_ruled or not gets_too_few(test, count)):
+                served.add(test.label)
     by_reason: dict[str, list[str]] = {}
-    for misfit, tests in plan.left_out.items():
-        by_reason.setdefault(misfit.reason, []).extend(tests)
-    for label, reason in _unserved(host, plan):
+    for label in sorted({test.label for test in tests} - served):
+        reason = "every config's tag filter leaves it out"
+        if label in misfits:
+            reason = misfits[label].reason
+        elif label in selected:
+            reason = "the configs that select it have too few devices for its tags"
         by_reason.setdefault(reason, []).append(label)
-    for reason, tests in by_reason.items():
-        yield f"no config runs {some(tests, most or len(tests))}: {reason}"
+    for reason, named in by_reason.items():
+        yield f"no config runs {some(named, most or len(named))}: {reason}"
 
 
 def _with_suites_expanded(host: Host, querier: Querier) -> Rules:
@@ -43,19 +58,14 @@ def _with_suites_expanded(host: Host, querier: Querier) -> Rules:
     return rules.replace(exclusions=tuple(map(expanded, rules.exclusions)))
 
 
-def _unserved(host: Host, plan: Plan) -> Iterator[tuple[str, str]]:
-    """Give the tests that the host could run, but that every config filters out or refuses."""
-    served = [config for config in filters.CONFIGS if not filters.obstacle(host, config)]
-    entries = {config: filters.config_filter(host, config) for config in served}
-    counts = {"cpu": 0, "multi_gpu": host.width}
-    selecting = cache(lambda tags: [c for c in served if filters.passes(tags, entries[c])])
-    for test in sorted((step.target for step in plan.steps), key=lambda test: test.label):
-        traits, configs = plan.traits[test.label], selecting(test.tags)
-        is_ruled = any(rule.need.gpus is not None for rule in traits.rules)
-        if not configs:
-            yield test.label, "every config's tag filter leaves it out"
-        elif not is_ruled and all(gets_too_few(test, counts.get(c, 1)) for c in configs):
-            yield test.label, "the configs that select it have too few devices for its tags"
+def _selected_by(config: str, host: Host, rules: Rules, tests: list[Target]) -> list[Target]:
+    if filters.obstacle(host, config):
+        return []
+    passes = cache(partial(filters.passes, entries=filters.config_filter(host, config)))
+    index, devices = LabelIndex(test.label for test in tests), host.devices_for(config)
+    whole = [rule for rule in rules.exclusions if not rule.cases and rule.holds_on(devices)]
+    excluded = {label for rule in whole for each in rule.targets for label in index.matching(each)}
+    return [test for test in tests if passes(test.tags) and test.label not in excluded]
 
 
 def gets_too_few(test: Target, count: int) -> bool:
