@@ -7,4 +7,5 @@ def accelshard_dependencies():
     """Declares the repositories that `--run_under=@accelshard` and the generated configs need."""
     if not native.existing_rule("accelshard_wheels"):
         wheels(name = "accelshard_wheels")
+    if not native.existing_rule("accelshard_checks"):
         checks(name = "accelshard_checks")

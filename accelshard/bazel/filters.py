@@ -16,6 +16,7 @@ from accelshard.needs import divide_up
 from accelshard.needs.tags import MULTI_GPU_TAGS, TagMeaning, known_tags, meaning_of
 
 CONFIGS = ("single_gpu", "multi_gpu", "mixed_gpu", "cpu")
+CONFIG_MARK = "-accelshard:config"  # no test has this tag; it tells a config's filter from a user's
 
 
 def obstacle(host: Host, config: str) -> str:
@@ -63,7 +64,7 @@ def config_filter(host: Host, config: str) -> list[str]:
     devices = [] if host.is_described else host.devices_for(config)
     sizes = [f"{8 * divide_up(d.memory_bytes, 8 * GIB)}gib" for d in devices if d.memory_bytes]
     unfit = [f"-accelshard:unfit={name}" for name in sizes + [d.arch for d in devices if d.arch]]
-    return list(dict.fromkeys(entries + unfit))
+    return list(dict.fromkeys([*entries, *unfit, CONFIG_MARK]))
 
 
 def warnings_for(host: Host, config: str | None) -> list[str]:

@@ -18,8 +18,7 @@ from accelshard.wrapper.inherited import LEASE_VARIABLE
 
 LABEL = "@accelshard"
 CONFIG_VARIABLE = "ACCELSHARD_CONFIG"  # the generated config in use, for its checks
-CHECKS_OUTPUT = "--output_groups=+_accelshard"  # in a config, the tag filter follows it
-ANALYSE_FIRST = "--noexperimental_merged_skyframe_analysis_execution"
+PATTERNS_DEFINE = "accelshard_patterns"  # and the negative patterns that it adds
 _OLD_SCRIPTS = ("parallel_accelerator_execute", "parallel_gpu_execute")
 
 

@@ -54,11 +54,14 @@ def read_flags(root: Path) -> list[Flag]:
     return [flag for file in files for flag in _flags(file, root, seen)]
 
 
-def require_one_import(root: Path, file: Path) -> None:
+def imports_of(file: Path) -> list[Flag]:
+    flags = read_flags(root) if (root := workspace_root()) else []
+    return [flag for flag in flags if flag.name == "import" and Path(flag.value) == file.resolve()]
+
+
+def require_one_import(file: Path) -> None:
     """Raise Error if a generated file is imported twice, for then Bazel refuses its aspects."""
-    imports = [
-        f for f in read_flags(root) if f.name == "import" and Path(f.value) == file.resolve()
-    ]
+    imports = imports_of(file)
     if imports[1:]:
         raise Error(
             f"{imports[0].where} and {imports[1].where} both import {file.name}", "remove one"

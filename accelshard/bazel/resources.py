@@ -14,13 +14,10 @@ _TESTS = "accelshard_tests"
 TEST_CHARGES = (f"{_TESTS}=1", "cpu=0", "memory=0")  # what each test takes
 # The tags of accelerator_attrs take 1 of either: all the host, or a slot on each of its devices.
 _HOST, _ROWS = "accelshard_host", "accelshard_slot_on_each"
+HOST_TAG, ROW_TAG = f"resources:{_HOST}:1", f"resources:{_ROWS}:1"
 _PLENTY = 1_000_000
 # A test that Bazel holds back keeps one of its --jobs, which the other tests then lack.
 SPARE_JOBS = 100
-
-
-def is_weighted(tags: tuple[str, ...]) -> bool:
-    return any(tag.startswith((f"resources:{_HOST}:", f"resources:{_ROWS}:")) for tag in tags)
 
 
 def job_flags(tests_at_once: int) -> list[str]:

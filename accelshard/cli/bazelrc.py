@@ -67,13 +67,14 @@ def command(
         raise Error("--cpu-workers is for remote workers", "add --remote, or leave it out")
     host = Host(recipe.choices, dict(os.environ))
     querier = Querier(host.settings.bazel, dict(os.environ))
+    if output and not output.exists() and rcfiles.imports_of(output):
+        write(output, "")  # Bazel answers no query while an import is missing
     text = render(recipe, host, querier)
-    checks.write_package(host)
+    checks.write_repository(host)
     if output and str(output) != "-":
         write(output, text)
         say(f"wrote {output.absolute()}, with {host.rules.path or 'no accelshard.toml found'}")
-        if root := rcfiles.workspace_root():
-            rcfiles.require_one_import(root, output)
+        rcfiles.require_one_import(output)
     else:
         click.echo(text, nl=False)
     for warning in filters.warnings_for(host, "multi_gpu" if host.width > 1 else "single_gpu"):

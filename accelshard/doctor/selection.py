@@ -14,7 +14,6 @@ from accelshard.bazel.host import Choices, Host
 from accelshard.bazel.rcfiles import Flag
 from accelshard.bazel.recipe import Recipe
 from accelshard.doctor.finding import Finding
-from accelshard.needs import ALL
 from accelshard.rules import Rules
 from accelshard.wrapper.settings import read_settings
 
@@ -59,8 +58,7 @@ def _bare_wrapper(
     short = [
         test.label
         for test in querier.tests()
-        if filters.passes(test.tags, entries)
-        and gets_too_few(test, max(host.width, 1) if count == ALL else count)
+        if filters.passes(test.tags, entries) and gets_too_few(test, count, max(host.width, 2))
     ]
     if short and count:
         yield Finding(

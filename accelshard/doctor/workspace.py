@@ -26,7 +26,6 @@ _BAZEL_9_PATH = "/bin:/usr/bin:/usr/local/bin"
 _REPLACED_FLAGS = {
     "run_under": "chain it with `accelshard bazelrc --run-under`",
     "test_tag_filters": "move those tags to `tags` in accelshard.toml",
-    "package_path": "use the module's configs, from `bazel run @accelshard -- bazelrc`",
 }
 
 
@@ -47,7 +46,7 @@ def check(options: dict[str, str], environ: dict[str, str]) -> Iterator[Finding]
         findings += _staleness(file, recipe, environ, querier)
         findings += _place_in_rc_files(file, recipe, found)
         try:
-            rcfiles.require_one_import(root, file)
+            rcfiles.require_one_import(file)
         except Error as error:
             findings.append(Finding("error", "bazel", error.cause, error.fix))
     has_bazel = shutil.which(surroundings.bazel)
@@ -117,9 +116,8 @@ def _place_in_rc_files(file: Path, recipe: Recipe, found: list[Flag]) -> Iterato
         yield Finding("warning", "bazel", f"no rc file imports {file}", fix)
         return
     names = {recipe.config_name(config) for config in filters.CONFIGS}
-    replaced = _REPLACED_FLAGS.keys() & {found[position].name for position in ours}
     for position, flag in enumerate(found):
-        if flag.file == file or flag.name not in replaced:
+        if flag.file == file or flag.name not in _REPLACED_FLAGS:
             continue
         fix = "remove it" if flags.is_old_script(flag.value) else _REPLACED_FLAGS[flag.name]
         if flag.config in names and position > ours[0] and not flag.precedes_test_lines:

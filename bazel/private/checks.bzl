@@ -14,13 +14,13 @@ def _checks_impl(ctx):
 
     for name in ("checks.bzl", "tags.bzl"):
         ctx.symlink(_source(name), name)
-    folder = ctx.workspace_root.get_child(ctx.getenv("ACCELSHARD_FOLDER", "."))
-    parts = str(folder).split("/")
+    folder = ctx.getenv("ACCELSHARD_FOLDER", ".")
+    parts = str(ctx.workspace_root.get_child(folder)).split("/")
     for depth in range(len(parts)):
         for name in ("accelshard.toml", "pyproject.toml"):
             ctx.symlink("/".join(parts[:depth + 1] + [name]), "%d-%s" % (depth, name))
     values = {
-        "{folder}": str(folder),
+        "{folder}": folder,
         "{path}": ":".join([str(each) for each in path]),
         "{program}": "bazel run @accelshard --",
         "{python}": str(python),

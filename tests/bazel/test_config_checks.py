@@ -8,6 +8,8 @@ import pytest
 from accelshard.needs import ALL, Need
 from accelshard.needs.tags import implied_need, known_tags
 
+from support.machine import assert_refused
+
 SINGLE, MULTI, MIXED = (f"--config={name}_gpu" for name in ("single", "multi", "mixed"))
 OWN_FILTER = "--test_tag_filters=-slow"
 
@@ -66,10 +68,13 @@ def test_all_devices_are_too_few_on_a_host_with_one(workspace):
     assert refused(workspace, MIXED, OWN_FILTER, "//...") == {"t"}
 
 
-def test_filtered_tests_can_still_be_built(workspace):
+@pytest.mark.every_bazel
+def test_a_filtered_test_can_be_built_and_queried_but_not_run(workspace):
     workspace.build_file('test("one")\ntest("multi", tags = ["multi_gpu"])')
     workspace.generate("--simulate=1xh100")
     assert workspace.bazel("build", SINGLE, "//...").status == 0
+    assert workspace.bazel("cquery", SINGLE, "//...").status == 0
+    assert "//:multi is tagged multi_gpu" in workspace.bazel("run", SINGLE, "//:multi").output
     arguments = [SINGLE, "--nobuild_tests_only", "//..."]
     [entry] = re.findall(r"add (\S+) to --build_tag", workspace.bazel("test", *arguments).output)
     assert workspace.passes(f"--build_tag_filters={entry}", *arguments) == {"one"}
@@ -147,6 +152,30 @@ def test_a_configuration_file_below_the_root_is_checked_too(workspace, machine, 
     workspace.passes("--config=cpu", "//:t")
 
 
+def test_a_copy_of_the_workspace_is_checked_against_its_own_file(bazel_servers, machine):
+    first = bazel_servers.workspace(machine)
+    first.generate("--simulate=2xh100")
+    copy = bazel_servers.workspace(machine, "second")
+    copy.build_file('test("t")')
+    shutil.copy(first.path / "accelshard.bazelrc", copy.path)
+    copy.passes(SINGLE, "//:t")
+    machine.write("accelshard.toml", "need = {targets = '//:t', gpus = 2}")
+    assert f"is stale against {copy.path}/" in copy.bazel("test", SINGLE, "//:t").output
+
+
+@pytest.mark.every_bazel
+def test_the_checks_change_neither_the_workspace_nor_its_builds(workspace, machine):
+    """A build that analyses first, or has two package paths, would not see the undeclared file."""
+    machine.write("include/undeclared.h", "")
+    rule = "genrule(name = 'g', outs = ['o'], cmd = 'cp include/undeclared.h $@', local = True)"
+    machine.write("a/BUILD", rule)
+    before = set(workspace.path.rglob("*"))
+    workspace.generate("--simulate=1xh100")
+    assert set(workspace.path.rglob("*")) - before == {workspace.path / "accelshard.bazelrc"}
+    outcome = workspace.bazel("build", SINGLE, "//a:g")
+    assert outcome.status == 0, outcome.output
+
+
 def test_checks_that_have_gone_from_the_cache_make_the_file_stale(machine):
     machine.simulate("1xh100").write("MODULE.bazel", "")
     machine.ok("bazelrc", "-o", ".bazelrc")
@@ -177,6 +206,7 @@ def test_excluding_packages_spares_the_tests_that_their_suites_list(workspace, m
     machine.simulate("1xh100").write(
         "accelshard.toml", "exclude = {targets = ['//old/...', '//retired/...'], reason = 'r'}"
     )
+    machine.write(".bazelrc", "import %workspace%/accelshard.bazelrc")  # which is not there yet
     workspace.generate()
     assert workspace.passes(SINGLE, "//...") == {"kept"}
     assert workspace.drives(MIXED, "//...").output.endswith("4 tests: 1 passed, 3 left out\n")
@@ -187,12 +217,10 @@ def test_excluding_packages_spares_the_tests_that_their_suites_list(workspace, m
     assert "is stale" in machine.run("doctor").stdout
 
 
-def test_a_wildcard_that_bazel_cannot_be_asked_about_is_pointed_out(machine):
+def test_a_wildcard_that_bazel_cannot_be_asked_about_is_refused(machine):
     machine.simulate("1xh100").write("MODULE.bazel", "")
     machine.write("accelshard.toml", "exclude = {targets = '//old/...', reason = 'r'}")
-    result = machine.run("bazelrc", ACCELSHARD_BAZEL="missing")
-    assert (result.returncode, result.stderr.count("Bazel could not be asked")) == (0, 1)
-    assert "-- -//old/...\n" in result.stdout
+    assert_refused(machine.run("bazelrc", ACCELSHARD_BAZEL="missing"), "set ACCELSHARD_BAZEL")
 
 
 def test_bazelrc_and_doctor_name_the_tests_that_no_config_runs(workspace, machine):
@@ -201,7 +229,7 @@ def test_bazelrc_and_doctor_name_the_tests_that_no_config_runs(workspace, machin
         test("multi", tags = ["multi_gpu"])
         test("both", tags = ["gpu", "no_gpu"])
         test("by_hand", tags = ["manual", "rocm-only"])
-        test("amd", tags = ["rocm-only"])
+        test("amd", tags = ["gpu", "rocm-only"])
         test("eight", tags = ["requires-gpu:8"])
         test("odd", tags = ["requires-gpu:11"])
         test("internal", tags = ["no_oss"])

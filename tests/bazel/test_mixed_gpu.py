@@ -136,19 +136,31 @@ def test_what_the_host_cannot_serve_is_left_out(workspace, machine, options):
 
 
 def test_a_larger_test_with_no_resource_tag_gets_its_need_and_is_named(workspace, machine):
-    workspace.build_file('gpu_test("released", gpus = 2)\ntest("ruled")\ntest("small")')
+    workspace.build_file(
+        """gpu_test("released", gpus = 2)
+        test("ruled")
+        attrs_test("ruled_wider", gpus = "all")
+        attrs_test("tagged", gpus = "all")
+        test("small")"""
+    )
     machine.simulate("2xh100").write(
         "accelshard.toml", "need = {targets = '//:rul*', memory = '50%'}"
     )
     workspace.generate()
     plain = workspace.bazel("test", MIXED, "//...")
     assert (plain.status, workspace.mask("released")) == (0, "0,1")
-    assert sorted(re.findall(r"warning: (\S+) needs more", plain.output)) == [
-        "//:released",
-        "//:ruled",
-    ]
+    expected = ["//:released", "//:ruled", "//:ruled_wider"]
+    assert sorted(re.findall(r"warning: (\S+) needs more", plain.output)) == expected
     [line] = re.findall("want of a resource tag on (.*);", workspace.drives(MIXED, "//...").output)
-    assert sorted(line.split()) == ["//:released", "//:ruled"]
+    assert sorted(line.split()) == expected
+
+
+def test_the_one_command_runs_what_a_config_for_other_hardware_excludes(workspace, machine):
+    workspace.build_file('test("a")\ntest("b")')
+    machine.write("accelshard.toml", "exclude = {targets='//:b', when.arch='sm89', reason='r'}")
+    workspace.generate("--remote", "--simulate=4xl4")
+    outcome = workspace.drives(MIXED, "//...", ACCELSHARD_SIMULATE="1xh100")
+    assert outcome.named("PASSED") == {"a", "b"}
 
 
 @pytest.mark.every_bazel

@@ -92,6 +92,20 @@ def assert_each_ran_as_declared(project):
     assert project.mask("sh_pair") == project.mask("sh_tagged") == "0,1"
 
 
+def test_the_configs_check_sees_each_rules_env(project, machine):
+    rules = {"cc": '["sort_test.cc"], linkopts = GTEST', "py": '["suite.py"], main = "suite.py"'}
+    need = "gpus = 2, resource_tag = True"
+    wide = [
+        f'accelerator_test({kind}_test, "{kind}_wide", srcs = {srcs}, {need})'
+        for kind, srcs in (rules | {"sh": '["mask.sh"]'}).items()
+    ]
+    machine.write("BUILD.bazel", "\n".join([THREE_RULES, *wide]))
+    project.generate()
+    labels = ["//:cc_wide", "//:py_wide", "//:sh_wide"]
+    assert len(project.passes("--config=mixed_gpu", *labels)) == 3
+    assert "is tagged" in project.bazel("test", "--config=mixed_gpu", "//:sh_tagged").output
+
+
 def test_one_command_runs_all_three_rules(project, machine):
     outcome = Outcome(machine.run("bazel", "test", "--test_output=errors", "//..."))
     assert outcome.status == 0, outcome.output

@@ -44,7 +44,6 @@ def test_a_sound_workspace_has_no_findings(project):
         ("test --run_under=accelshard", 1, "not found on the PATH that Bazel gives tests"),
         ("test \\\n --local_test_jobs=65", 0, "65 tests at once on 64 slots"),
         ("import accelshard.bazelrc", 1, "both import accelshard.bazelrc"),
-        ("build --package_path=%workspace%:other", 0, "sets --package_path for every run"),
         ("build --sandbox_tmpfs_path=/dev/shm", 1, "its own /dev/shm"),
         ("build '--sandbox_tmpfs_path=/dev/shm", 1, "its own /dev/shm"),
     ],

@@ -38,9 +38,10 @@ def render(recipe: Recipe, host: Host, querier: Querier) -> str:
         lines += ["", *_default_jobs_lines(recipe.config_name(resources.JOBS_CONFIG), most)]
     negated = cache(lambda targets: negative_patterns(targets, querier))
     for config in filters.CONFIGS:
-        lines += ["", *_config_lines(recipe, host, config, jobs.get(config, 0))]
         targets = tuple(host.excluded_targets(host.devices_for(config)))
-        if recipe.patterns and (patterns := negated(targets)):
+        patterns = negated(targets) if recipe.patterns else []
+        lines += ["", *_config_lines(recipe, host, config, jobs.get(config, 0), patterns)]
+        if patterns:
             lines.append(pattern_line(recipe.config_name(config), patterns))
     return "\n".join(lines) + "\n"
 
@@ -66,7 +67,9 @@ def _default_jobs_lines(name: str, jobs: int) -> list[str]:
     return [f"always --config={name}", f"common:{name} --jobs={jobs}"]
 
 
-def _config_lines(recipe: Recipe, host: Host, config: str, jobs: int) -> list[str]:
+def _config_lines(
+    recipe: Recipe, host: Host, config: str, jobs: int, patterns: list[str]
+) -> list[str]:
     name = recipe.config_name(config)
     if reason := filters.obstacle(host, config):
         # An rc file cannot raise an error, but Bazel quotes the name of a config that it lacks.
@@ -84,17 +87,22 @@ def _config_lines(recipe: Recipe, host: Host, config: str, jobs: int) -> list[st
         f"--test_env={RULES_VARIABLE}={encode_rules(rules)}",
         *_for_starlark(host, devices),
         *checks.build_flags(recipe, host, config),
+        f"--define={flags.PATTERNS_DEFINE}={' '.join(patterns)}",
     ]
     for_tests = [
         run_under,  # again, or an earlier `test:` line of a config of this name would win
         *(flag for flag in environment if flag not in for_all),
-        *checks.test_flags(host, config),
+        checks.aspect_flag(host, config),
+        *checks.FRESHNESS_FLAGS,
         f"--test_tag_filters={','.join(filters.config_filter(host, config))}",
         "--build_tests_only",  # --build_tag_filters would replace the user's
         *_resource_flags(host, config, jobs),
     ]
     return [
         *(f"build:{name} {quote(flag)}" for flag in for_all),
+        f"run:{name} {checks.aspect_flag(host, config)}",
+        # cquery reads `test` lines, but no tag filter keeps it from the tests that are refused.
+        f"cquery:{name} --test_env={flags.CONFIG_VARIABLE}=",
         *(f"test:{name} {quote(flag)}" for flag in for_tests),
     ]
 

@@ -14,14 +14,14 @@ accelshard: {label} is tagged {tag}, but --config={config} would give it {gets}.
 {fix}
 If it is only being built, under --nobuild_tests_only, add -{tag} to --build_tag_filters.
 """
-_FOR_MIXED = """\
-State its need with accelerator_attrs, or run it with --config=multi_gpu or `accelshard bazel test`."""
-_FOR_OTHERS = """\
+_LEAVE_OUT = """\
 A --test_tag_filters of yours replaces the config's: give those tags to `accelshard bazelrc --tags`.
 If you gave none, leave it out with `accelshard bazelrc --tags=-{tag}`, or use `accelshard bazel test`."""
+_STATE_IT = "State its need with accelerator_attrs, or use --config=multi_gpu or `accelshard bazel test`."
+_UNSET = "Take ACCELSHARD_GPUS out of --test_env, and do not set it for `accelshard bazelrc`."
 _MAY_WAIT = """\
-accelshard: warning: {label} needs more than a slot but has no resource tag, so tests may wait on \
-Bazel's clock; state its need with accelerator_attrs, or give accelerator_test resource_tag = True"""
+accelshard: warning: {label} needs more than its resource tag, if any, accounts for, so tests may wait \
+on Bazel's clock; state its need with accelerator_attrs, or add the tag resources:accelshard_host:1"""
 
 def _matches(glob, text):
     pieces = glob.split("*")
@@ -45,44 +45,50 @@ def _given(variables):
     tidied = {name: value.strip().lower() for name, value in variables.items() if name.startswith("ACCELSHARD_")}
     return {name: value for name, value in tidied.items() if value}
 
-def _is_larger(stated):
-    is_whole = stated.get("ACCELSHARD_EXCLUSIVE", "0") not in ("0", "false", "no", "off")
-    count = stated.get(_COUNT, "1")
-    return count != "0" and (count != "1" or is_whole or "ACCELSHARD_MEMORY" in stated)
+def _own_variables(target, ctx):
+    if RunEnvironmentInfo in target:
+        return _given(target[RunEnvironmentInfo].environment)
+    return _given(getattr(ctx.rule.attr, "env", {}))  # as in Bazel 7's sh_test
 
-def _check(target, ctx, config, runs):
-    tags = ctx.rule.attr.tags
+def _may_wait(stated, tags):
+    """Says whether a test takes more room than Bazel keeps for it."""
+    count = stated.get(_COUNT, "1")
+    if count == "0" or "resources:accelshard_host:1" in tags:
+        return False
+    is_whole = stated.get("ACCELSHARD_EXCLUSIVE", "0") not in ("0", "false", "no", "off")
+    is_counted = count == "1" or "resources:accelshard_slot_on_each:1" in tags
+    return is_whole or "ACCELSHARD_MEMORY" in stated or not is_counted
+
+def _check(target, ctx, config, count_for_run):
+    tags, width = ctx.rule.attr.tags, int(ctx.var["accelshard_width"])
     label = str(ctx.label) if ctx.label.workspace_name else str(ctx.label).lstrip("@")
-    own = _given(target[RunEnvironmentInfo].environment) if RunEnvironmentInfo in target else {}
+    own = _own_variables(target, ctx)
     stated = _stated_by_rules(ctx) | own
-    is_weighted = any([tag.startswith("resources:accelshard_") for tag in tags])
-    if config == "mixed_gpu" and _is_larger(stated) and not is_weighted:
+    if config == "mixed_gpu" and _may_wait(stated, tags):
         print(_MAY_WAIT.format(label = label))  # buildifier: disable=print
 
-    by_config = {"cpu": "0", "multi_gpu": "all"}.get(config, "1")
-    is_runs = _COUNT in runs and _COUNT not in own
-    count = runs[_COUNT] if is_runs else stated.get(_COUNT, by_config)
-
-    # A number for this very test overrules its tags, and so does 0 for the whole run.
-    is_meant = count == "0" if is_runs else _COUNT in stated
-    if count != "all" and (is_meant or not count.isdigit()):
-        return
-    gets = int(ctx.var["accelshard_width"] if count == "all" else count)
+    # In the wrapper's order. A number for this very test overrules its tags, as does 0 for the run.
     asked, tag = devices_asked(tags)
-    if gets < (2 if asked == "all" else asked):
-        fail(_TOO_FEW.format(
-            label = label,
-            tag = tag,
-            config = config,
-            gets = "1 device" if gets == 1 else "%d devices" % gets,
-            fix = _FOR_MIXED if config == "mixed_gpu" and _COUNT not in stated else _FOR_OTHERS.format(tag = tag),
-        ))
+    least = 2 if asked == "all" else asked
+    if count_for_run and _COUNT not in own:
+        count, overrules, fix = count_for_run, count_for_run == "0", _UNSET
+    elif _COUNT in stated:
+        count, overrules, fix = stated[_COUNT], stated[_COUNT] != "all", _LEAVE_OUT
+    else:
+        count, overrules = {"cpu": "0", "multi_gpu": "all"}.get(config, "1"), False
+        fix = _STATE_IT if config == "mixed_gpu" and least <= width else _LEAVE_OUT
+    if overrules or not (count == "all" or count.isdigit()):  # the wrapper refuses a bad value
+        return
+    gets = width if count == "all" else int(count)
+    if gets < least:
+        devices = "1 device" if gets == 1 else "%d devices" % gets
+        fail(_TOO_FEW.format(label = label, tag = tag, config = config, gets = devices, fix = fix.format(tag = tag)))
 
 def _checks_impl(target, ctx):
-    runs = _given(ctx.configuration.default_shell_env | ctx.configuration.test_env)
-    config = runs.get("ACCELSHARD_CONFIG")
+    for_run = _given(ctx.configuration.default_shell_env | ctx.configuration.test_env)
+    config = for_run.get("ACCELSHARD_CONFIG")
     if config and ctx.rule.kind.endswith("_test"):
-        _check(target, ctx, config, runs)
+        _check(target, ctx, config, for_run.get(_COUNT))
     return [OutputGroupInfo(_accelshard = ctx.attr._freshness[DefaultInfo].files)]
 
 def _checks():
@@ -101,7 +107,7 @@ from accelshard.bazel.configs.freshness import main
 main(*sys.argv[1:])"""
 
 def _freshness_impl(ctx):
-    if "accelshard_digest" not in ctx.var:
+    if "accelshard_digest" not in ctx.var:  # it is being built by a wildcard, with no config
         return []
     passed = ctx.actions.declare_file(ctx.label.name)
     generated = [ctx.var["accelshard_digest"], ctx.var["accelshard_recipe"]]
@@ -119,7 +125,7 @@ def _freshness_impl(ctx):
 freshness = rule(
     implementation = _freshness_impl,
     attrs = {
-        "folder": attr.string(doc = "Where the search for a configuration file starts."),
+        "folder": attr.string(doc = "Where in the workspace the search for a configuration file starts."),
         "path": attr.string(doc = "Where Python finds accelshard."),
         "program": attr.string(doc = "How the user calls accelshard."),
         "python": attr.string(),

@@ -1,7 +1,6 @@
-"""The flags that bring checks.bzl into a run, and the Bazel package that holds it.
+"""The flags that bring checks.bzl into a run, and the Bazel repository that holds it.
 
-The module has that package as a repository. Without the module it is written to the user's cache,
-and joins the workspace by --package_path: no flag adds a repository in both Bazel 7 and 9.
+The module makes that repository itself. Without the module, it is written to the user's cache.
 """
 
 from __future__ import annotations
@@ -26,9 +25,13 @@ from accelshard.needs.spelling import spell
 from accelshard.rules import FILE_NAMES, labels
 from accelshard.wrapper.settings import variable_for
 
-PATH_FLAG = "--package_path=%workspace%:"
-_PACKAGE = "accelshard_checks"
+# Bazel 7 has no --inject_repository, and later ones let a flag replace only a repository that
+# exists. Every workspace has this one, through @bazel_tools, for the sake of `bazel mod tidy`.
+_BORROWED_NAME = "buildozer+"
+REPOSITORY_FLAG = f"--override_repository={_BORROWED_NAME}="
+_WORKSPACE = Path("/proc/self/cwd")  # as Bazel's server reads it, so a copy checks its own files
 _SOURCES = Path(__file__).parent
+FRESHNESS_FLAGS = ("--output_groups=+_accelshard", "--strategy=AccelshardCheck=local")
 
 
 def build_flags(recipe: Recipe, host: Host, config: str) -> list[str]:
@@ -41,22 +44,17 @@ def build_flags(recipe: Recipe, host: Host, config: str) -> list[str]:
     }
     added = [f"--define={name}={value}" for name, value in defines.items()]
     added.append(f"--test_env={flags.CONFIG_VARIABLE}={config}")
-    # Or a test could start, and pass, before the aspect has refused it.
-    added.append(flags.ANALYSE_FIRST)
     if flags.wrapper_of(host) != flags.LABEL:
-        return [*added, f"{PATH_FLAG}{package_root(host)}"]
-    if (folder := os.path.relpath(_folder(host), _root())) != ".":
-        added.append(f"--repo_env=ACCELSHARD_FOLDER={folder}")
+        added.append(f"{REPOSITORY_FLAG}{_repository(host)}")
+    elif _folder(host).parts:
+        added.append(f"--repo_env=ACCELSHARD_FOLDER={_folder(host)}")
     return added
 
 
-def test_flags(host: Host, config: str) -> list[str]:
-    package = f"{flags.LABEL}//bazel" if flags.wrapper_of(host) == flags.LABEL else f"//{_PACKAGE}"
-    return [
-        f"--aspects={package}:checks.bzl%{config}",
-        "--strategy=AccelshardCheck=local",
-        flags.CHECKS_OUTPUT,
-    ]
+def aspect_flag(host: Host, config: str) -> str:
+    is_module = flags.wrapper_of(host) == flags.LABEL
+    package = f"{flags.LABEL}//bazel" if is_module else f"@@{_BORROWED_NAME}//"
+    return f"--aspects={package}:checks.bzl%{config}"
 
 
 def _needs(host: Host) -> Iterator[str]:
@@ -73,9 +71,15 @@ def _root() -> Path:
 
 
 def _folder(host: Host) -> Path:
-    """Give the folder from which the same configuration file is found again."""
+    """Give the folder of the workspace from which the same configuration file is found again."""
     folder = Path(host.rules.path).parent
-    return folder if host.rules.path and folder.is_relative_to(_root()) else _root()
+    return folder.relative_to(_root()) if folder.is_relative_to(_root()) else Path()
+
+
+def _places(host: Host) -> list[Path]:
+    """List where a configuration file would be found."""
+    inside = [_WORKSPACE / each for each in (_folder(host), *_folder(host).parents)]
+    return [each / name for each in (*inside, *_root().parents) for name in FILE_NAMES]
 
 
 def _files(host: Host) -> dict[str, str]:
@@ -87,35 +91,33 @@ def _files(host: Host) -> dict[str, str]:
         "python": sys.executable,
     }
     escaped = {name: json.dumps(text, ensure_ascii=False)[1:-1] for name, text in values.items()}
-    return copies | {"BUILD.bazel": (_SOURCES / "checks.BUILD").read_text().format(**escaped)}
+    build = (_SOURCES / "checks.BUILD").read_text().format(**escaped)
+    return copies | {"BUILD.bazel": build, "REPO.bazel": ""}
 
 
-def package_root(host: Host) -> Path:
+def _repository(host: Host) -> Path:
     """Give a folder that is named for its content, so that it is never changed while in use."""
     import platformdirs
 
-    name = hashlib.sha256(repr(_files(host)).encode()).hexdigest()[:16]
+    name = hashlib.sha256(ascii((_files(host), _places(host))).encode()).hexdigest()[:16]
     return platformdirs.user_cache_path("accelshard") / "checks" / name
 
 
-def write_package(host: Host) -> None:
-    """Write whatever the package lacks, if the configs do not take it from the module."""
+def write_repository(host: Host) -> None:
+    """Write whatever the repository lacks, if the configs do not take it from the module."""
     if flags.wrapper_of(host) == flags.LABEL:
         return
-    if ":" in str(package := package_root(host) / _PACKAGE):
-        raise Error(f"Bazel cannot load from {package}, which has a colon", "set XDG_CACHE_HOME")
-    folder = _folder(host)
-    places = [each / name for each in (folder, *folder.parents) for name in FILE_NAMES]
+    folder = _repository(host)
     try:
-        package.mkdir(parents=True, exist_ok=True)
-        for number, place in enumerate(places):
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, place in enumerate(_places(host)):
             with suppress(FileExistsError):
-                (package / f"{number}.toml").symlink_to(place)
+                (folder / f"{number}.toml").symlink_to(place)
     except OSError as error:
         raise Error(
-            f"cannot write the configs' checks to {package}: {error.strerror}",
+            f"cannot write the configs' checks to {folder}: {error.strerror}",
             "set XDG_CACHE_HOME to a folder that you can write",
         ) from None
     for name, text in _files(host).items():
-        if not (package / name).exists():
-            files.rewrite(package / name, partial(os.fsencode, text))
+        if not (folder / name).exists():
+            files.rewrite(folder / name, partial(os.fsencode, text))

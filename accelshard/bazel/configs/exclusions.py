@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from accelshard.base.errors import Error, say
+from accelshard.base.errors import Error
 from accelshard.bazel.configs.querier import Querier
 from accelshard.bazel.driver.targets import set_of
 from accelshard.bazel.rcfiles import workspace_root
@@ -31,15 +31,18 @@ def negative_patterns(patterns: Sequence[str], querier: Querier) -> list[str]:
                 for piece in (_without_suites(each, querier) if each in leaking else [each])
             ]
         except Error as error:
-            say(
-                f"warning: a test_suite in {wildcards[0]} would drop tests of other packages, and "
-                f"Bazel could not be asked for one: {error}"
-            )
+            raise Error(
+                f"a test_suite in {wildcards[0]} might drop tests of other packages, and Bazel "
+                f"could not be asked: {error.cause}",
+                f"{error.fix}; or exclude those targets by name",
+            ) from None
     return list(dict.fromkeys(f"-{pattern}" for pattern in patterns))
 
 
 def _without_suites(wildcard: str, querier: Querier) -> Iterator[str]:
-    kinds = querier.kinds(f'kind(" rule$", {set_of([wildcard])})')
+    repository = wildcard.partition("//")[0]  # as typed, since canonical names differ by version
+    found = querier.kinds(f'kind(" rule$", {set_of([wildcard])})')
+    kinds = {f"{repository}//{label.partition('//')[2]}": kind for label, kind in found.items()}
     with_suites = {label.partition(":")[0] for label, kind in kinds.items() if kind == "test_suite"}
     for label, kind in sorted(kinds.items()):
         if (package := label.partition(":")[0]) not in with_suites:

@@ -12,8 +12,10 @@ import sys
 from pathlib import Path
 
 from accelshard.base.errors import FAILED, Error, say
-from accelshard.bazel import rcfiles
 from accelshard.rules import Rules, project_rules
+
+# In the output base, two folders above where an action runs. It has the workspace's path.
+_WORKSPACE_FILE = Path("../../DO_NOT_BUILD_HERE")
 
 
 def digest(rules: Rules) -> str:
@@ -28,33 +30,34 @@ def digest(rules: Rules) -> str:
 
 
 def main(folder: str, program: str, output: str, expected: str, recipe: str) -> None:
+    """The search starts in `folder` of the workspace. `expected` is the config's digest."""
     passed = Path(output).absolute()
+    root = Path(os.fsdecode(_WORKSPACE_FILE.read_bytes()))
+    os.chdir(root / folder if (root / folder).is_dir() else root)
     try:
-        if not os.path.isdir(folder):
-            raise _stale(f"{folder}, which has gone", program, expected, recipe)
-        os.chdir(folder)
         if digest(rules := project_rules()) != expected:
-            subject = rules.path or "the configuration file, which has gone"
-            raise _stale(subject, program, expected, recipe)
+            file, command = _regeneration(root, program, expected, recipe)
+            subject = rules.path or "a configuration file that has gone"
+            raise Error(f"{file} is stale against {subject}", f"run `{command}`")
     except Error as error:
         say(str(error))
         sys.exit(FAILED)
     passed.touch()
 
 
-def _stale(subject: str, program: str, expected: str, encoded: str) -> Error:
+def _regeneration(root: Path, program: str, expected: str, encoded: str) -> tuple[str, str]:
+    """Give the stale file and the command that rewrites it. A config does not know its own file."""
     from accelshard.bazel.recipe import Recipe, generated_files
 
-    recipe, root = Recipe.decode(encoded), rcfiles.workspace_root()
+    recipe = Recipe.decode(encoded)
     assert recipe
-    files = [
+    matching = (
         str(file)
-        for file, its in (generated_files(root) if root else {}).items()
-        if its == recipe and expected in file.read_text(errors="replace")
-    ]
-    file = files[0] if files else "FILE"
-    command = recipe.command("accelshard" if recipe.choices.remote else program, file)
-    if root and Path.cwd() != root:
+        for file, its_recipe in generated_files(root).items()
+        if its_recipe == recipe and expected in file.read_text(errors="replace")
+    )
+    file = next(matching, "")
+    command = recipe.command("accelshard" if recipe.choices.remote else program, file or "FILE")
+    if not root.samefile("."):
         command = f"cd {shlex.quote(os.getcwd())} && {command}"
-    name = file if files else "the generated bazelrc"
-    return Error(f"{name} is stale against {subject}", f"run `{command}`")
+    return file or "the generated bazelrc", command

@@ -7,7 +7,7 @@ import shlex
 
 from accelshard.bazel import flags
 from accelshard.bazel.configs.bazelrc import render
-from accelshard.bazel.configs.checks import PATH_FLAG
+from accelshard.bazel.configs.checks import REPOSITORY_FLAG
 from accelshard.bazel.configs.querier import Querier
 from accelshard.bazel.host import Host
 from accelshard.bazel.recipe import Recipe
@@ -37,14 +37,15 @@ def wrapper_in(text: str) -> str:
 
 def _has_its_checks(text: str) -> bool:
     words = shlex.split(text.partition("\n")[2])
-    return all(os.path.isdir(w.removeprefix(PATH_FLAG)) for w in words if w.startswith(PATH_FLAG))
+    named = [word for word in words if word.startswith(REPOSITORY_FLAG)]
+    return all(os.path.isdir(word.removeprefix(REPOSITORY_FLAG)) for word in named)
 
 
 def _lines(text: str, host: Host) -> list[tuple[str, str]]:
     """Pair each flag or pattern with the head of its line, such as `test:cpu`."""
     lines = filter(None, map(shlex.split, text.splitlines()[1:]))
     words = [(head, word) for head, *rest in lines for word in rest]
-    unknown = [PATH_FLAG]  # it is in the cache of whoever generated the file
+    unknown = [REPOSITORY_FLAG]  # it is in the cache of whoever generated the file
     if host.wrapper not in ("", flags.LABEL):  # where its Python lives is not known here
         unknown.append("--sandbox_add_mount_pair=")
     return [(head, word) for head, word in words if not word.startswith(tuple(unknown))]

@@ -33,7 +33,7 @@ def describe_unselected(host: Host, querier: Querier, most: int = 0) -> Iterator
             is_ruled = any(rule.need.gpus is not None for rule in plan.traits[test.label].rules)
             why = misfits.get(test.label)
             is_skipped = why and why.cause == HARDWARE and macro_need(test.tags).gpus
-            if not is_skipped and (is_ruled or not gets_too_few(test, count)):
+            if not is_skipped and (is_ruled or not gets_too_few(test, count, host.width)):
                 served.add(test.label)
     by_reason: dict[str, list[str]] = {}
     for label in sorted({test.label for test in tests} - served):
@@ -68,7 +68,13 @@ def _selected_by(config: str, host: Host, rules: Rules, tests: list[Target]) -> 
     return [test for test in tests if passes(test.tags) and test.label not in excluded]
 
 
-def gets_too_few(test: Target, count: int) -> bool:
-    """Say whether a test's tags ask for more than `count` devices, and its env states no number."""
+def gets_too_few(test: Target, count: int, width: int) -> bool:
+    """Say whether a test gets fewer devices than its tags ask for, as checks.bzl judges it.
+
+    `count` is for a test that states none, and `width` is what `all` stands for.
+    """
+    own = Traits(env=test.env).variable.gpus
+    if own not in (None, ALL):
+        return False
     asked = implied_need(test.tags, Need(gpus=ALL)).gpus or 0
-    return Traits(env=test.env).variable.gpus is None and count < (2 if asked == ALL else asked)
+    return (width if ALL in (own, count) else count) < (2 if asked == ALL else asked)

@@ -8,7 +8,8 @@ from accelshard.base.errors import some
 from accelshard.bazel import resources
 from accelshard.bazel.driver.events import Events
 from accelshard.bazel.driver.limits import Limits
-from accelshard.bazel.driver.plan import Plan
+from accelshard.bazel.driver.plan import Plan, Step
+from accelshard.pool.placement import Ticket
 
 _TIMEOUTS = {"short": 60, "moderate": 300, "long": 900, "eternal": 3600}
 _TIME_TO_WAIT = 1_000_000
@@ -43,12 +44,18 @@ def remarks(plan: Plan, request: Events, limits: Limits) -> Iterator[str]:
             "warning: --local_test_jobs makes Bazel ignore resources, so tests may wait on its "
             "clock; set `jobs` in accelshard.toml instead"
         )
-    elif unweighted := [
-        step.target.label
-        for step in plan.steps
-        if plan.is_larger(step) and not resources.is_weighted(step.target.tags)
-    ]:
+    elif unweighted := [step.target.label for step in plan.steps if _may_wait(step, plan)]:
         yield (
             f"warning: tests may wait on Bazel's clock, for want of a resource tag on "
-            f"{some(unweighted)}; state those needs with accelerator_attrs"
+            f"{some(unweighted)}; state those needs with accelerator_attrs, or add the tag "
+            f"{resources.HOST_TAG}"
         )
+
+
+def _may_wait(step: Step, plan: Plan) -> bool:
+    """Say whether a test takes more room than Bazel keeps for it, or room on certain devices."""
+    ticket, ordinary, tags = step.ticket, plan.ordinary or Ticket(), step.target.tags
+    if not ticket or resources.HOST_TAG in tags:
+        return False
+    fits_a_slot = all(0 < ticket.acceptable.get(d, 0) <= s for d, s in ordinary.acceptable.items())
+    return not (fits_a_slot and (ticket.count <= ordinary.count or resources.ROW_TAG in tags))

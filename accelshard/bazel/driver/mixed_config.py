@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from accelshard.bazel import flags
+from accelshard.bazel import filters, flags
 from accelshard.bazel.driver.client import MIXED, Client
 from accelshard.bazel.driver.events import Events
 from accelshard.bazel.host import Host
 from accelshard.bazel.recipe import RECIPE_DEFINE, Recipe
-from accelshard.rules import labels
 
-_FILTER = "--test_tag_filters="
+_NO_FILTER = "--test_tag_filters="
 
 
 def is_in_use(request: Events) -> bool:
@@ -24,8 +23,7 @@ def is_in_use(request: Events) -> bool:
 
 def with_its_choices(host: Host, request: Events) -> Host:
     """Add the options that the config was generated with. Its settings come by --test_env."""
-    defines = dict(entry.partition("=")[::2] for entry in request.values("define"))
-    if not (recipe := Recipe.decode(defines.get(RECIPE_DEFINE, ""))):
+    if not (recipe := Recipe.decode(_defined(request, RECIPE_DEFINE))):
         return host
     own, its = host.choices, recipe.choices
     merged = replace(
@@ -37,19 +35,18 @@ def with_its_choices(host: Host, request: Events) -> Host:
     return host if merged == own else host.choosing(merged)
 
 
-def undo_selection(client: Client, request: Events, host: Host) -> None:
+def undo_selection(client: Client, request: Events) -> None:
     """Make the request, and the client's later calls, select what the user's own arguments do."""
-    options = request.options
-    places = [place for place, word in enumerate(options) if word.startswith(_FILTER)]
-    is_filtered = places and options[places[-1] - 1] == flags.CHECKS_OUTPUT
+    is_filtered = filters.CONFIG_MARK in request.value("test_tag_filters").split(",")
     if is_filtered:
-        client.append(_FILTER)
-        options.append(_FILTER)
-    excluded = [f"-{pattern}" for pattern in host.excluded_targets(host.main_devices)]
-    users = [
-        pattern
-        for pattern in request.patterns
-        if pattern[0] != "-" or not any(labels.matches(e[1:], pattern[1:]) for e in excluded)
-    ]
-    if is_filtered or users != request.patterns:
-        request.targets = client.ask(users if users != request.patterns else ()).targets
+        client.append(_NO_FILTER)
+        request.options.append(_NO_FILTER)
+    excluded = set(_defined(request, flags.PATTERNS_DEFINE).split())
+    if is_filtered or excluded:
+        # Given again after the config's, the user's patterns bring back what those took away.
+        again = [pattern for pattern in request.patterns if pattern not in excluded]
+        request.targets = client.ask(again if excluded else ()).targets
+
+
+def _defined(request: Events, name: str) -> str:
+    return dict(entry.partition("=")[::2] for entry in request.values("define")).get(name, "")

@@ -76,14 +76,6 @@ class Plan:
     ordinary: Ticket | None  # for a test that states no need
     on_bazels_clock: bool  # Bazel holds tests back, so a wrapper must not
 
-    def is_larger(self, step: Step) -> bool:
-        """Say whether a test takes more than one that states no need."""
-        ticket, ordinary = step.ticket, self.ordinary or Ticket()
-        return ticket is not None and (
-            ticket.count > ordinary.count
-            or any(share > ordinary.acceptable.get(d, 0) for d, share in ticket.acceptable.items())
-        )
-
     def leaders(self) -> list[int]:
         """Count, for each step in view, the earlier steps that take more whole devices."""
         counts = [0] * len(self.steps)

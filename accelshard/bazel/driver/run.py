@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accelshard.base.errors import say, some
 from accelshard.base.run_folder import run_folder
-from accelshard.bazel import flags, resources
+from accelshard.bazel import resources
 from accelshard.bazel.driver import (
     announcements,
     cache_key,
@@ -57,7 +57,6 @@ def run_suite(host: Host, arguments: list[str], environ: dict[str, str]) -> int:
 def _run(host: Host, client: Client, folder: Path, entry: RunEntry) -> int:
     survey = take_survey(host, client)
     host, request, plan = survey.host, survey.request, survey.plan
-    locality.refuse_remote_suite(host, request, plan)
     announcements.announce(plan, host.found, survey.limits.jobs)
     for remark in clock.remarks(plan, request, survey.limits):
         say(remark)
@@ -96,7 +95,7 @@ def _run(host: Host, client: Client, folder: Path, entry: RunEntry) -> int:
 def _other_flags(survey: Survey, folder: Path) -> list[str]:
     host, request, plan = survey.host, survey.request, survey.plan
     return [
-        flags.ANALYSE_FIRST,  # so Bazel keeps the labels' order
+        "--noexperimental_merged_skyframe_analysis_execution",  # so Bazel keeps the labels' order
         f"--{_SKIP_INCOMPATIBLE}",
         f"--remote_download_regex=.*/{WARNINGS}",
         *_resource_flags(survey),
@@ -111,7 +110,9 @@ def _resource_flags(survey: Survey) -> list[str]:
     weights, threads = resources.unlimited_flags(), plan.in_view
     if plan.on_bazels_clock:
         weights = resources.weight_flags(host, plan.ordinary, plan.in_view)
-        threads += resources.SPARE_JOBS * any(map(plan.is_larger, plan.steps))
+        weighted = {resources.HOST_TAG, resources.ROW_TAG}
+        if any(weighted.intersection(step.target.tags) for step in plan.steps):
+            threads += resources.SPARE_JOBS
     users = survey.limits.flags(threads, cores(host.settings.pool.sysroot))
     return [*resources.job_flags(plan.in_view), *weights, *users]
 

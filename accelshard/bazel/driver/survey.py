@@ -35,7 +35,7 @@ def take_survey(host: Host, client: Client) -> Survey:
     host = host.as_tests_see_it({k: v for k, v in request.test_env().items() if v is not None})
     if is_mixed := mixed_config.is_in_use(request):
         host = mixed_config.with_its_choices(host, request)
-        mixed_config.undo_selection(client, request, host)
+        mixed_config.undo_selection(client, request)
     selection = select_targets(client, request)
     patterns = RulePatterns(client, request, host, selection)
     patterns.report_unmatched()
@@ -43,5 +43,6 @@ def take_survey(host: Host, client: Client) -> Survey:
     limits = Limits.of(request, cores(host.settings.pool.sysroot))
     rules = patterns.rules_with_suites_expanded()
     plan = make_plan(host, rules, selection, Estimates.load(estimates), limits, is_mixed)
+    locality.refuse_remote_suite(host, request, plan)
     locality.require_shared(host, request, any(step.ticket for step in plan.steps))
     return Survey(host, request, selection, limits, estimates, plan)
