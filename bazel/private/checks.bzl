@@ -12,7 +12,7 @@ def _checks_impl(ctx):
         wheels = ctx.path(Label("@accelshard_wheels//:BUILD.bazel")).dirname.readdir()
         path += [wheel for wheel in wheels if wheel.basename.startswith("tomli-")]
 
-    for name in ("checks.bzl", "tags.bzl"):
+    for name in ("counts.bzl", "freshness.bzl", "tags.bzl"):
         ctx.symlink(_source(name), name)
     folder = ctx.getenv("ACCELSHARD_FOLDER", ".")
     parts = str(ctx.workspace_root.get_child(folder)).split("/")

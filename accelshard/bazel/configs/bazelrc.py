@@ -92,15 +92,14 @@ def _config_lines(
     for_tests = [
         run_under,  # again, or an earlier `test:` line of a config of this name would win
         *(flag for flag in environment if flag not in for_all),
-        checks.aspect_flag(host, config),
-        *checks.FRESHNESS_FLAGS,
+        *checks.test_flags(host, config),
         f"--test_tag_filters={','.join(filters.config_filter(host, config))}",
         "--build_tests_only",  # --build_tag_filters would replace the user's
         *_resource_flags(host, config, jobs),
     ]
     return [
         *(f"build:{name} {quote(flag)}" for flag in for_all),
-        f"run:{name} {checks.aspect_flag(host, config)}",
+        f"run:{name} {checks.aspect_flag(host, config, 'counts')}",
         # cquery reads `test` lines, but no tag filter keeps it from the tests that are refused.
         f"cquery:{name} --test_env={flags.CONFIG_VARIABLE}=",
         *(f"test:{name} {quote(flag)}" for flag in for_tests),

@@ -1,4 +1,4 @@
-load(":checks.bzl", "freshness")
+load(":freshness.bzl", "freshness")
 
 # Each *.toml is a link to a place where a configuration file is looked for.
 freshness(

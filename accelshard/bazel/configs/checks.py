@@ -1,4 +1,4 @@
-"""The flags that bring checks.bzl into a run, and the Bazel repository that holds it.
+"""The flags that bring counts.bzl and freshness.bzl into a run, and the repository that holds them.
 
 The module makes that repository itself. Without the module, it is written to the user's cache.
 """
@@ -31,7 +31,6 @@ _BORROWED_NAME = "buildozer+"
 REPOSITORY_FLAG = f"--override_repository={_BORROWED_NAME}="
 _WORKSPACE = Path("/proc/self/cwd")  # as Bazel's server reads it, so a copy checks its own files
 _SOURCES = Path(__file__).parent
-FRESHNESS_FLAGS = ("--output_groups=+_accelshard", "--strategy=AccelshardCheck=local")
 
 
 def build_flags(recipe: Recipe, host: Host, config: str) -> list[str]:
@@ -51,10 +50,15 @@ def build_flags(recipe: Recipe, host: Host, config: str) -> list[str]:
     return added
 
 
-def aspect_flag(host: Host, config: str) -> str:
+def aspect_flag(host: Host, config: str, check: str) -> str:
     is_module = flags.wrapper_of(host) == flags.LABEL
     package = f"{flags.LABEL}//bazel" if is_module else f"@@{_BORROWED_NAME}//"
-    return f"--aspects={package}:checks.bzl%{config}"
+    return f"--aspects={package}:{check}.bzl%{config}"
+
+
+def test_flags(host: Host, config: str) -> list[str]:
+    aspects = [aspect_flag(host, config, check) for check in ("counts", "freshness")]
+    return [*aspects, "--output_groups=+_accelshard", "--strategy=AccelshardCheck=local"]
 
 
 def _needs(host: Host) -> Iterator[str]:
@@ -83,7 +87,7 @@ def _places(host: Host) -> list[Path]:
 
 
 def _files(host: Host) -> dict[str, str]:
-    copies = {name: (_SOURCES / name).read_text() for name in ("checks.bzl", "tags.bzl")}
+    copies = {file.name: file.read_text() for file in sorted(_SOURCES.glob("*.bzl"))}
     values = {
         "folder": str(_folder(host)),
         "path": str(Path(accelshard.__path__[0]).parent),

@@ -69,7 +69,7 @@ def _selected_by(config: str, host: Host, rules: Rules, tests: list[Target]) -> 
 
 
 def gets_too_few(test: Target, count: int, width: int) -> bool:
-    """Say whether a test gets fewer devices than its tags ask for, as checks.bzl judges it.
+    """Say whether a test gets fewer devices than its tags ask for, as counts.bzl judges it.
 
     `count` is for a test that states none, and `width` is what `all` stands for.
     """

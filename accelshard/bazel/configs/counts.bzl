@@ -1,7 +1,7 @@
-"""What a generated config checks in each `bazel test`, whether or not the tests are cached.
+"""An aspect that refuses a test to which a config would give fewer devices than its tags ask for.
 
-The wrapper sees no tags, and inside a test it reads no accelshard.toml. So an aspect refuses a test
-that would get too few devices, and an action refuses a stale config. See checks.py for the flags.
+The wrapper cannot see tags, and is not run for a cached test. The aspect depends on no target, so
+that it fails before the test can start. checks.py has the flags that it reads.
 """
 
 load(":tags.bzl", "devices_asked")
@@ -84,51 +84,15 @@ def _check(target, ctx, config, count_for_run):
         devices = "1 device" if gets == 1 else "%d devices" % gets
         fail(_TOO_FEW.format(label = label, tag = tag, config = config, gets = devices, fix = fix.format(tag = tag)))
 
-def _checks_impl(target, ctx):
+def _aspect_impl(target, ctx):
     for_run = _given(ctx.configuration.default_shell_env | ctx.configuration.test_env)
     config = for_run.get("ACCELSHARD_CONFIG")
     if config and ctx.rule.kind.endswith("_test"):
         _check(target, ctx, config, for_run.get(_COUNT))
-    return [OutputGroupInfo(_accelshard = ctx.attr._freshness[DefaultInfo].files)]
+    return []
 
-def _checks():
-    return aspect(_checks_impl, attrs = {"_freshness": attr.label(default = Label(":freshness"))})
-
-# Bazel refuses an aspect that is named twice, and a later config may replace an earlier one.
-cpu = _checks()
-mixed_gpu = _checks()
-multi_gpu = _checks()
-single_gpu = _checks()
-
-_MAIN = """\
-import sys
-sys.path[:0] = sys.argv.pop(1).split(":")
-from accelshard.bazel.configs.freshness import main
-main(*sys.argv[1:])"""
-
-def _freshness_impl(ctx):
-    if "accelshard_digest" not in ctx.var:  # it is being built by a wildcard, with no config
-        return []
-    passed = ctx.actions.declare_file(ctx.label.name)
-    generated = [ctx.var["accelshard_digest"], ctx.var["accelshard_recipe"]]
-    ctx.actions.run(
-        executable = ctx.attr.python,
-        arguments = ["-I", "-B", "-c", _MAIN, ctx.attr.path, ctx.attr.folder, ctx.attr.program, passed.path] + generated,
-        inputs = ctx.files.srcs,
-        outputs = [passed],
-        mnemonic = "AccelshardCheck",
-        progress_message = "Checking the generated config against accelshard.toml",
-        execution_requirements = {"local": "", "no-cache": ""},
-    )
-    return [DefaultInfo(files = depset([passed]))]
-
-freshness = rule(
-    implementation = _freshness_impl,
-    attrs = {
-        "folder": attr.string(doc = "Where in the workspace the search for a configuration file starts."),
-        "path": attr.string(doc = "Where Python finds accelshard."),
-        "program": attr.string(doc = "How the user calls accelshard."),
-        "python": attr.string(),
-        "srcs": attr.label_list(allow_files = True, doc = "A change to these reruns the check."),
-    },
-)
+# Bazel refuses an aspect that is named twice, and a command may have two configs.
+cpu = aspect(_aspect_impl)
+mixed_gpu = aspect(_aspect_impl)
+multi_gpu = aspect(_aspect_impl)
+single_gpu = aspect(_aspect_impl)
