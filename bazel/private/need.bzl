@@ -1,6 +1,6 @@
 """A test's need, as the variables and tags that state it."""
 
-load("//:accelshard/bazel/configs/tags.bzl", "VENDOR_TAGS", "devices_asked")
+load("//:accelshard/bazel/configs/tags.bzl", "VENDOR_TAGS", "devices_asked", "resource_tags")
 
 _MIB = 1024 * 1024
 _HEX = "0123456789abcdef"
@@ -122,12 +122,6 @@ def _hardware_tags(need):
         tags += ["%s:%d" % (tag, need.gpus) for tag in hardware]
     return tags + (["multi_gpu", "multiaccelerator"] if need.gpus != 1 else [])
 
-def _resource_tags(need):
-    """Gives a larger test's weight, in the resources of accelshard/bazel/resources.py."""
-    if need.is_sized or need.gpus not in (1, "all"):
-        return ["resources:accelshard_host:1"]
-    return ["resources:accelshard_slot_on_each:1"] if need.gpus == "all" else []
-
 def _unfit_tags(need):
     """Names the devices that will not do, as a tag filter cannot compare. filters.py reads these."""
     archs = [arch for maker in _makers(need) for arch in _KNOWN_ARCHS[maker].split(" ") if arch not in need.archs]
@@ -151,7 +145,7 @@ def attrs_for(need, env, tags, resource_tag):
     # `accelshard bazel test` cannot see a variable in an `env` that has a select().
     added = ["accelshard:%s=%s" % setting for setting in need.settings.items()]
     if need.gpus:
-        added += _hardware_tags(need) + (_resource_tags(need) if resource_tag else [])
+        added += _hardware_tags(need) + (resource_tags(need.gpus, need.is_sized) if resource_tag else [])
     return {"env": (env or {}) | variables, "tags": tags + [tag for tag in added if tag not in tags]}
 
 def accelerator_attrs(

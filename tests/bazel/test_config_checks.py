@@ -105,11 +105,20 @@ def test_a_need_covers_the_same_tests_for_the_check_as_for_the_wrapper(workspace
             'load("//:macros.bzl", "test")\n'
             '[test(name, src = "//:test.sh", tags = ["multi_gpu"]) for name in ("x_y", "x")]',
         )
-    machine.write("accelshard.toml", "need = {targets = ['//a/...', '//c:x*y'], gpus = 2}")
+    machine.write(
+        "accelshard.toml",
+        """need = [
+            {targets = ['//a/...', '//c:x*y', '//ab:x'], gpus = 2, memory = '1%'},
+            {targets = '//a/b:x', gpus = 'all'},
+        ]""",
+    )
     workspace.generate("--simulate=2xh100")
     output = workspace.bazel("test", "-k", SINGLE, OWN_FILTER, "//...").output
     on_one = {run["label"] for run in machine.runs() if len(run["devices"]) == 1}
-    assert set(re.findall(r"(\S+) is tagged", output)) == on_one == {"//ab:x", "//ab:x_y", "//c:x"}
+    assert set(re.findall(r"(\S+) is tagged", output)) == on_one == {"//ab:x_y", "//c:x"}
+    workspace.generate("--simulate=1xh100")  # the later need wins, and all is now too few
+    output = workspace.bazel("test", "-k", SINGLE, OWN_FILTER, "//a/...").output
+    assert re.findall(r"(\S+) is tagged", output) == ["//a/b:x"]
 
 
 @pytest.mark.every_bazel

@@ -81,6 +81,28 @@ def test_tests_with_a_slot_on_each_device_share_the_spare_slots(workspace, machi
     assert len(workspace.passes(MIXED, "--test_timeout=60", "//...")) == 4
 
 
+@pytest.mark.every_bazel
+def test_a_larger_test_runs_beside_as_many_others_as_it_leaves_devices(workspace, machine):
+    workspace.build_file(
+        'attrs_test("pair", gpus = 2, exclusive = True)\ntest("a")\ntest("b")', together(machine, 3)
+    )
+    machine.simulate("4xh100").write("accelshard.toml", "jobs = 8")
+    workspace.generate()
+    assert len(workspace.passes(MIXED, "--test_timeout=60", "//...")) == 3
+
+
+@pytest.mark.parametrize(("spec", "jobs"), [("4xh100", 8), ("4xh100", 4), ("2xh100,2xl4", 8)])
+def test_no_test_of_any_size_waits_for_another(workspace, machine, spec, jobs):
+    needs = ["", "", "", "gpus = 2", "gpus = 3, exclusive = True", "memory = '60%'"]
+    needs += ["gpus = 'all'", "gpus = 'all', exclusive = True"]
+    tests = [f'attrs_test("t{n}", {need})' for n, need in enumerate(needs * 2)]
+    workspace.build_file("\n".join(tests), "sleep 0.1")
+    machine.simulate(spec, slots=2).write("accelshard.toml", f"jobs = {jobs}")
+    workspace.generate()
+    names = workspace.passes(MIXED, "//...")
+    assert (len(names), [name for name in names if "waiting" in workspace.log(name)]) == (16, [])
+
+
 @pytest.mark.parametrize(
     ("spec", "jobs", "options", "amount", "weight"),
     [
@@ -90,6 +112,7 @@ def test_tests_with_a_slot_on_each_device_share_the_spare_slots(workspace, machi
         ("2xh100", 8, [], 28, "0"),
         ("2xh100", 8, ["--preset=jax"], 8, "0"),
         ("1xh100,1xl4", 4, [], 1, "0.250000000"),
+        ("4xv6e", 2, [], 1, "0.500000000"),
     ],
 )
 def test_only_slots_that_are_always_free_are_spare(machine, spec, jobs, options, amount, weight):

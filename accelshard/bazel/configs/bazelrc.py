@@ -107,9 +107,9 @@ def _config_lines(
 
 
 def _resource_flags(host: Host, config: str, jobs: int) -> list[str]:
-    if not jobs:  # the remote service decides how many tests run
-        return resources.unlimited_flags()
     weights = resources.unlimited_flags()
+    if not jobs:  # the remote service decides how many tests run
+        return weights
     if config == "mixed_gpu":
         weights = resources.weight_flags(host, _ticket(host, config), jobs)
     return ["--local_test_jobs=auto", *resources.job_flags(jobs), *weights]

@@ -35,11 +35,13 @@ _SOURCES = Path(__file__).parent
 
 def build_flags(recipe: Recipe, host: Host, config: str) -> list[str]:
     """Give the flags that every command needs alike, or Bazel would load and analyse again."""
+    needs = list(_needs(host))
     defines = {
         RECIPE_DEFINE: recipe.encode(),
         "accelshard_digest": freshness.digest(host.rules),
         "accelshard_width": host.width,
-        "accelshard_needs": " ".join(_needs(host)),
+        "accelshard_named_needs": "".join(f"{word} " for word in needs if "*" not in word),
+        "accelshard_glob_needs": "".join(f"{word} " for word in needs if "*" in word),
     }
     added = [f"--define={name}={value}" for name, value in defines.items()]
     added.append(f"--test_env={flags.CONFIG_VARIABLE}={config}")
@@ -62,12 +64,12 @@ def test_flags(host: Host, config: str) -> list[str]:
 
 
 def _needs(host: Host) -> Iterator[str]:
-    """Give each size that a [[need]] states as VARIABLE=VALUE=GLOB, over MODULE//PACKAGE:NAME."""
-    for rule in host.rules_for_tests.needs:
-        sizes = {k: v for k, v in spell(rule.need).items() if k in ("gpus", "memory", "exclusive")}
-        for pattern in rule.targets:
-            for glob in labels.as_globs(pattern):
-                yield from (f"{variable_for(name)}={text}={glob}" for name, text in sizes.items())
+    """Give each size in a [[need]] as PLACE=VARIABLE=VALUE=GLOB, over MODULE//PACKAGE:NAME."""
+    for place, rule in enumerate(host.rules_for_tests.needs):
+        globs = [glob for pattern in rule.targets for glob in labels.as_globs(pattern)]
+        for name, text in spell(rule.need).items():
+            if name in ("gpus", "memory", "exclusive"):
+                yield from (f"{place}={variable_for(name)}={text}={glob}" for glob in globs)
 
 
 def _root() -> Path:

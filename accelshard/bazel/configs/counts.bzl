@@ -4,7 +4,7 @@ The wrapper cannot see tags, and is not run for a cached test. The aspect depend
 that it fails before the test can start. checks.py has the flags that it reads.
 """
 
-load(":tags.bzl", "devices_asked")
+load(":tags.bzl", "devices_asked", "resource_tags")
 
 _COUNT = "ACCELSHARD_GPUS"
 
@@ -25,8 +25,8 @@ on Bazel's clock; state its need with accelerator_attrs, or add the tag resource
 
 def _matches(glob, text):
     pieces = glob.split("*")
-    if len(pieces) == 1 or not text.startswith(pieces[0]):
-        return glob == text
+    if not text.startswith(pieces[0]):
+        return False
     rest = text.removeprefix(pieces[0])
     for piece in pieces[1:-1]:
         if piece not in rest:
@@ -38,8 +38,13 @@ def _stated_by_rules(ctx):
     """Gives the variables that stand for the [[need]]s that cover the test."""
     module = ctx.label.workspace_name.replace("~", "+").rstrip("+").rpartition("+")[2]
     name = "%s//%s:%s" % (module, ctx.label.package, ctx.label.name)
-    entries = [word.split("=", 2) for word in ctx.var.get("accelshard_needs", "").split(" ") if word]
-    return {variable: value for variable, value, glob in entries if _matches(glob, name)}
+
+    # There may be thousands of names, and to search their text is much faster than a loop.
+    before_name = ctx.var["accelshard_named_needs"].split("=%s " % name)[:-1]
+    entries = [text.rpartition(" ")[2].split("=") for text in before_name]
+    globs = [word.split("=", 3) for word in ctx.var["accelshard_glob_needs"].split(" ")[:-1]]
+    entries += [entry[:3] for entry in globs if _matches(entry[3], name)]
+    return {variable: value for _, variable, value in sorted(entries, key = lambda entry: int(entry[0]))}
 
 def _given(variables):
     tidied = {name: value.strip().lower() for name, value in variables.items() if name.startswith("ACCELSHARD_")}
@@ -53,11 +58,11 @@ def _own_variables(target, ctx):
 def _may_wait(stated, tags):
     """Says whether a test takes more room than Bazel keeps for it."""
     count = stated.get(_COUNT, "1")
-    if count == "0" or "resources:accelshard_host:1" in tags:
+    if "resources:accelshard_host:1" in tags or not (count == "all" or count.isdigit()):
         return False
     is_whole = stated.get("ACCELSHARD_EXCLUSIVE", "0") not in ("0", "false", "no", "off")
-    is_counted = count == "1" or "resources:accelshard_slot_on_each:1" in tags
-    return is_whole or "ACCELSHARD_MEMORY" in stated or not is_counted
+    due = resource_tags(count if count == "all" else int(count), is_whole or "ACCELSHARD_MEMORY" in stated)
+    return any([tag not in tags for tag in due])
 
 def _check(target, ctx, config, count_for_run):
     tags, width = ctx.rule.attr.tags, int(ctx.var["accelshard_width"])

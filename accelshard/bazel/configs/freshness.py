@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 from accelshard.base.errors import FAILED, Error, say
+from accelshard.needs.spelling import spell
 from accelshard.rules import Rules, project_rules
 
 # In the output base, two folders above where an action runs. It has the workspace's path.
@@ -19,8 +20,11 @@ _WORKSPACE_FILE = Path("../../DO_NOT_BUILD_HERE")
 
 
 def digest(rules: Rules) -> str:
-    """Give a digest of what the file says to Bazel. Comments and pytest's needs are not in it."""
-    needs = [(rule.targets, sorted(vars(rule.need).items())) for rule in rules.needs]
+    """Give a digest of what the file says to Bazel. Comments and pytest's needs are not in it.
+
+    Generated files hold it, and may be checked in, so a change here makes them all stale.
+    """
+    needs = [(rule.targets, spell(rule.need)) for rule in rules.needs]
     exclusions = [
         (rule.targets, rule.cases, rule.vendors, rule.archs, rule.reason if rule.cases else "")
         for rule in rules.exclusions

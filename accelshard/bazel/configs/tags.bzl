@@ -1,4 +1,4 @@
-"""How many devices a test's tags ask for, as needs/tags.py reads them."""
+"""The tags for a test's size: those that ask for devices, and those that weigh it for Bazel."""
 
 VENDOR_TAGS = {
     "amd": "requires-gpu-amd",
@@ -19,7 +19,7 @@ def _count_in(tag):
     return int(tag in _ONE_DEVICE_TAGS)
 
 def devices_asked(tags):
-    """Reads a test's tags.
+    """Reads a test's tags, as needs/tags.py does.
 
     Args:
       tags: all of them.
@@ -32,3 +32,20 @@ def devices_asked(tags):
         return count, deciding
     several = [tag for tag in tags if tag in _MULTI_GPU_TAGS]
     return ("all", several[0]) if several else (count, deciding)
+
+def resource_tags(gpus, is_sized):
+    """Gives a test's weights in the resources that accelshard/bazel/resources.py explains.
+
+    Args:
+      gpus: a number, or "all".
+      is_sized: whether it needs whole devices or states its memory.
+
+    Returns:
+      The tags, which an ordinary test does not need.
+    """
+    if gpus == "all" and is_sized:
+        return ["resources:accelshard_host:1"]
+    if gpus == "all":  # the second keeps it apart from a test for a number of devices
+        return ["resources:accelshard_slot_on_each:1", "resources:accelshard_devices:1000"]
+    is_larger = gpus > 1 or (gpus and is_sized)
+    return ["resources:accelshard_devices:%d" % (1000000 + gpus)] if is_larger else []

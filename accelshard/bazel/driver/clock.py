@@ -55,7 +55,7 @@ def remarks(plan: Plan, request: Events, limits: Limits) -> Iterator[str]:
 def _may_wait(step: Step, plan: Plan) -> bool:
     """Say whether a test takes more room than Bazel keeps for it, or room on certain devices."""
     ticket, ordinary, tags = step.ticket, plan.ordinary or Ticket(), step.target.tags
-    if not ticket or resources.HOST_TAG in tags:
+    if not ticket or resources.HOST_TAG in tags or resources.devices_tag(ticket.count) in tags:
         return False
     fits_a_slot = all(0 < ticket.acceptable.get(d, 0) <= s for d, s in ordinary.acceptable.items())
-    return not (fits_a_slot and (ticket.count <= ordinary.count or resources.ROW_TAG in tags))
+    return not (fits_a_slot and (ticket.count <= ordinary.count or resources.SLOTS_TAG in tags))

@@ -110,8 +110,7 @@ def _resource_flags(survey: Survey) -> list[str]:
     weights, threads = resources.unlimited_flags(), plan.in_view
     if plan.on_bazels_clock:
         weights = resources.weight_flags(host, plan.ordinary, plan.in_view)
-        weighted = {resources.HOST_TAG, resources.ROW_TAG}
-        if any(weighted.intersection(step.target.tags) for step in plan.steps):
+        if any(tag.startswith("resources:") for step in plan.steps for tag in step.target.tags):
             threads += resources.SPARE_JOBS
     users = survey.limits.flags(threads, cores(host.settings.pool.sysroot))
     return [*resources.job_flags(plan.in_view), *weights, *users]
