@@ -57,7 +57,6 @@ def test_the_readme_shows_real_output(machine):
 def test_the_readmes_bazel_and_pytest_commands(workspace, machine):
     _, bazel, pytest_commands, tests = readme_blocks("sh")
     workspace.copy_example()
-    machine.write(".bazelrc", "")
     machine.simulate("4xh100").write("test_suite.py", suites.PYTEST_SUITE)
     machine.write("pytest.ini", "[pytest]\ntestpaths = test_suite.py")
     result = machine.call("sh", "-ec", bazel + pytest_commands)

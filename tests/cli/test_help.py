@@ -23,7 +23,7 @@ def test_bash_completes_commands_options_and_choices(machine):
 
     assert complete("baz") == ["bazelrc", "bazel"]
     assert complete("exec", "--sha") == ["--shards", "--shard"]
-    assert complete("tags", "--config", "m") == ["multi_gpu"]
+    assert complete("tags", "--config", "m") == ["multi_gpu", "mixed_gpu"]
 
 
 def test_options_before_a_command_are_explained(machine):
