@@ -11,8 +11,10 @@ from accelshard.pytest_plugin.suite.post_mortem import STACKS_SIGNAL, PostMortem
 from accelshard.pytest_plugin.suite.strays import Family, is_fixtures_daemon
 
 Steps = Sequence[tuple[float, int]]  # seconds from the start, and the signal to send then
-TERMINATING: Steps = ((0, STACKS_SIGNAL), (0.5, signal.SIGTERM), (2.5, signal.SIGKILL))
-KILLING: Steps = ((0, STACKS_SIGNAL), (0.25, signal.SIGKILL))
+# faulthandler can crash on a thread that is running, and the worker has just been told to stop.
+# So the thread that takes that message gets a moment to finish.
+TERMINATING: Steps = ((0.1, STACKS_SIGNAL), (0.6, signal.SIGTERM), (2.6, signal.SIGKILL))
+KILLING: Steps = ((0.1, STACKS_SIGNAL), (0.35, signal.SIGKILL))
 # Ctrl-C has mostly reached the worker already, and then its fixtures are being torn down.
 INTERRUPTING: Steps = ((2, STACKS_SIGNAL), (2.5, signal.SIGINT), (20, signal.SIGKILL))
 _SECONDS_TO_KILL = 2
