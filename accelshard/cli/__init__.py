@@ -12,7 +12,8 @@ from accelshard.base.errors import Error
 from accelshard.cli.output import guard_streams
 
 _COMMANDS = (
-    "exec pytest devices status doctor tags exclusions bazelrc bazel plan report merge-durations"
+    "exec pytest devices status doctor tags exclusions bazelrc bazel plan report merge "
+    "merge-durations"
 )
 _OWN_OPTIONS = ("-h", "--help", "--version")
 

@@ -56,8 +56,9 @@ def host_for(values: dict[str, Any], environ: dict[str, str]) -> Host:
 )
 @options.selection
 @options.settings("require-all", "retry-oom", "strict-memory", "slots-per-device", "ids")
+@options.settings("results")
 @click.argument("words", metavar="test [BAZEL ARG]...", nargs=-1, type=click.UNPROCESSED)
-def command(words: tuple[str, ...], **values: Any) -> None:
+def command(words: tuple[str, ...], results: str | None, **values: Any) -> None:
     """Run a whole Bazel suite, each test on the devices that it needs.
 
     Bazel is `bazel` from PATH, or ACCELSHARD_BAZEL. It gets every argument not listed here.
@@ -74,4 +75,4 @@ def command(words: tuple[str, ...], **values: Any) -> None:
     if environ.pop(CALLER_VARIABLE, ""):  # our own call, come back through a tools/bazel
         bazel = find_bazel(environ.get("ACCELSHARD_BAZEL") or "bazel", environ)
         launch.become(bazel, [bazel, *arguments(words)], environ, None)
-    launch.exit_like(run_suite(host_for(values, environ), arguments(words), environ))
+    launch.exit_like(run_suite(host_for(values, environ), arguments(words), environ, results))

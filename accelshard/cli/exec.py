@@ -23,6 +23,7 @@ from accelshard.wrapper.settings import read_settings
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="With shards: write their results as one JUnit file.",
 )
+@options.settings("results")
 @click.argument("words", metavar="-- COMMAND [ARG]...", nargs=-1, type=click.UNPROCESSED)
 @click.pass_obj
 def command(
@@ -32,6 +33,7 @@ def command(
     shards: str | None,
     shard: str | None,
     junit_xml: Path | None,
+    results: str | None,
     **values: Any,
 ) -> None:
     """Run a command on leased devices.
@@ -51,6 +53,10 @@ def command(
         raise Error("options go after the command", f"see `accelshard {words[0]} --help`")
     if shards is not None and shard is not None:
         raise Error("--shards runs them all, and --shard runs one", "give either, not both")
+    if results is not None and shard is None:
+        raise Error(
+            "--results keeps one shard's journal", "add --shard I/N, or --shard 0/1 for all"
+        )
     environ = launch.original_environment()
     test = (list(words), read_settings(options.given(values), environ), environ)
     if shards is not None:
@@ -61,7 +67,7 @@ def command(
     elif shard is not None:
         from accelshard.shards.run import read_position, run_one
 
-        status = run_one(*test, parse(read_position, shard, "--shard"), junit_xml)
+        status = run_one(*test, parse(read_position, shard, "--shard"), junit_xml, results)
     elif junit_xml:
         raise Error("--junit-xml merges shards' results", "add --shards N or --shard I/N")
     else:

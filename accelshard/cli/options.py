@@ -33,6 +33,8 @@ _SETTINGS["retry-oom"] = (None, "Run once more, alone, what ran out of memory wh
 _SETTINGS["max-gpus"] = ("N", "Most devices for collection, and for a case that states no count.")
 _SETTINGS["case-timeout"] = ("TIME", "End a case that runs longer. [default: pytest-timeout's]")
 _SETTINGS["measure"] = (None, "Record the peak of device memory.")
+_SETTINGS["results"] = ("DIR", "Keep the run's journal in this folder, for `accelshard merge`.")
+_SETTINGS["resume"] = (None, "Run only what the journals in --results do not show as passed.")
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

@@ -30,7 +30,7 @@ def command(as_json: bool) -> None:
     """
 
 
-def _plan_bazel(words: tuple[str, ...], **values: Any) -> None:
+def _plan_bazel(words: tuple[str, ...], results: str | None, **values: Any) -> None:
     from accelshard.bazel.driver.forecasts import forecast
 
     environ = launch.original_environment()

@@ -27,6 +27,7 @@ class _PassesToPytest(click.Command):
     context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
 )
 @options.settings(*options.RUN_SETTINGS, "max-gpus", "case-timeout", "require-all", "retry-oom")
+@options.settings("results", "resume")
 @click.option("--shard", metavar="I/N", help="Run only shard I of N, counting from 0.")
 @click.argument("words", metavar="[PYTEST ARG]...", nargs=-1, type=click.UNPROCESSED)
 def command(words: tuple[str, ...], **values: Any) -> None:
@@ -41,6 +42,7 @@ def command(words: tuple[str, ...], **values: Any) -> None:
       accelshard pytest
       accelshard pytest --require-all -n 16 --junitxml=report.xml tests
       accelshard pytest --shard 0/4 -k "not slow"
+      accelshard pytest --shard 0/4 --results results --resume
     """
     launch.exit_like(run_suite(*request(words, values), launch.original_environment()))
 

@@ -17,8 +17,10 @@ from accelshard.base.errors import Error, say
 from accelshard.base.statedir import StateDir
 from accelshard.pool.ledger import user_name
 from accelshard.report import document, page, plain
+from accelshard.report.hosts import history_of
 from accelshard.report.past import History
 from accelshard.report.usage import Summary
+from accelshard.results.folder import read_results
 from accelshard.rules import Rules
 from accelshard.wrapper.settings import read_surroundings
 
@@ -48,21 +50,35 @@ _FORMS_BY_SUFFIX = {".md": "markdown", ".json": "json", ".html": "html", ".htm":
 @click.option("--run", metavar="NAME|last", help="Only this run. `last`: yours, in this folder.")
 @click.option("--user", metavar="NAME", help="Only this user's tests.")
 @click.option("--since", metavar="WHEN", help="Start here: 30m, 2h, 1d, or 2026-01-31 09:00.")
+@click.argument("folders", metavar="[DIR]...", nargs=-1)
 def command(
-    form: str | None, output: Path, run: str | None, user: str | None, since: str | None
+    folders: tuple[str, ...],
+    form: str | None,
+    output: Path,
+    run: str | None,
+    user: str | None,
+    since: str | None,
 ) -> None:
     """Show what to change, and where this host's device time went.
+
+    With DIR, show the runs that kept their results there, on whichever hosts.
 
     \b
     Examples:
       accelshard report --run last
       accelshard report --run last --format markdown >> "$GITHUB_STEP_SUMMARY"
       accelshard report --since 2h -o timeline.html
+      accelshard report results -o timeline.html
     """
     if not output.name:
         raise Error("--output is empty", "give a file's name")
     start = _moment(since) if since is not None else 0
-    past = History.read(StateDir(read_surroundings(dict(os.environ), Rules()).pool.state_dir))
+    if folders and (since is not None or (run or "").strip().lower() == "last"):
+        raise Error("hosts' clocks may differ, so a folder has no --since or --run last", "drop it")
+    if folders:
+        past = history_of(read_results(folders, [output]))
+    else:
+        past = History.read(StateDir(read_surroundings(dict(os.environ), Rules()).pool.state_dir))
     if run is not None:
         run = run.strip().lower()
         past = past.of_last_run_here() if run == "last" else past.of_run(run)

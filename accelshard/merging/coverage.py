@@ -7,7 +7,6 @@ pytest-cov makes it, in a pytest that has no cases. So every kind of report, and
 from __future__ import annotations
 
 import shutil
-import subprocess
 from collections.abc import Callable
 from itertools import zip_longest
 from pathlib import Path
@@ -15,11 +14,11 @@ from pathlib import Path
 from accelshard.base import files
 from accelshard.base.errors import Error
 from accelshard.base.run_folder import run_folder
+from accelshard.merging import bare_pytest
 from accelshard.merging.requests import Coverage
 from accelshard.results.journal import Journal
 
 _TOO_LOW, _NO_CASES = 1, 5  # pytest's exit statuses
-_BARE_PYTEST = "-m pytest -qq -c /dev/null --noconftest -p no:cacheprovider -p pytest_cov.plugin"
 
 
 def merge(
@@ -58,20 +57,8 @@ def _report(
         whole = Path(folder, "coverage")
         for number, part in enumerate(parts):
             shutil.copyfile(part, f"{whole}.{number}")
-        variables = {
-            "COVERAGE_FILE": str(whole),
-            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-            "PYTEST_ADDOPTS": "",
-            "PYTEST_PLUGINS": "",
-        }
-        child = subprocess.run(
-            [request.python, *_BARE_PYTEST.split(), *options, "--cov-append", str(folder)],
-            cwd=request.folder,
-            env=environ | request.variables | variables,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=False,
-        )
+        arguments = ["-p", "pytest_cov.plugin", *options, "--cov-append", str(folder)]
+        child = bare_pytest.run(request, arguments, environ | {"COVERAGE_FILE": str(whole)})
         if request.is_shared and whole.exists():
             files.copy(str(whole), request.destination)
     # If it made a report, its stderr only warns that this pytest measured nothing itself.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from accelshard.base import files
-from accelshard.results.outcome import Outcome
+from accelshard.results.outcome import ERROR, FAILED, PASSED, SKIPPED, Outcome
 
-_TAGS = {"failed": "failure", "error": "error", "skipped": "skipped"}
+_RESULTS = {"failure": FAILED, "error": ERROR, "skipped": SKIPPED}  # by tag
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 _COLLECTION_COUNTS = {"collection failure": "errors", "collection skipped": "skipped"}
 _FORBIDDEN = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -27,12 +27,12 @@ def read(path: Path) -> tuple[list[Element], str]:
     with suppress(ElementTree.ParseError, ValueError, LookupError):
         return list(ElementTree.fromstring(content).iter("testsuite")), ""
     # googletest copies a message's bytes, whatever they are.
-    text = _FORBIDDEN_REFERENCE.sub(" ", _legal(content.decode(errors="replace")))
+    text = _FORBIDDEN_REFERENCE.sub(" ", legal(content.decode(errors="replace")))
     try:
         return list(ElementTree.fromstring(text).iter("testsuite")), ""
     except ElementTree.ParseError as error:
         cases = _whole_cases(text)
-        recovered = [_suite("recovered", cases)] if cases else []
+        recovered = [suite_element("recovered", cases)] if cases else []
         return recovered, str(error)
 
 
@@ -49,24 +49,68 @@ def _whole_cases(text: str) -> list[Element]:
     return cases
 
 
-def _legal(text: str) -> str:
+def legal(text: str) -> str:
     return _FORBIDDEN.sub("\ufffd", text)
+
+
+def outcomes_in(suites: list[Element]) -> Iterator[Outcome]:
+    for element in (each for found in suites for each in found.findall("testcase")):
+        owner = element.get("classname", "").removeprefix("__main__.")  # as absltest prints it
+        test = ".".join(filter(None, [owner, element.get("name", "")]))
+        seconds = 0.0
+        with suppress(ValueError):
+            seconds = float(element.get("time", ""))
+        is_run = element.get("status") != "notrun"  # googletest's word for a disabled case
+        outcome = Outcome(
+            test=test, owner=owner, seconds=seconds, result=PASSED if is_run else SKIPPED
+        )
+        for tag, result in reversed(_RESULTS.items()):
+            if (child := element.find(tag)) is not None:
+                texts = {"message": child.get("message", ""), "details": child.text or ""}
+                outcome = outcome.replace(result=result, **texts)
+        yield outcome
 
 
 def suite_of(name: str, results: dict[str, Outcome]) -> Element:
     """Build a suite from `results`, which are keyed by node id or by Class.method."""
-    cases = []
-    for case_name, outcome in results.items():
-        owner, function = _address(_legal(case_name))
-        case = Element("testcase", classname=owner, name=function, time=f"{outcome.seconds:.3f}")
-        if tag := _TAGS.get(outcome.result):
-            SubElement(case, tag, message=_legal(outcome.message)).text = _legal(outcome.details)
-        cases.append(case)
-    return _suite(name, cases)
+    return suite_element(
+        name, [case_element(case_name, outcome) for case_name, outcome in results.items()]
+    )
+
+
+def case_element(name: str, outcome: Outcome) -> Element:
+    owner, function = outcome.owner, name.removeprefix(f"{outcome.owner}.")
+    owner, function = map(legal, (owner, function) if owner else _address(name))
+    element = Element("testcase", classname=owner, name=function, time=f"{outcome.seconds:.3f}")
+    if outcome.properties:  # as pytest writes those of `record_property`
+        element.append(properties(each.partition("=")[::2] for each in outcome.properties))
+    if outcome.has_failed or outcome.result == SKIPPED:
+        tag = outcome.result if outcome.result in (ERROR, SKIPPED) else "failure"
+        message = legal(outcome.message or outcome.result)
+        SubElement(element, tag, message=message).text = legal(outcome.details)
+    if outcome.output:
+        SubElement(element, "system-out").text = legal(outcome.output)
+    return element
+
+
+def flaky_failure(outcome: Outcome, place: str) -> Element:
+    """Describe an earlier attempt of a case that then passed, as Maven's Surefire does."""
+    element = Element("flakyFailure", type=outcome.result, message=legal(outcome.message))
+    SubElement(element, "stackTrace").text = legal(f"{place}\n{outcome.details}")
+    return element
+
+
+def properties(pairs: Iterable[tuple[str, ...]]) -> Element:
+    element = Element("properties")
+    for name, value in pairs:
+        SubElement(element, "property", name=legal(name), value=legal(value))
+    return element
 
 
 def _address(case: str) -> tuple[str, str]:
     """Split a case's id into the class and name that its framework would have written."""
+    if case.startswith(("//", "@")):
+        return case.rpartition(":")[0], case
     if "::" in case.partition(" ")[0] or case.partition("::")[0].endswith(".py"):
         path, bracket, parameters = case.partition("[")
         file, *names = path.split("::")
@@ -77,12 +121,14 @@ def _address(case: str) -> tuple[str, str]:
     return (owner, function) if dot else ("accelshard", case)
 
 
-def _suite(name: str, cases: list[Element]) -> Element:
-    tags = Counter(tag for case in cases for tag in {child.tag for child in case})
+def suite_element(name: str, cases: list[Element]) -> Element:
+    tags = Counter(tag for each in cases for tag in {child.tag for child in each})
     counts = {count: str(tags[tag]) for count, tag in _COUNTS.items()}
-    suite = Element("testsuite", counts, name=name, tests=str(len(cases)))
-    suite.extend(cases)
-    return suite
+    element = Element("testsuite", counts, name=legal(name), tests=str(len(cases)))
+    with suppress(ValueError):  # a recovered case may say anything
+        element.set("time", f"{sum(float(each.get('time', '0')) for each in cases):.3f}")
+    element.extend(cases)
+    return element
 
 
 def shows_failure(suites: Iterable[Element]) -> bool:
@@ -108,7 +154,7 @@ def write(path: Path, suites: list[Element]) -> None:
     _drop_repeats(suites)
     root = Element("testsuites")
     root.extend(suites)
-    for count in ("tests", *_COUNTS):
+    for count in ("tests", "failures", "errors"):  # the schema allows no `skipped` here
         texts = [suite.get(count, "") for suite in suites]
         root.set(count, str(sum(int(text) for text in texts if text.isdecimal())))
     files.rewrite(path, lambda: ElementTree.tostring(root, "utf-8", xml_declaration=True))

@@ -11,12 +11,13 @@ from xml.etree.ElementTree import Element
 from accelshard.base import files
 from accelshard.base.errors import Error, say
 from accelshard.base.values import for_shard
-from accelshard.merging import cache, documents, junit, transcript
+from accelshard.merging import cache, junit, replay, transcript
 from accelshard.merging.requests import DurationsFile, OutputFile
 from accelshard.merging.shard import Shard
 from accelshard.results import durations
 from accelshard.results.journal import Journal
 from accelshard.results.outcome import ERROR, SKIPPED, Outcome
+from accelshard.results.sessions import collected_by
 
 Sources = dict[int, tuple[Shard, Journal, Path]]  # by shard: its last pytest to write the file
 
@@ -29,8 +30,7 @@ def merge(shards: list[Shard], junit_xml: Path | None, *, is_final: bool = True)
         for shard in shards:
             wanted[for_shard(str(junit_xml), shard.index)].append(shard)
     steps += [partial(_write_junit, Path(path), these) for path, these in wanted.items()]
-    never_collected = [case for shard in shards for case in shard.never_collected]
-    steps.append(lambda: cache.update([shard.pytests for shard in shards], never_collected))
+    steps.append(lambda: cache.update([each.pytests for each in shards], _never_collected(shards)))
     outputs: dict[tuple[str, str], Sources] = defaultdict(dict)
     for shard in shards:
         for session in shard.pytests:
@@ -45,6 +45,18 @@ def merge(shards: list[Shard], junit_xml: Path | None, *, is_final: bool = True)
             steps.append(partial(_write, kind, Path(destination), sources, has_passed, is_final))
     successes = list(map(_succeeds, steps))
     return all(successes)
+
+
+def _never_collected(shards: list[Shard]) -> list[str]:
+    """List the cases that the other shards left to one which failed before it could name them."""
+    firsts = {shard.index: shard.pytests[0] for shard in shards if shard.pytests}
+    selections = {
+        index: each.selected for index, each in firsts.items() if each.selected is not None
+    }
+    if not any(s.job.problem and not (s.was_stopped or s.index in selections) for s in shards):
+        return []
+    suite = frozenset().union(*(collected_by(each) or () for each in firsts.values()))
+    return sorted(suite.difference(*selections.values()))
 
 
 def merge_durations(shards: list[Shard]) -> bool:
@@ -150,20 +162,26 @@ def _write(kind: str, path: Path, sources: Sources, has_passed: bool, is_final: 
     unwritten: dict[str, Outcome] = {}
     for shard, session, _ in sources.values():
         if session.is_cut_short:
-            unwritten |= _partial_results(shard, session)
-    if parts in ([], [path]) and not unwritten:
+            results, finished = _partial_results(shard, session), session.finished
+            unwritten |= {name: each for name, each in results.items() if name not in finished}
+    if parts in ([], [path]) and not any(each.is_cut_short for _, each, _ in sources.values()):
         return  # one shard had the file to itself
-    if path in parts and len(sources) > 1 and not is_final:
-        return  # it would be merged again, as that shard's part
     try:
-        if kind not in documents.MERGERS:
+        if kind in replay.FLAGS:
+            pytests = [session for _, session, _ in sources.values()]
+            statuses = (each.end.status for each in pytests if each.end and each.end.status)
+            status = 0 if has_passed else min(statuses, default=1)
+            seconds = max(shard.seconds for shard, _, _ in sources.values())
+            replay.replay(kind, path, pytests, unwritten, status=status, seconds=seconds)
+        elif kind != "lines":
             raise ValueError("accelshard does not know its format")
-        content = documents.MERGERS[kind](list(map(Path.read_bytes, parts)), unwritten, has_passed)
-    except (ValueError, KeyError) as error:
-        if is_final and parts:
-            say(f"warning: {path} is not merged: {error}; read each shard's, such as {parts[0]}")
+        elif is_final or path not in parts:  # or it would be merged again, as that shard's part
+            files.rewrite(path, lambda: b"".join(map(Path.read_bytes, parts)))
+    except ValueError as error:
+        if is_final:
+            advice = f"; read each shard's, such as {parts[0]}" if parts else ""
+            say(f"warning: {path} is not merged: {error}{advice}")
         return
-    files.rewrite(path, lambda: content)
     for part in parts:
         if is_final and part != path:
             part.unlink()

@@ -45,6 +45,18 @@ class FailureLimit(Record):
     count: int = 0
 
 
+class Reports(Record):
+    """The log of a pytest's reports, and how to replay it."""
+
+    KIND = "reports"
+
+    path: str = ""
+    setup: str = ""  # JSON: the report plugins' names, options and hooks
+    python: str = ""
+    folder: str = ""
+    variables: dict[str, str] = {}
+
+
 class Coverage(Record):
     """What pytest-cov was asked to measure and report."""
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,8 +9,6 @@ from accelshard.results.job import Job
 from accelshard.results.journal import Journal, read_journals
 
 TOGETHER = "together"  # in a shard's folder: the others run beside it, under one top process
-_SPLIT = "split"  # beside the shards' folders
-_encode = json.JSONEncoder().encode  # a suite may mock json.dumps
 
 
 @dataclass
@@ -41,29 +37,7 @@ class Shard:
     def read_journals(self) -> None:
         self.job = Job(read_journals(str(self.folder)))
 
-    @property
-    def never_collected(self) -> list[str]:
-        """Its cases, by the other shards' split, if it failed before it could name them."""
-        pytests, split = self.pytests, self.folder.with_name(_SPLIT)
-        has_collected = pytests and pytests[0].selected is not None
-        if has_collected or self.was_stopped or not self.job.problem:
-            return []
-        if not (self.file(TOGETHER).exists() and split.exists()):
-            return []
-        shards: dict[str, int] = json.loads(split.read_bytes())
-        return [case for case, index in shards.items() if index == self.index]
-
 
 def pytests_file(folder: str, number: int, kind: str) -> Path:
     """Give the path of a report that lies beside a pytest's journal."""
     return Path(folder, f"{number}.{kind}")
-
-
-def share_split(folder: Path, shards: dict[str, int]) -> None:
-    """Store the split, for the sake of a shard that dies before it has collected."""
-    split = folder.with_name(_SPLIT)
-    if split.exists():
-        return
-    draft = folder / f"{_SPLIT}.{os.getpid()}"  # an xdist worker's own
-    draft.write_text(_encode(shards))
-    draft.replace(split)

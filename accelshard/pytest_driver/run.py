@@ -16,6 +16,7 @@ from accelshard.pytest_driver.first_lease import hold_until_started, take_first_
 from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, Capacity, SuiteSettings
 from accelshard.results import history
 from accelshard.results.estimates import learn, path_for
+from accelshard.results.folder import folder_from, keeping, shard_words
 from accelshard.results.forecast import Forecast
 from accelshard.results.job import Job, end_job
 from accelshard.results.journal import PYTEST_DRIVER, End, read_journals
@@ -41,10 +42,21 @@ def run_suite(
     environ: dict[str, str],
 ) -> int:
     suite = suite.replace(run=history.new_run_name())
+    results = folder_from(suite.options.get("results"), environ)
+    if (resumes := "resume" in suite.options) and not results:
+        raise Error("--resume has no journals to resume from", "add --results DIR")
     settings = suite.settings(environ)
     fill_closed_streams()
     entry = RunEntry("accelshard pytest", settings.pool)
-    return entry.around(lambda: _run(arguments, suite, settings, position, environ, entry))
+    shard = "{}/{}".format(*position) if position else settings.shard
+    header = header_for(PYTEST_DRIVER, settings).replace(shard=shard)
+
+    def run(results_file: str) -> int:
+        kept = suite.replace(results_file=results_file)
+        return _run(arguments, kept, kept.settings(environ), position, environ, entry)
+
+    results = results if _INFORMING_FLAGS.isdisjoint(arguments) else ""
+    return entry.around(lambda: keeping(results, header, run, resumes))
 
 
 def forecast(
@@ -78,7 +90,8 @@ def _run(
         if (capacity := journal.last(Capacity)) and (attempts := journal.attempts):
             seconds = entry.seconds
             learn(estimates, attempts)
-            entry.close_with(review(attempts, seconds, capacity.devices, capacity.jobs))
+            found = review(attempts, seconds, capacity.devices, capacity.jobs)
+            entry.close_with(found, suite.results_file)
     return verdict([job]).announce()
 
 
@@ -97,6 +110,7 @@ def _run_pytest(
         index, total = position
         shard = f"{index}/{total}"
         environ |= {"TEST_SHARD_INDEX": str(index), "TEST_TOTAL_SHARDS": str(total)}
+        settings = settings.replace(shard_words=shard_words(arguments))
         arguments = [for_shard(word, index) for word in arguments]
     command = ["pytest", *LOAD_PLUGIN, *arguments]
     project = Path(settings.rules.path).parent if settings.rules.path else Path.cwd()
@@ -124,10 +138,10 @@ def _run_pytest(
             status = -supervisor.stopped_by  # as plain pytest would have ended
         journals = read_journals(settings.journals)
         pytests = [journal for journal in journals if journal.header.run == suite.run]
-        del pytests[1:]  # one that a conftest has put in its place is not under our control
         is_early = not pytests and _VERSION_FLAGS.isdisjoint(arguments)
         header = header_for(PYTEST_DRIVER, settings).replace(shard=shard)
-        own = end_job(str(folder / "driver"), header, End(status=status, is_early=is_early))
+        end = End(status=status, is_early=is_early)
+        own = end_job(str(folder / "driver"), header, end, suite.results_file)
         return Job([*pytests, own.command]), estimates
 
 

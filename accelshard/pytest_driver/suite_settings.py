@@ -13,6 +13,7 @@ class SuiteSettings(Record):
     options: dict[str, str] = {}  # as typed
     has_separator: bool | None = None  # the command line has `--`
     only_plans: bool | None = None  # for `accelshard plan`
+    results_file: str = ""
     folder: str = ""  # the run folder
     estimates: str = ""
     run: str = ""  # its name in history
@@ -35,6 +36,7 @@ class SuiteSettings(Record):
             pool=settings.pool.replace(run=self.run),
             # Inside a shard, the shard's wrapper reads the journal too.
             journals=settings.journals or self.folder,
+            results_file=self.results_file or settings.results_file,
         )
 
 

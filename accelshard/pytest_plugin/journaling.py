@@ -14,8 +14,17 @@ from accelshard.base.errors import Error
 from accelshard.base.record import Record
 from accelshard.base.statedir import host_time
 from accelshard.merging.shard import pytests_file
-from accelshard.results.journal import End, JournalWriter, LeftOut, Selection, Start
-from accelshard.results.outcome import ERROR, FAILED, PASSED, SKIPPED, Outcome
+from accelshard.results.bazel_warnings import Shortfall
+from accelshard.results.journal import (
+    End,
+    JournalWriter,
+    LeftOut,
+    Selection,
+    Start,
+    Stop,
+    Underserved,
+)
+from accelshard.results.outcome import ERROR, EXPECTED_FAILURE, FAILED, PASSED, SKIPPED, Outcome
 
 LEFT_OUT = "accelshard_left_out"  # on the report of a case that we left out: its cause and reason
 SHORTFALL = "accelshard_shortfall"  # on that of a case that needs more than its lease has
@@ -52,7 +61,7 @@ def outcome_of(reports: list[pytest.TestReport]) -> Outcome:
 def _outcome(report: Report, seconds: float = 0) -> Outcome:
     test = report.nodeid
     if report.skipped:
-        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected failure"
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else EXPECTED_FAILURE
         return Outcome(test=test, result=SKIPPED, seconds=seconds, message=reason)
     if not report.failed:
         return Outcome(test=test, result=PASSED, seconds=seconds)
@@ -67,11 +76,15 @@ def _outcome(report: Report, seconds: float = 0) -> Outcome:
     )
 
 
+def runs_cases(config: pytest.Config) -> bool:
+    return not any(map(vars(config.known_args_namespace).get, ONLY_COLLECTS + _ONLY_INFORMS))
+
+
 class Journaling:
     def __init__(self, config: pytest.Config, writer: JournalWriter | None) -> None:
-        """With no `writer`, the outcomes are only given to the `listeners`."""
+        """With no `writer`, the outcomes are only given to `place`, which adds their devices."""
         self.writer = writer
-        self.listeners: list[Callable[[Outcome, pytest.TestReport], None]] = []
+        self.place: Callable[[Outcome, pytest.TestReport], Outcome] = lambda outcome, _: outcome
         self.running: dict[str, list[pytest.TestReport]] = {}
         self.is_early = False
         # `accelshard pytest` adds its workers' outcomes itself, once it knows their memory.
@@ -79,8 +92,8 @@ class Journaling:
         self._selected: set[str] | None = None
         self._number = writer.number if writer else 0
         self._session: pytest.Session | None = None
-        options = vars(config.known_args_namespace)
-        self.runs_cases = not any(map(options.get, ONLY_COLLECTS + _ONLY_INFORMS))
+        self._is_stopped = self._keeps_output = False
+        self.runs_cases = runs_cases(config)
         if not self.runs_cases:
             self.add(Selection())
 
@@ -101,8 +114,18 @@ class Journaling:
             pytest.exit(f"accelshard: {error}", error.status)
 
     def conclude(self, outcome: Outcome) -> None:
-        self.running.pop(outcome.test, None)
+        for report in self.running.pop(outcome.test, [])[-1:]:
+            if pairs := report.user_properties:
+                outcome = outcome.replace(properties=tuple(f"{k}={v}" for k, v in pairs))
+            if self._keeps_output and report.sections:
+                output = "\n".join(f"--- {title} ---\n{text}" for title, text in report.sections)
+                outcome = outcome.replace(output=output[-_LONGEST_DETAILS:])
         self.add(outcome)
+
+    def note_stop(self) -> None:
+        """After a signal, what fails outside a case has failed because of that."""
+        self._is_stopped = True
+        self.add(Stop())
 
     def close(self) -> None:
         """A clean-up, which pytest runs even if a conftest has called sys.exit."""
@@ -116,6 +139,8 @@ class Journaling:
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
+        has_junit = session.config.pluginmanager.has_plugin("junitxml")
+        self._keeps_output = has_junit and session.config.getini("junit_logging") != "no"
 
     def _select(self, node_ids: Iterable[str]) -> None:
         fresh = tuple(each for each in node_ids if each not in (self._selected or ()))
@@ -132,8 +157,8 @@ class Journaling:
         self._select(ids)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            self.add(_outcome(report))
+        if not (report.passed or self._is_stopped):
+            self.add(_outcome(report).replace(is_case=False))
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self.running[nodeid] = []
@@ -142,6 +167,12 @@ class Journaling:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if left_out := getattr(report, LEFT_OUT, None):
             self.add(LeftOut(tests=(report.nodeid,), cause=left_out[0], reason=left_out[1]))
+        elif (shortfall := getattr(report, SHORTFALL, "")) and not Shortfall.decode(
+            shortfall
+        ).is_optional:
+            self.add(
+                Underserved(tests=(report.nodeid,), reason="it is for several devices, and had one")
+            )
         reports = self.running.setdefault(report.nodeid, [])
         reports.append(report)
         if report.when in ("setup", "call"):
@@ -168,9 +199,7 @@ class Journaling:
         if decisive[-1].outcome not in (PASSED, FAILED, SKIPPED) and not outcome.has_failed:
             return
         outcome = outcome if self.in_suite else outcome.replace(ended=round(now(), 3))
-        self.conclude(outcome)
-        for listener in self.listeners:
-            listener(outcome, reports[-1])
+        self.conclude(self.place(outcome, reports[-1]))
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self.is_early |= bool(self.running) or excinfo.errisinstance(pytest.exit.Exception)

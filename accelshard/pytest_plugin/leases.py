@@ -26,7 +26,7 @@ from accelshard.pytest_plugin.case_history import record_session
 from accelshard.pytest_plugin.reporting import reported, say_in
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.results import history
-from accelshard.results.outcome import Outcome
+from accelshard.results.outcome import Allocation, Outcome, arch_of, placed
 from accelshard.rules import Rules, project_rules
 from accelshard.wrapper.environment import lease_variables
 from accelshard.wrapper.inherited import InheritedLease
@@ -113,6 +113,13 @@ class WorkerLeases:
         self._leases: dict[int, HeldLease] = {}
         self._outcomes: dict[str, list[Outcome]] = {inherited.root: []}  # by lease
         self._failed: set[HeldLease] = set()
+        devices = inherited.leased_devices()
+        share, size = inherited.need().share(devices[0]), devices[0].memory_bytes
+        self._own_place = {
+            "arch": arch_of(devices),
+            "devices": tuple(device.title for device in devices),
+            "allocation": Allocation(devices=len(devices), share=share, device_bytes=size).encode(),
+        }
         self._here = read_surroundings(dict(os.environ), Rules())  # before a case can change it
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -155,13 +162,16 @@ class WorkerLeases:
         if lease := self._leases.get(id(gateway.spec)):
             lease.assign(gateway._rinfo().pid)
 
-    def note(self, outcome: Outcome, report: pytest.TestReport) -> None:
+    def note(self, outcome: Outcome, report: pytest.TestReport) -> Outcome:
         gateway = getattr(getattr(report, "node", None), "gateway", None)
         lease = self._leases.get(id(gateway.spec)) if gateway else None
         if lease and outcome.has_failed:
             self._failed.add(lease)
         name = lease.within[-1] if lease else self._inherited.root
         self._outcomes.setdefault(name, []).append(outcome)
+        return (placed(outcome, lease) if lease else outcome.replace(**self._own_place)).replace(
+            lease=name
+        )
 
     def _left_on_devices(self) -> list[Process]:
         """Find the wrapper's orphans that have a worker's lease. It would end them too late."""

@@ -13,9 +13,11 @@ import pytest
 
 from accelshard.base import files
 from accelshard.base.errors import say
+from accelshard.merging import replay
 from accelshard.merging.requests import Coverage, OutputFile
 from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.leases import set_environment
+from accelshard.pytest_plugin.report_log import ReportLog, own_python
 from accelshard.pytest_plugin.runner import Runner
 
 # By the option's name in pytest: its flag, and how its parts are merged.
@@ -74,6 +76,8 @@ def keep_apart(
         shared.append("`coverage run` (without -p)")
     if journal:
         journal.add(*outputs)
+        if any(each.format in replay.FLAGS for each in outputs):
+            config.pluginmanager.register(ReportLog(config, journal, runner.shard_folder))
     if shared and not is_worker:
         say(
             f"warning: {', '.join(shared)} will hold only this shard's cases; where shards share "
@@ -151,12 +155,7 @@ def divert_coverage(config: pytest.Config, runner: Runner, journal: Journaling |
         appends=options.cov_append,
         only_if_passed=options.no_cov_on_fail,
         options=tuple(_coverage_options(options)),
-        python=sys.executable,
-        folder=os.getcwd(),
-        variables={
-            **{name: value for name, value in os.environ.items() if name == "COVERAGE_RCFILE"},
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        },
+        **own_python(),
     )
     journal.add(request)
     set_environment(config, {"COVERAGE_FILE": part})

@@ -17,8 +17,6 @@ from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.results import durations
 
-_LEAST_SECONDS = 0.0001
-
 
 def recorded_durations(config: pytest.Config) -> dict[str, float]:
     _, source = _durations_files(config)
@@ -90,7 +88,7 @@ class Recording:
     def _figure(self, case: str) -> float:
         if case not in self._ran:
             return self._inherited.get(case, durations.UNMEASURED)
-        return max(round(sum(self._phases[case].values()), 4), _LEAST_SECONDS)
+        return max(round(sum(self._phases[case].values()), 4), durations.LEAST_SECONDS)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:

@@ -14,19 +14,21 @@ from accelshard.base import processes
 from accelshard.base.errors import Error, say
 from accelshard.pool import PoolSettings
 from accelshard.pytest_plugin import leases, outputs, protocol
-from accelshard.pytest_plugin.cases.digest import digest
-from accelshard.pytest_plugin.journaling import Journaling
+from accelshard.pytest_plugin.journaling import Journaling, runs_cases
 from accelshard.pytest_plugin.recording import Recording, Stopwatch
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.sharding import Sharding
 from accelshard.pytest_plugin.shortfalls import ShortfallWarnings
 from accelshard.pytest_plugin.skipping import Excluding, Reasons, Shortfalls
+from accelshard.pytest_plugin.warning_count import warning_count
 from accelshard.pytest_plugin.worker_exit import WorkerExits
 from accelshard.results.journal import PYTEST, Header, JournalWriter
+from accelshard.results.origin import digest
 from accelshard.wrapper.environment import PYTEST_VARIABLE
 from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.settings import read_surroundings
 
+KEEPING = "accelshard-keeping"  # the name of that plugin
 _BEGUN = pytest.StashKey[tuple[Runner, Journaling]]()
 
 
@@ -46,6 +48,10 @@ def begin(config: pytest.Config) -> tuple[Runner, Journaling]:
         journaling = Journaling(config, _start_journal(config, runner, lease) if lease else None)
         config.pluginmanager.register(journaling)
         config.add_cleanup(journaling.close)
+        if lease and runner.is_kept and journaling.runs_cases:
+            from accelshard.pytest_plugin.keeping import Keeping
+
+            config.pluginmanager.register(Keeping(journaling, runner, lease), KEEPING)
         if lease:
             runner.hide_from_children(config)
             if runner.total_shards > 1:
@@ -71,12 +77,13 @@ def _start_journal(
         directory=str(given.dir),
         command=digest([ascii(given.args), *map(ascii, os.environ.items())]),
         is_last_failed=getattr(config.known_args_namespace, "lf", False),
+        only_informs=not runs_cases(config),
         is_merged=bool(runner.shard_folder),
     )
     try:
-        return JournalWriter(lease.journals, header)
+        return JournalWriter(lease.journals, header, lease.results_file)
     except Error as error:
-        if runner.shard_folder:
+        if runner.shard_folder or runner.is_kept:
             raise
         say(f"warning: {error}")  # as for a pytest that a script runs as another user
         return None
@@ -135,12 +142,14 @@ def activate(config: pytest.Config, is_suites_worker: bool) -> None:
     if journaling:
         leases.set_environment(config, {PYTEST_VARIABLE: str(os.getpid())})
         parts.append(_Workers(runner))
+        if runner.has_siblings or runner.is_kept:
+            parts.append(warning_count(config, journaling))
         if journaling.writer:
             _keep_basetemp_off(config, Path(journaling.writer.path))
         if journaling.writer and not in_suite:
             parts.append(WorkerExits(journaling.writer.path))
         if inherited and inherited.root and not in_suite:
             parts.append(worker_leases := leases.WorkerLeases(config, inherited, runner))
-            journaling.listeners.append(worker_leases.note)
+            journaling.place = worker_leases.note
     for part in filter(None, parts):
         config.pluginmanager.register(part)

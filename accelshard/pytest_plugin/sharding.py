@@ -12,15 +12,15 @@ import pytest
 
 from accelshard.base.errors import say
 from accelshard.merging.requests import FailureLimit
-from accelshard.merging.shard import share_split
 from accelshard.pytest_plugin.cases import description, parameters
-from accelshard.pytest_plugin.cases.digest import digest
 from accelshard.pytest_plugin.cases.keep_together import PartedDependencies
 from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.protocol import deselect
 from accelshard.pytest_plugin.recording import recorded_durations
 from accelshard.pytest_plugin.runner import Runner
-from accelshard.results.journal import Parameters, Split
+from accelshard.results.journal import Parameters
+from accelshard.results.sessions import Collected
+from accelshard.shards import slurm
 from accelshard.shards.split import split
 
 _WORKER_KEY = "accelshard_sharding"
@@ -43,8 +43,8 @@ class Sharding:
             self._is_splitting and not in_suite
         )  # which is split by its main process
         self._known = recorded_durations(config) if self._splits_here else {}
-        self._digests: dict[str, Any] = {}
-        self._noted: dict[str, Any] = {}
+        self._split: list[str] = []  # encoded, so that a worker can send it
+        self._noted: list[str] = []
         self._has_cases = False
         # Otherwise each shard has its own failures, from a run that may have had another split.
         shares_failures = runner.has_siblings and bool(journal and journal.is_first)
@@ -59,6 +59,8 @@ class Sharding:
         if self._is_splitting:
             self._check_hash_seed()
             self._share_random_seed()
+        elif not (self._is_worker or runner.status_file or "TEST_SRCDIR" in os.environ):
+            slurm.warn_of_unsharded_tasks(dict(os.environ))
 
     def _turn_stepwise_off(self, subject: str) -> None:
         """Turn --stepwise into -x: it drops the cases before a failure, which may not have run."""
@@ -97,20 +99,19 @@ class Sharding:
             self._keep_own(items)
         self._note_split()
         if hasattr(self._config, "workeroutput"):
-            self._config.workeroutput[_WORKER_KEY] = self._has_cases, self._digests
+            self._config.workeroutput[_WORKER_KEY] = self._has_cases, self._split
 
     def _keep_own(self, items: list[pytest.Item]) -> None:
         runner, unit = self._runner, self._config.option.accelshard_shard_by
         described = description.cases_of(items, self._xdist_mode)
         shards = split(described, self._known, runner.total_shards, unit)
         self._has_cases = bool(items)
-        if self._shares_failures:
-            share_split(Path(runner.shard_folder), shards)
         # A script's retry may run in some shards only, and is not compared.
-        if self._shares_failures or not self._config.getoption("lf", False):
-            self._digests["split"] = digest([f"{n} {case}" for case, n in shards.items()])
-            if runner.has_siblings:
-                self._digests["parameters"] = parameters.digests(parameters.parted(items, shards))
+        is_first = self._shares_failures or not self._config.getoption("lf", False)
+        if (runner.has_siblings and is_first) or runner.is_kept:
+            by_name = {item.nodeid: item for item in items}
+            parted = parameters.entries(lambda name: parameters.described(by_name[name]), shards)
+            self._split = [entry.encode() for entry in (Collected.of(shards), *parted)]
         keep = [shards[item.nodeid] == runner.shard_index for item in items]
         if "pytest_dependency" in sys.modules:
             elsewhere = [item for item, is_kept in zip(items, keep, strict=True) if not is_kept]
@@ -120,7 +121,7 @@ class Sharding:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if told := getattr(node, "workeroutput", {}).get(_WORKER_KEY):
-            self._has_cases, self._digests = told
+            self._has_cases, self._split = told
             self._note_split()
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -130,12 +131,9 @@ class Sharding:
             self._journal.add(FailureLimit(count=self._config.option.maxfail))
 
     def _note_split(self) -> None:
-        if not (self._journal and self._digests) or self._digests == self._noted:
-            return
-        self._noted = self._digests
-        self._journal.add(Split(digest=self._digests["split"]))
-        for function, (values, pairing) in self._digests.get("parameters", {}).items():
-            self._journal.add(Parameters(function=function, values=values, pairing=pairing))
+        if self._journal and self._split and self._split != self._noted:
+            collected, *parted = self._noted = self._split
+            self._journal.add(Collected.decode(collected), *map(Parameters.decode, parted))
 
 
 def is_retry(config: pytest.Config, items: list[pytest.Item]) -> bool:

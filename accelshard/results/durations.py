@@ -12,13 +12,19 @@ from pathlib import Path
 
 from accelshard.base import files
 from accelshard.base.errors import Error
+from accelshard.results.outcome import EXPECTED_FAILURE, FAILED, PASSED, Outcome
 
 FILE_NAME = ".accelshard-durations.json"
 PYTEST_SPLIT_FILE_NAME = ".test_durations"
 MAX_FILE_BYTES = 256 << 20
 _PART_SUFFIX = ".accelshard-part"
 UNMEASURED = 0  # the figure of a case that was skipped, which never replaces another
-_MOST_SECONDS = 1e8
+LEAST_SECONDS, _MOST_SECONDS = 0.0001, 1e8
+
+
+def figure_for(outcome: Outcome) -> float:
+    has_run = outcome.result in (PASSED, FAILED) or outcome.message == EXPECTED_FAILURE
+    return max(round(outcome.seconds, 4), LEAST_SECONDS) if has_run else UNMEASURED
 
 
 def read(path: Path) -> dict[str, float]:

@@ -3,24 +3,68 @@
 from __future__ import annotations
 
 from accelshard.base.errors import outcome
-from accelshard.results.journal import PYTEST, End, Header, Journal, JournalWriter, read_journals
+from accelshard.results.journal import (
+    BAZEL_DRIVER,
+    PYTEST,
+    PYTEST_DRIVER,
+    Beginning,
+    End,
+    Header,
+    Journal,
+    JournalWriter,
+    read_journals,
+)
+
+IGNORES_SHARDING = (
+    "the program ignores Bazel's sharding protocol (it never touched TEST_SHARD_STATUS_FILE), so "
+    "each shard would run every case; run it without shards"
+)
+_BAZEL_FOUND_NO_TESTS = 4
 
 
 class Job:
-    def __init__(self, journals: list[Journal]) -> None:
-        """`journals` are in the order in which they began."""
+    def __init__(self, journals: list[Journal], path: str = "", size: int = 0) -> None:
+        """`journals` are in the order in which they began. The rest is of a results file."""
+        self.path, self.size = path, size
         self.pytests = [each for each in journals if each.header.writer == PYTEST]
         commands = [each for each in journals if each.header.writer != PYTEST]
         self.command = commands[-1] if commands else Journal("")
         self.header = self.command.header
+        self.beginning = self.command.last(Beginning) or Beginning()
+        if self.header.writer == PYTEST_DRIVER:
+            del self.pytests[
+                1:
+            ]  # one that a conftest has put in its place is not under our control
         self.end = self.command.end or End()
         self.status = self.end.status if self.command.end else None  # None: it has not ended
         self.cut_short = self._find_cut_short()
 
+    def __str__(self) -> str:
+        name = f"shard {self.header.shard}" if self.header.shard else "the job"
+        return f"{name} on {self.header.host}"
+
+    @property
+    def position(self) -> tuple[int, int]:
+        index, _, total = self.header.shard.partition("/")
+        return int(index or 0), int(total or 1)
+
+    def follows(self, other: Job) -> bool:
+        """Say whether the other had written all that it ever did before this one began."""
+        return self.beginning.seen.get(other.beginning.id, -1) >= other.size
+
+    @property
+    def only_informed(self) -> bool:
+        return bool(self.pytests) and all(each.header.only_informs for each in self.pytests)
+
+    @property
+    def found_no_tests(self) -> bool:
+        """Whether Bazel found none, as when all were left out. The reasons say more than that."""
+        return self.header.writer == BAZEL_DRIVER and self.status == _BAZEL_FOUND_NO_TESTS
+
     def _find_cut_short(self) -> Journal | None:
         """Find a pytest that ended too soon, unless later ones made up for it."""
         for number, pytest in enumerate(self.pytests, 1):
-            retries = [later for later in self.pytests[number:] if _is_retry(later, pytest)]
+            retries = [later for later in self.pytests[number:] if is_retry(later, pytest)]
             if pytest.selected is None:
                 if pytest.is_cut_short and all(retry.is_cut_short for retry in retries):
                     return pytest
@@ -61,7 +105,7 @@ def _owed_by(pytest: Journal) -> set[str]:
     return unfinished | pytest.failures if is_silent else unfinished
 
 
-def _is_retry(later: Journal, earlier: Journal) -> bool:
+def is_retry(later: Journal, earlier: Journal) -> bool:
     """Tell a retry from a run of the same cases for another backend or in another project."""
     new, old = later.header, earlier.header
     has_replaced_it = new.process == old.process and not earlier.end
@@ -70,7 +114,7 @@ def _is_retry(later: Journal, earlier: Journal) -> bool:
     return has_replaced_it or (new.directory == old.directory and is_alike)
 
 
-def end_job(folder: str, header: Header, end: End | None) -> Job:
+def end_job(folder: str, header: Header, end: End | None, results_file: str = "") -> Job:
     """Record how a command ended, beside the journals of its pytests, and read them all."""
-    JournalWriter(folder, header).close(end)
+    JournalWriter(folder, header, results_file).close(end)
     return Job(read_journals(folder))

@@ -13,6 +13,7 @@ import accelshard
 from accelshard.base.errors import FAILED, Error
 from accelshard.base.record import Record
 from accelshard.results.outcome import Outcome
+from accelshard.results.results_file import SUFFIX, ResultsFile
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     Kind = TypeVar("Kind", bound=Record)
 
 FORMAT = 1
-SUFFIX = ".journal"
 
 # Who writes a journal. The first four run a command, which may start any number of pytests.
 EXEC = "exec"  # a wrapper, or `exec --shard`
@@ -50,6 +50,7 @@ class Header(Record):
     directory: str = ""
     command: str = ""  # a digest of its arguments and environment, which may hold secrets
     is_last_failed: bool = False  # --lf
+    only_informs: bool = False  # it runs no case, as under --collect-only
     is_merged: bool = False  # it leaves its report files for a shard's wrapper to merge
 
 
@@ -61,12 +62,16 @@ class Selection(Record):
     tests: tuple[str, ...] = ()
 
 
-class Split(Record):
-    """How a pytest divided its cases among the shards. Every shard must agree."""
+class Beginning(Record):
+    """What only a job in a results folder needs to say."""
 
-    KIND = "split"
+    KIND = "job"
 
-    digest: str = ""
+    id: str = ""
+    resumes: bool = False
+    uid: int = 0
+    wall_clocks_lead: float = 0.0  # over the host's clock, by which outcomes are timed
+    seen: dict[str, int] = {}  # by id, the size of each job's file that was there already
 
 
 class Parameters(Record):
@@ -92,6 +97,45 @@ class LeftOut(Record):
     tests: tuple[str, ...] = ()
     cause: str = ""  # as in a Misfit
     reason: str = ""
+
+
+class Underserved(Record):
+    """Tests that ran with less hardware than they wanted, as on the CPU for want of a GPU."""
+
+    KIND = "underserved"
+
+    tests: tuple[str, ...] = ()
+    reason: str = ""
+
+
+class Retried(Record):
+    """Tests that --resume runs again because they had failed."""
+
+    KIND = "retried"
+
+    tests: tuple[str, ...] = ()
+
+
+class WarningLimit(Record):
+    """The value of --max-warnings, which holds for the shards together."""
+
+    KIND = "max-warnings"
+
+    count: int = 0
+
+
+class Warned(Record):
+    """One warning, under a WarningLimit."""
+
+    KIND = "warned"
+
+    test: str = ""  # "" outside any case
+
+
+class Stop(Record):
+    """A signal has stopped the run."""
+
+    KIND = "stop"
 
 
 class Problem(Record):
@@ -126,10 +170,23 @@ def line_of(entry: Record) -> str:
     return f"{entry.KIND} {entry.encode()}\n"
 
 
-class JournalWriter:
-    """Starts a new journal in `folder`, which holds those of one job."""
+def stamped(header: Header) -> Header:
+    release, host = accelshard.__version__, os.uname().nodename
+    return header.replace(format=FORMAT, release=release, host=host, started=round(time.time(), 3))
 
-    def __init__(self, folder: str, header: Header) -> None:
+
+def keep(results_file: str, *entries: Record) -> None:
+    """Add to the command's journal in a results folder, if the job has a file there."""
+    if results_file:
+        file = ResultsFile(results_file)
+        file.add("".join(map(line_of, entries)))
+        file.close()
+
+
+class JournalWriter:
+    """Starts a new journal in `folder`, which holds those of one job, and in its results file."""
+
+    def __init__(self, folder: str, header: Header, results_file: str = "") -> None:
         self._folder, self.number = folder, 0
         try:
             os.makedirs(folder, 0o700, exist_ok=True)
@@ -137,15 +194,11 @@ class JournalWriter:
                 self.number += 1
         except OSError as error:
             raise self._unwritable(error) from None
-        self.add(
-            header.replace(
-                format=FORMAT,
-                release=accelshard.__version__,
-                host=os.uname().nodename,
-                started=round(time.time(), 3),
-                number=self.number,
-            )
-        )
+        is_pytest = header.writer == PYTEST  # the command's header is in the results file already
+        self._copy = ResultsFile(results_file, self.number) if results_file and is_pytest else None
+        self.add(stamped(header).replace(number=self.number))
+        if results_file and not is_pytest:
+            self._copy = ResultsFile(results_file)
 
     def _create(self) -> bool:
         self.path = f"{self._folder}/{self.number}{SUFFIX}"
@@ -161,7 +214,10 @@ class JournalWriter:
         return Error(cause, "mend that, or set TMPDIR")
 
     def add(self, *entries: Record) -> None:
-        unwritten = "".join(map(line_of, entries)).encode()
+        lines = "".join(map(line_of, entries))
+        if self._copy:
+            self._copy.add(lines)
+        unwritten = lines.encode()
         try:
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
@@ -172,6 +228,8 @@ class JournalWriter:
         with self._file:
             if end:
                 self.add(end)
+        if self._copy:
+            self._copy.close()
 
 
 class Journal:

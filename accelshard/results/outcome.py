@@ -11,6 +11,7 @@ CPU = "cpu"  # the architecture of a test that takes no lease
 # Results. Bazel has more words, such as failed_to_build, and any other than these three fails.
 PASSED, SKIPPED, FLAKY = "passed", "skipped", "flaky"
 FAILED, ERROR, TIMEOUT = "failed", "error", "timeout"
+EXPECTED_FAILURE = "expected failure"  # the message of such a skip
 
 
 def arch_of(devices: list[Device]) -> str:
@@ -60,6 +61,12 @@ class Outcome(Record):
     is_retry: bool = False  # with whole devices, after it ran out of memory
     message: str = ""  # why it failed or was skipped
     details: str = ""
+    is_case: bool = True  # if not, it is of a file that was being collected, or of a worker
+    fingerprint: str = ""  # tells a case from another of its name
+    # For JUnit files.
+    owner: str = ""  # its class, where its name does not tell
+    properties: tuple[str, ...] = ()  # each as NAME=VALUE
+    output: str = ""  # if pytest's junit_logging asks for it
     # Of a test that is a process.
     status: int = 0  # negative: the signal that killed it
     leaks: int = 0  # the processes that it left running
@@ -71,6 +78,7 @@ class Outcome(Record):
     arch: str = CPU
     devices: tuple[str, ...] = ()  # their titles
     allocation: str = ""  # encoded
+    lease: str = ""  # its name, if other cases ran under it too
     peak: int = 0  # the bytes that it was seen to use, on any one device
     cached: int = 0  # by earlier cases in its worker; it may have used these too
     is_measured: bool = False  # if not, its true peak may be any higher one
@@ -90,3 +98,9 @@ class Outcome(Record):
     @property
     def shard_count(self) -> int:
         return int(self.shard.partition("/")[2] or 1)
+
+
+def placed(outcome: Outcome, lease: HeldLease | None) -> Outcome:
+    devices = lease.devices if lease else []
+    titles, allocation = tuple(device.title for device in devices), allocation_of(lease).encode()
+    return outcome.replace(arch=arch_of(devices), devices=titles, allocation=allocation)

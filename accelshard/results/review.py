@@ -16,6 +16,8 @@ _LEAST_BOUND_FOR_A_RATIO = 1.0  # seconds; below it, a ratio shows only the time
 
 
 class Review(Record):
+    KIND = "review"
+
     seconds: float = 0.0
     bound: float = 0.0
     limit: str = ""  # what sets the bound, in words

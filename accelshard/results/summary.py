@@ -7,7 +7,7 @@ from accelshard.memory import advice
 from accelshard.pool.fit import HARDWARE
 from accelshard.results import failures
 from accelshard.results.job import Job
-from accelshard.results.journal import BAZEL_DRIVER, PYTEST_DRIVER, SHARDS, Journal, Remark
+from accelshard.results.journal import BAZEL_DRIVER, PYTEST_DRIVER, SHARDS, Journal, Remark, Retried
 from accelshard.results.outcome import PASSED, SKIPPED, TIMEOUT, Outcome
 
 TYPE_CHECKING = False
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
 _NOT_RUN, _PASSED_ON_RETRY = "not run", "passed on retry"
+LATER = "passed on a later attempt"
 
 
 def counts(jobs: list[Job]) -> Iterator[str]:
@@ -25,6 +26,11 @@ def counts(jobs: list[Job]) -> Iterator[str]:
         for pytest in job.pytests if job.header.writer == PYTEST_DRIVER else ():
             yield from failures.by_device(pytest)
             yield from failures.gathering(pytest)
+            retried = {test for entry in pytest.entries(Retried) for test in entry.tests}
+            if mended := [
+                t for t in retried & pytest.finished if pytest.results[t].result == PASSED
+            ]:
+                yield f"{LATER}: {some(sorted(mended))}"
         if job.header.writer == BAZEL_DRIVER:
             yield from failures.gathering(job.command)
     pytests = [pytest for job in jobs for pytest in job.pytests if not pytest.header.require_all]

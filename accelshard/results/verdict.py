@@ -6,22 +6,15 @@ from accelshard.base.errors import FAILED, say, some
 from accelshard.base.record import Record
 from accelshard.pool.fit import FAULT, HARDWARE
 from accelshard.results import summary
-from accelshard.results.job import Job
-from accelshard.results.journal import (
-    BAZEL_DRIVER,
-    PYTEST_DRIVER,
-    Journal,
-    Parameters,
-    Problem,
-    Split,
-)
+from accelshard.results.job import IGNORES_SHARDING, Job
+from accelshard.results.journal import PYTEST_DRIVER, Journal, Problem, Retried
+from accelshard.results.outcome import SKIPPED
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
 _TESTS_FAILED = 1
-_BAZEL_FOUND_NO_TESTS = 4
 
 
 class Verdict(Record):
@@ -39,7 +32,10 @@ def verdict(jobs: list[Job]) -> Verdict:
     """A command's own failure stands, and one that passed must account for every test. No I/O."""
     problems = [problem for job in jobs for problem in _problems_of(job)]
     problems += _left_out(jobs)
-    problems += _disagreements([job for job in jobs if job.status == 0])
+    if len(jobs) > 1 and not any(job.problem for job in jobs):
+        from accelshard.results.merged import Merged
+
+        problems += Merged(jobs).problems()
     statuses = [
         *(FAILED if job.status is None else job.status for job in jobs if _has_failed(job)),
         *sorted(problem.status for problem in problems),
@@ -50,23 +46,23 @@ def verdict(jobs: list[Job]) -> Verdict:
 
 
 def _has_failed(job: Job) -> bool:
-    # Where every test was left out, Bazel has found none, and the reasons say more than that.
-    found_none = job.header.writer == BAZEL_DRIVER and job.status == _BAZEL_FOUND_NO_TESTS
-    return job.status != 0 and not (job.was_stopped or found_none)
+    return job.status != 0 and not (job.was_stopped or job.found_no_tests)
 
 
 def _problems_of(job: Job) -> Iterator[Problem]:
     command = job.command
     if job.ignored_sharding:
-        yield Problem(
-            text="the program ignores Bazel's sharding protocol (it never touched "
-            "TEST_SHARD_STATUS_FILE), so each shard would run every case; run it without shards"
-        )
+        yield Problem(text=IGNORES_SHARDING)
     elif job.exited_early and not job.was_stopped:
         yield _early_exit(job)
     if not _has_failed(job) and (unproven := command.unfinished | command.failures):
         yield Problem(text=f"Bazel reported no pass for {some(sorted(unproven))}")
     yield from (each for journal in (command, *job.pytests) for each in journal.entries(Problem))
+    for pytest in job.pytests:
+        retried = {test for entry in pytest.entries(Retried) for test in entry.tests}
+        if skipped := [t for t in retried & pytest.finished if pytest.results[t].result == SKIPPED]:
+            text = f"{some(sorted(skipped))} failed earlier, and was only skipped here"
+            yield Problem(text=text, status=_TESTS_FAILED)
 
 
 def _early_exit(job: Job) -> Problem:
@@ -97,25 +93,3 @@ def _left_out(jobs: list[Job]) -> Iterator[Problem]:
     for (cause, reason), names in tests.items():
         why = "--require-all is set, and " if cause == HARDWARE else ""
         yield Problem(text=f"{why}{some(list(names))} could not run: {reason}")
-
-
-def _disagreements(jobs: list[Job]) -> Iterator[Problem]:
-    """Compare the splits of jobs that passed. One that failed may have skipped its last pytest."""
-    splits = [[(s, pytest) for pytest in job.pytests if (s := pytest.last(Split))] for job in jobs]
-    if len({frozenset(split for split, _ in of_job) for of_job in splits}) > 1:
-        yield Problem(
-            text="the shards collected different cases, so some may not have run; "
-            "give parametrized cases ids that do not depend on chance, time or the device"
-        )
-        return
-    pairings: dict[tuple[int, str, str], str] = {}
-    for of_job in splits:
-        for turn, (_, pytest) in enumerate(of_job):
-            for each in pytest.entries(Parameters):
-                key = turn, each.function, each.values
-                if pairings.setdefault(key, each.pairing) != each.pairing:
-                    yield Problem(
-                        text="the shards gave the same parameters to different cases of "
-                        f"{each.function}, so some did not run; put them in a fixed order, "
-                        "not that of a set or a shuffle"
-                    )

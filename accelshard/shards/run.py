@@ -17,11 +17,15 @@ from accelshard.merging.shard import TOGETHER, Shard
 from accelshard.pool import Pool
 from accelshard.pool.capacity import job_count, most_at_once
 from accelshard.pool.placement import ticket_for
+from accelshard.results.folder import folder_from, keeping, shard_words
 from accelshard.results.journal import EXEC
 from accelshard.results.verdict import verdict
+from accelshard.shards import slurm
+from accelshard.shards.other_programs import keep_cases
 from accelshard.shards.output_copy import copying_output
 from accelshard.shards.runner import ShardRunner, end_shard, environment_of, settings_of
 from accelshard.wrapper import launch, run_test
+from accelshard.wrapper.job_folder import header_for
 from accelshard.wrapper.leasing import NoAcceleratorError
 from accelshard.wrapper.measuring import measuring
 from accelshard.wrapper.settings import Settings
@@ -61,23 +65,43 @@ def run_one(
     environ: dict[str, str],
     position: tuple[int, int],
     junit_xml: Path | None,
+    results: str | None,
 ) -> int:
     fill_closed_streams()
-    junit_xml = _report_file(junit_xml, environ)
-    with run_folder() as folder:
-        shard = Shard(*position, folder)
-        environ = environment_of(shard, environ, bool(junit_xml))
-        status: int | None = None
-        try:
-            with copying_output(shard.file("log")) if junit_xml else nullcontext():
-                status = run_test(command, settings_of(shard, settings), environ)
-        except Error as error:
-            status = status or error.status
-            raise
-        finally:
-            end_shard(shard, EXEC, settings, status)
-            is_written = merge([shard], junit_xml)
-        return verdict([shard.job]).announce() or (0 if is_written else FAILED)
+    junit_xml, results = _report_file(junit_xml, environ), folder_from(results, environ)
+    header = header_for(EXEC, settings).replace(shard="{}/{}".format(*position))
+
+    def run(results_file: str) -> int:
+        kept = settings.replace(results_file=results_file, shard_words=shard_words(command))
+        with run_folder() as folder:
+            return _run_one(command, kept, environ, Shard(*position, folder), junit_xml)
+
+    return keeping(results, header, run)
+
+
+def _run_one(
+    command: list[str],
+    settings: Settings,
+    environ: dict[str, str],
+    shard: Shard,
+    junit_xml: Path | None,
+) -> int:
+    with_xml = bool(junit_xml or settings.results_file)
+    environ = environment_of(shard, environ, with_xml)
+    status: int | None = None
+    try:
+        with copying_output(shard.file("log")) if with_xml else nullcontext():
+            status = run_test(command, settings_of(shard, settings), environ)
+    except Error as error:
+        status = status or error.status
+        raise
+    finally:
+        shard.read_journals()
+        if settings.results_file and not shard.job.pytests:
+            keep_cases(settings.results_file, shard, command, environ, status)
+        end_shard(shard, EXEC, settings, status)
+        is_written = merge([shard], junit_xml)
+    return verdict([shard.job]).announce() or (0 if is_written else FAILED)
 
 
 def run_all(
@@ -93,6 +117,7 @@ def run_all(
     launch.find_program(for_shard(command[0], 0), environ)
     total = _count(total, settings)
     _warn_of_shared_reports(command, environ)
+    slurm.warn_of_unsharded_tasks(environ)
     junit_xml = _report_file(junit_xml, environ)
     with run_folder() as folder, _one_sampler(settings) as samples:
         settings = settings.replace(samples=samples)

@@ -61,7 +61,8 @@ def end_shard(shard: Shard, writer: str, settings: Settings, status: int | None)
             was_stopped=shard.was_stopped,
             ignored_sharding=not shard.file("status").exists(),
         )
-    shard.job = end_job(str(shard.folder), header_for(writer, settings_of(shard, settings)), end)
+    header = header_for(writer, settings_of(shard, settings))
+    shard.job = end_job(str(shard.folder), header, end, settings.results_file)
 
 
 class ShardRunner:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from accelshard.base.errors import say
+from accelshard.base.statedir import host_time
 from accelshard.pool import NO_HINT, Hint
 from accelshard.pool.held import HeldLease
 from accelshard.results import history
@@ -58,7 +59,7 @@ class Attempt:
 
     def prepare(self, environ: dict[str, str], expects_pytest: bool) -> dict[str, str]:
         """Get ready to watch the test. Give the variables to add to `environ`."""
-        settings, need = self.settings, self.settings.need()
+        settings, need, self._began = self.settings, self.settings.need(), host_time()
         if settings.owns_shard:
             from accelshard.wrapper.bazel_shard import BazelShard
 
@@ -79,6 +80,10 @@ class Attempt:
         outcome = self._judge_memory(Outcome.of_exit(self._folder.finish(status), leaks))
         if self.lease:
             history.release(self.lease, outcome)
+        if results_file := self.settings.results_file:
+            from accelshard.wrapper.results_entries import keep_attempt
+
+            keep_attempt(results_file, self.settings.need(), self.lease, self._began)
         return outcome
 
     # What a test of `accelshard bazel test` does otherwise.

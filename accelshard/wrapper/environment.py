@@ -53,6 +53,8 @@ def lease_variables(
         widest=widest(lease.candidates) if lease and settings.require_all else 0,
         journals=settings.journals,
         is_merged=settings.is_merged or None,
+        results_file=settings.results_file,
+        shard_words=settings.shard_words,
         interpreter=accelshard.interpreter,
         library_path=accelshard.library_path,
         devices=tuple(device.encode() for device in lease.shown) if lease else (),

@@ -22,8 +22,10 @@ class InheritedLease(Record):
     strict_memory: bool | None = None
     require_all: bool | None = None
     widest: int = 0  # under `require_all`, the most devices that the lease might have had
-    journals: str = ""  # these two are as in the settings
+    journals: str = ""  # these four are as in the settings
     is_merged: bool | None = None
+    results_file: str = ""
+    shard_words: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
     added: tuple[str, ...] = ()  # variables
     replaced: dict[str, str] = {}

@@ -68,7 +68,7 @@ class JobFolder:
         """Give the test's status, which is a failure if its cases are not accounted for."""
         folder = self.settings.journals
         if self._expects_pytest:
-            from accelshard.results.journal import SUFFIX
+            from accelshard.results.results_file import SUFFIX
 
             if not any(name.endswith(SUFFIX) for name in sysfs.names(folder)):
                 say(_NO_PLUGIN)

@@ -15,7 +15,7 @@ from accelshard.pool import Hint, Pool
 from accelshard.pool.reserve import EVERYTHING
 from accelshard.results import bazel_warnings
 from accelshard.results.journal import Start
-from accelshard.results.outcome import TIMEOUT, Outcome, allocation_of, arch_of
+from accelshard.results.outcome import TIMEOUT, Outcome, placed
 from accelshard.rules import RULES_VARIABLE, decode_rules, encode_rules
 from accelshard.wrapper import plan_file, xml_report
 from accelshard.wrapper.attempt import Attempt
@@ -135,7 +135,7 @@ class _PlannedAttempt(Attempt):
         outcome = super().finish(status, leaks)
         was_cancelled = self._supervisor.close()
         self.must_retry &= not (was_cancelled or self._limit.is_exceeded)
-        timed = outcome.replace(
+        timed = placed(outcome, self.lease).replace(
             test=self._label,
             shard=self.settings.shard,
             result=TIMEOUT if self._limit.is_exceeded else outcome.result,
@@ -143,9 +143,6 @@ class _PlannedAttempt(Attempt):
             seconds=round(seconds, 3),
             waited=round(self._started - self._came, 3),
             ended=self._started + seconds,
-            arch=arch_of(self.lease.devices if self.lease else []),
-            devices=tuple(device.title for device in (self.lease.devices if self.lease else ())),
-            allocation=allocation_of(self.lease).encode(),
         )
         self._journal.add(timed)
         if self._limit.is_exceeded:  # the user's own wrapper may have been stopped with the test

@@ -73,6 +73,8 @@ class Settings(Record):
     estimates: str = ""  # the file, if not the default one
     journals: str = ""  # the folder in which the test's pytests keep theirs, once there is one
     is_merged: bool = False  # it is a shard's folder, whose owner also merges the report files
+    results_file: str = ""  # the job's, under --results
+    shard_words: tuple[str, ...] = ()  # likewise: its arguments that have {shard}, as typed
     # What Bazel, or our own shards, say of the test.
     under_bazel: bool = False
     target: str = ""
@@ -135,7 +137,7 @@ def read_settings(
     pool = pool.replace(
         **_pool_fields(variables, variable_for), **_pool_fields(options, _option_for)
     )
-    if strict_memory := _is_on("strict-memory", options, environ):
+    if strict_memory := is_on("strict-memory", options, environ):
         typed[_STRICT_MEMORY] = "1"  # one spelling, since it is in Bazel's cache key
     else:
         typed.pop(_STRICT_MEMORY, None)
@@ -149,10 +151,10 @@ def read_settings(
         pool=pool,
         as_typed=typed,
         label=_label(options["label"]) if "label" in options else "",
-        require_all=settings.require_all or _is_on("require-all", options, environ),
+        require_all=settings.require_all or is_on("require-all", options, environ),
         retry_oom="retry-oom" in options,
         strict_memory=strict_memory,
-        measure=_is_on("measure", options, environ),
+        measure=is_on("measure", options, environ),
     )
 
 
@@ -191,6 +193,8 @@ def read_surroundings(environ: dict[str, str], rules: Rules | None = None) -> Se
         require_all=bool(around and around.require_all),
         journals=shards_folder,
         is_merged=bool(shards_folder),
+        results_file=around.results_file if around and shards_folder else "",
+        shard_words=around.shard_words if around and shards_folder else (),
         under_bazel=under_bazel,
         target=environ.get("TEST_TARGET", ""),
         shard_index=environ.get("TEST_SHARD_INDEX", ""),
@@ -230,7 +234,7 @@ def _pool_fields(texts: dict[str, str], source_of: Callable[[str], str]) -> dict
     }
 
 
-def _is_on(switch: str, options: dict[str, str], environ: dict[str, str]) -> bool:
+def is_on(switch: str, options: dict[str, str], environ: dict[str, str]) -> bool:
     variable = variable_for(switch)
     typed = "1" if switch in options else environ.get(variable, "").strip()
     return bool(typed) and values.parse(values.switch, typed, variable)

@@ -21,12 +21,12 @@ from accelshard.results.journal import (
     Parameters,
     Problem,
     Selection,
-    Split,
     Start,
     line_of,
     read_journals,
 )
 from accelshard.results.outcome import Outcome
+from accelshard.results.sessions import Collected
 from accelshard.results.verdict import verdict
 
 NUMBERS = itertools.count()
@@ -104,10 +104,10 @@ def pairing(digest):
 @pytest.mark.parametrize(
     ("shards", "status", "counts"),
     [
-        ([shard(Split(digest="x")), shard(Split(digest="x"))], 0, "2 passed, 0 failed"),
-        ([shard(Split(digest="x")), shard(Split(digest="y"))], 125, "2 passed, 0 failed"),
-        ([shard(Split(), pairing("x")), shard(Split(), pairing("y"))], 125, "2 passed, 0 failed"),
-        ([shard(Split(digest="x")), shard(status=3)], 3, "1 passed, 1 failed"),
+        ([shard(Collected.of("ab"), A), shard(Collected.of("ab"), B)], 0, "2 passed, 0 failed"),
+        ([shard(Collected.of("ab"), A), shard(Collected.of("bc"), B)], 125, "2 passed, 0 failed"),
+        ([shard(pairing("x")), shard(pairing("y"))], 125, "2 passed, 0 failed"),
+        ([shard(Collected.of("ab"), A), shard(status=3)], 3, "1 passed, 1 failed"),
         ([shard(status=-2, was_stopped=True), shard(status=1)], 1, "0 passed, 1 failed, 1 stopped"),
         ([shard(), shard(ignored_sharding=True)], 125, "1 passed, 1 failed"),
         ([shard(), shard(is_early=True)], 1, "1 passed, 1 failed"),

@@ -310,7 +310,7 @@ def test_different_collections_are_not_hidden_by_the_next_pytest(machine):
         "test_x.py",
         """
         import os, pytest
-        @pytest.mark.parametrize("n", [os.urandom(8).hex() for _ in range(4)])
+        @pytest.mark.parametrize("n", [f"{os.environ['TEST_SHARD_INDEX']}-{n}" for n in range(4)])
         def test_it(n): pass
         """,
     )

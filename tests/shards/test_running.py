@@ -80,7 +80,7 @@ def test_shards_that_collect_different_cases_are_an_error(machine):
         "test_chance.py",
         """
         import os, pytest
-        @pytest.mark.parametrize("n", [os.urandom(8).hex() for _ in range(4)])
+        @pytest.mark.parametrize("n", [f"{os.environ['TEST_SHARD_INDEX']}-{n}" for n in range(4)])
         def test_it(n): pass
         """,
     )

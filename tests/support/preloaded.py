@@ -17,7 +17,7 @@ import threading
 import time
 import traceback
 
-COMMANDS = "bazel bazelrc devices doctor exclusions exec pytest report status tags"
+COMMANDS = "bazel bazelrc devices doctor exclusions exec merge pytest report status tags"
 _USED_LATER = "filelock platformdirs accelshard.cli.shard_output accelshard.shards.run"
 # Only a new process obeys these. PYTHONPATH is meant for tests, and accelshard ignores it.
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_PRELOAD")

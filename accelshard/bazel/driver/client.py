@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,6 +35,7 @@ _CONFIG = "accelshard_own"
 _OWN_MIXED = f"--default_override=0:test:{MIXED}=--test_env={flags.CONFIG_VARIABLE}={MIXED}"
 # Bazel has expanded the first two already, and the last could hide the answer.
 _NOT_FOR_QUERIES = ("--config=", "--flag_alias=", "--ui_event_filters=")
+_TICK = 0.25
 
 Answer = subprocess.CompletedProcess[bytes]
 
@@ -116,8 +117,14 @@ class Client:
             raise RefusedError(answer, "what tags the tests have")
         return answer
 
-    def test(self, request: Events, added: list[str], labels: list[str]) -> tuple[int, Events]:
-        """Run the user's command on these targets alone, in their order."""
+    def test(
+        self,
+        request: Events,
+        added: list[str],
+        labels: list[str],
+        follow: Callable[[Events], None] | None = None,
+    ) -> tuple[int, Events]:
+        """Run the user's command on these targets alone, in order. `follow` sees events early."""
         startup, command = self._selecting(request, labels)
         users = request.value(_EVENTS)
         file = request.workspace / users
@@ -128,7 +135,8 @@ class Client:
         if not users or is_stream:  # which cannot be read back
             file = self._folder / "results"
             added.append(f"--{_EVENTS}={file}")
-        status, _ = self._run([self._bazel, *startup, *command, *added])
+        tick = follow and _following(file, follow)
+        status, _ = self._run([self._bazel, *startup, *command, *added], tick=tick)
         if users and is_stream and file.exists():
             (request.workspace / users).write_bytes(file.read_bytes())
         return status, Events(file)
@@ -179,7 +187,12 @@ class Client:
             raise Cancelled
         return subprocess.CompletedProcess(command, status, *map(Path.read_bytes, streams))
 
-    def _run(self, command: list[str], streams: Sequence[int] = ()) -> tuple[int, bool]:
+    def _run(
+        self,
+        command: list[str],
+        streams: Sequence[int] = (),
+        tick: Callable[[], None] | None = None,
+    ) -> tuple[int, bool]:
         """Run Bazel to its end, passing signals on. Give its status, and if we were cancelled."""
         relay = Relay()
         if not (pid := relay.fork()):
@@ -187,10 +200,25 @@ class Client:
             for number, descriptor in enumerate(streams, 1):
                 os.dup2(descriptor, number)
             launch.become(command[0], command, self._environ, None)
-        while not (ended := relay.wait(60)):
-            pass
+        while not (ended := relay.wait(_TICK if tick else 60)):
+            if tick:
+                tick()
         relay.close()
         return ended[pid], bool(relay.stopped_by)
+
+
+def _following(file: Path, follow: Callable[[Events], None]) -> Callable[[], None]:
+    """Until Bazel has begun the file anew, it may hold an earlier run's events."""
+    earlier, events = file.exists() and file.stat().st_mtime_ns, None
+
+    def tick() -> None:
+        nonlocal events
+        if events or (file.exists() and file.stat().st_mtime_ns != earlier):
+            events = events or Events(file)
+            events.read_on()
+            follow(events)
+
+    return tick
 
 
 def _loading_options(request: Events) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -48,10 +49,21 @@ class Events:
         # By shard and run, the id of the last attempt and the address of its warnings, if any.
         self._warned: dict[str, tuple[dict[str, Any], str]] = {}
         self._summaries: dict[str, dict[str, Any]] = {}
-        # An invocation that was refused or interrupted leaves no file, or half a line.
-        with suppress(OSError, ValueError), path.open(encoding="utf-8") as lines:
+        self._path, self._bytes_read = path, 0
+        self.read_on()
+
+    def read_on(self) -> None:
+        """Read the events that were added. Bazel may have left no file, or half a line."""
+        with suppress(OSError, ValueError), self._path.open("rb") as lines:
+            lines.seek(self._bytes_read)
             for line in lines:
-                self._note(json.loads(line))
+                if line.strip():
+                    self._note(json.loads(line))
+                self._bytes_read += len(line)
+
+    def reported(self, apart_from: Container[str] = ()) -> dict[str, str]:
+        results = ((label, word) for label, word in self.results.items() if label not in apart_from)
+        return {label: word.lower() for label, word in results if word != "NO_STATUS"}
 
     def _note(self, event: dict[str, Any]) -> None:
         [(kind, subject)] = event["id"].items()

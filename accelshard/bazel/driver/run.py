@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from accelshard.base.errors import say, some
@@ -21,11 +22,13 @@ from accelshard.bazel.driver import (
 from accelshard.bazel.driver.cancel import cancellable
 from accelshard.bazel.driver.client import BUILD_FAILED, Client
 from accelshard.bazel.driver.events import WARNINGS, Events
+from accelshard.bazel.driver.keeping import description, follower
 from accelshard.bazel.driver.survey import Survey, take_survey
 from accelshard.bazel.host import Host
 from accelshard.pool.capacity import cores
 from accelshard.results.bazel_warnings import RETRIED
 from accelshard.results.estimates import learn
+from accelshard.results.folder import folder_from, keeping
 from accelshard.results.job import Job
 from accelshard.results.journal import (
     BAZEL_DRIVER,
@@ -46,15 +49,19 @@ from accelshard.wrapper.job_folder import header_for
 _SKIP_INCOMPATIBLE = "skip_incompatible_explicit_targets"
 
 
-def run_suite(host: Host, arguments: list[str], environ: dict[str, str]) -> int:
+def run_suite(
+    host: Host, arguments: list[str], environ: dict[str, str], results: str | None
+) -> int:
     entry = RunEntry("accelshard bazel test", host.settings.pool)
+    results, header = folder_from(results, environ), header_for(BAZEL_DRIVER, host.settings)
     with run_folder() as folder:
         client = Client(host.settings.bazel, arguments, environ, folder)
-        return entry.around(lambda: _run(host, client, folder, entry))
+        run = partial(_run, host, client, folder, entry)
+        return entry.around(lambda: keeping(results, header, run))
 
 
 @cancellable()
-def _run(host: Host, client: Client, folder: Path, entry: RunEntry) -> int:
+def _run(host: Host, client: Client, folder: Path, entry: RunEntry, results_file: str) -> int:
     survey = take_survey(host, client)
     host, request, plan = survey.host, survey.request, survey.plan
     announcements.announce(plan, host.found, survey.limits.jobs)
@@ -64,14 +71,17 @@ def _run(host: Host, client: Client, folder: Path, entry: RunEntry) -> int:
     wrapped = wrapping.wrapping_flags(host, request, plan.on_bazels_clock)
     added = [*wrapped, *_other_flags(survey, folder)]
     labels = [step.target.label for step in plan.steps] + plan.built
-    journal = JournalWriter(str(folder), header_for(BAZEL_DRIVER, host.settings))
+    journal = JournalWriter(str(folder), header_for(BAZEL_DRIVER, host.settings), results_file)
+    journal.add(*description(survey) if results_file else ())
     # Bazel's own list, so that a test which the plan has lost counts as not run.
     journal.add(Selection(tests=tuple(request.targets)))
     for misfit, tests in plan.left_out.items():
         journal.add(LeftOut(tests=tuple(tests), cause=misfit.cause, reason=misfit.reason))
     with publishing.published(plan, request, host, wrapping.is_outermost(host, wrapped)) as shared:
         added += locality.hermetic_flags(host, request, publishing.samples_folder(request))
-        status, events = client.test(request, added, labels)
+        status, events = client.test(
+            request, added, labels, follower(results_file) if results_file else None
+        )
         starts, attempts = shared.read()
         warnings, lost = events.read_warnings()
     journal.add(*starts, *attempts, *_results(events, attempts, warnings))
@@ -88,7 +98,7 @@ def _run(host: Host, client: Client, folder: Path, entry: RunEntry) -> int:
     for line in describe_targets(job.command, only_failures=is_terse):
         say(line)
     if attempts:
-        entry.close_with(_review(attempts, survey))
+        entry.close_with(_review(attempts, survey), results_file)
     return verdict([job]).announce()
 
 
@@ -116,16 +126,12 @@ def _resource_flags(survey: Survey) -> list[str]:
     return [*resources.job_flags(plan.in_view), *weights, *users]
 
 
-def _reported(events: Events) -> dict[str, str]:
-    return {label: word.lower() for label, word in events.results.items() if word != "NO_STATUS"}
-
-
 def _results(events: Events, attempts: list[Outcome], warned: dict[str, str]) -> Iterator[Outcome]:
     """Give each test's outcome. Only Bazel says if it passed; wrappers add timeouts and retries."""
     timed_out = {each.test for each in attempts if each.result == TIMEOUT}
     retried = {each.test for each in attempts if each.is_retry}
     retried.update(label for label, text in warned.items() if RETRIED in text)  # perhaps cached
-    for label, result in _reported(events).items():
+    for label, result in events.reported().items():
         result = TIMEOUT if result == FAILED and label in timed_out else result
         yield Outcome(test=label, result=result, is_retry=label in retried)
 
@@ -140,7 +146,7 @@ def _review(outcomes: list[Outcome], survey: Survey) -> Review:
 
 def _incompatible_but_named(survey: Survey, events: Events) -> Iterator[Problem]:
     """Report incompatible targets that the user named: Bazel cannot tell them from the plan's."""
-    results = _reported(events)
+    results = events.reported()
     named = [label for label in survey.selection.named if results.get(label) == SKIPPED]
     if named and not survey.request.is_on(_SKIP_INCOMPATIBLE):
         text = f"{some(sorted(named))} was asked for, but is incompatible with the platform"

@@ -11,7 +11,7 @@ from accelshard.needs import ALL, Need
 from accelshard.pool.fit import FAULT, Misfit, fit
 from accelshard.results.bazel_warnings import Shortfall, shortfalls_in
 from accelshard.results.forecast import as_typed
-from accelshard.results.journal import Problem, Remark
+from accelshard.results.journal import Problem, Remark, Underserved
 
 _NAMED = 5
 
@@ -20,7 +20,7 @@ Cases = dict[tuple[str, Shortfall], set[str]]  # by target, and by what they lac
 
 def judge(
     host: Host, plan: Plan, warnings: dict[str, str], lost: set[str]
-) -> Iterator[Problem | Remark]:
+) -> Iterator[Problem | Remark | Underserved]:
     """`warnings` has each target's test.warnings, from all its shards, unless it is `lost`."""
     if lost:
         yield Problem(
@@ -35,7 +35,9 @@ def judge(
     yield from _unserved(host, {s.target.label for s in plan.steps if s.fit.is_hidden}, cases)
 
 
-def _unserved(host: Host, hidden: set[str], found: Cases) -> Iterator[Problem | Remark]:
+def _unserved(
+    host: Host, hidden: set[str], found: Cases
+) -> Iterator[Problem | Remark | Underserved]:
     """Judge the cases that state a need. `hidden` has the targets whose env hides every device."""
     unserved: set[tuple[str, str]] = set()
     lacking: set[tuple[str, str]] = set()
@@ -62,6 +64,7 @@ def _unserved(host: Host, hidden: set[str], found: Cases) -> Iterator[Problem | 
             yield Problem(text=f"--require-all is set, and {named} could not run: {misfit.reason}")
         else:
             yield Remark(text=f"skipped {named}: {misfit.reason}")
+            yield Underserved(tests=(label,), reason=f"it skipped cases: {misfit.reason}")
             lacking.update((label, case) for case in cases)
         unserved.update((label, case) for case in cases)
     if unserved:

@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import inspect
 import unittest
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +25,7 @@ def cases_of(items: list[pytest.Item], xdist_mode: str) -> list[Case]:
     samples = dict(zip(functions, items, strict=True))
     line_of = {function: _line(item) for function, item in samples.items()}
     owner_of = {function: _owner(item) for function, item in samples.items()}
+    with_snapshots = files_with_snapshots(samples.values())
     lines = [line_of[function] for function in functions]
     owners = [owner_of[function] for function in functions]
     first_lines: dict[str, int] = {}
@@ -40,8 +44,25 @@ def cases_of(items: list[pytest.Item], xdist_mode: str) -> list[Case]:
             f"{file if scope == 'module' else owner} {name} {variant}"
             for scope, name in _shared_fixtures(item)
         )
-        cases.append(Case(item.nodeid, file, owner, function, fixtures, keys))
+        uses_snapshots = bool(with_snapshots) and item.path in with_snapshots
+        cases.append(Case(item.nodeid, file, owner, function, fixtures, keys, uses_snapshots))
     return cases
+
+
+def files_with_snapshots(items: Iterable[pytest.Item]) -> set[Path]:
+    return {item.path for item in items if _uses_snapshots(item)}
+
+
+def _uses_snapshots(item: pytest.Item) -> bool:
+    """Snapshot plugins have a fixture or a function of that name, or keep a folder of them."""
+    names = getattr(getattr(item, "module", None), "__dict__", {})
+    has_fixture = any("snapshot" in name for name in getattr(item, "fixturenames", ()))
+    return has_fixture or "snapshot" in names or item.path.stem in _snapshots_in(item.path.parent)
+
+
+@cache
+def _snapshots_in(folder: Path) -> set[str]:
+    return {path.stem for path in folder.glob("__snapshots__/*")}
 
 
 def _owner(item: pytest.Item) -> str:

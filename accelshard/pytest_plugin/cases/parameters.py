@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import islice
 from types import FunctionType
 from typing import Any
 
 import pytest
 
-from accelshard.pytest_plugin.cases.digest import digest
+from accelshard.results.journal import Parameters
+from accelshard.results.origin import digest
 
 _DEPTH, _WIDTH, _LONGEST_TEXT = 3, 16, 64
 
@@ -41,37 +43,25 @@ def _hashes_alike(value: Any) -> bool:
     return type(value) in (str, bytes, int, float, bool)
 
 
-def parted(items: list[pytest.Item], shards: dict[str, int]) -> list[pytest.Item]:
-    """List the cases of the functions that are split over several shards."""
+def entries(text_of: Callable[[str], str], shards: dict[str, int]) -> list[Parameters]:
+    """Digest each function that is split over several shards. `text_of` describes a case."""
+    functions = defaultdict(list)
+    for name in shards:
+        functions[name.partition("[")[0]].append(name)
     return [
-        item
-        for its_items in _by_function(items).values()
-        if len({shards[item.nodeid] for item in its_items}) > 1
-        for item in its_items
+        Parameters(
+            function=function,
+            values=digest(text_of(name) for name in names),
+            pairing=digest(name + text_of(name) for name in names),
+        )
+        for function, names in functions.items()
+        if len({shards[name] for name in names}) > 1
     ]
-
-
-def digests(items: list[pytest.Item]) -> dict[str, list[str]]:
-    """Give two digests for each function: of its parameters, and of which case has which."""
-    found = {}
-    for function, its_items in _by_function(items).items():
-        texts = {item.nodeid: described(item) for item in its_items}
-        pairs = [case + text for case, text in texts.items()]
-        found[function] = [digest(list(texts.values())), digest(pairs)]
-    return found
 
 
 def described(item: pytest.Item) -> str:
     """Describe a case's parameters in a way that is the same in every process."""
     return _described(item.callspec.params, _DEPTH + 1) if hasattr(item, "callspec") else ""
-
-
-def _by_function(items: list[pytest.Item]) -> dict[str, list[Any]]:
-    functions = defaultdict(list)
-    for item in items:
-        if hasattr(item, "callspec"):
-            functions[function_of(item)].append(item)
-    return functions
 
 
 def _described(value: Any, depth: int) -> str:

@@ -12,7 +12,6 @@ import pytest
 
 from accelshard.pytest_plugin.cases import parameters
 from accelshard.pytest_plugin.cases.description import cases_of, xdist_mode
-from accelshard.pytest_plugin.cases.digest import digest
 from accelshard.pytest_plugin.cases.requirements import (
     JAX_MARKER,
     OUR_MARKER,
@@ -30,6 +29,7 @@ from accelshard.pytest_plugin.suite.collection import (
     case_exclusions,
     repeats,
 )
+from accelshard.results.origin import digest
 from accelshard.rules.globs import glob_matches
 from accelshard.wrapper.settings import Settings
 
@@ -48,6 +48,7 @@ class WorkerInput(NamedTuple):
     takes_turns: bool = False  # no other worker runs a case meanwhile, and it has the terminal
     streams: tuple[tuple[int, int], ...] = ()  # those that it is lent
     stacks_file: str = ""
+    is_part: bool = False  # the run is of a part of the suite
     is_collector: bool = True
     paths: Sequence[str] = ()  # the files to collect, if not all
     late_variables: tuple[tuple[str, str], ...] = ()  # to set unless its own hooks do

@@ -15,8 +15,8 @@ import pytest
 import accelshard
 from accelshard.base import files
 from accelshard.needs import ALL, Need
-from accelshard.pytest_plugin.cases.digest import digest
 from accelshard.pytest_plugin.cases.requirements import Requirements
+from accelshard.results.origin import digest
 from accelshard.rules import Exclusion
 from accelshard.shards.split import Case, split
 from accelshard.wrapper.settings import Settings

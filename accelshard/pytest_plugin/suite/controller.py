@@ -108,6 +108,7 @@ class Controller:
             event = self._nodes.next_event(max(0, self._review_due - time.monotonic()))
             while self._signals:  # first, since the signal may be what has ended a worker
                 number = self._signals.pop(0)
+                self._run.journaling.note_stop()
                 self._containment.interrupt(number)
                 self._stop_with(self._session.Interrupted(signal.Signals(number).name))
             if event:
@@ -220,6 +221,8 @@ class Controller:
             case "conftest_sets_masks":
                 self._containment.check_masks(node, details["masks"], details["culprit"])
                 node.command("resume")
+            case "has_snapshots":
+                self._discovery.tell_others_files(node, details["collection"])
             case "case_sets_masks" if node.is_in_case:
                 self._containment.note_masks(node, node_id_of(sent[0].name), details["masks"])
             case "asks":

@@ -40,15 +40,17 @@ class Discovery:
         self._need = collection_need(settings, run.pool, self._devices)
         self._full = self._first = run.groups.for_collection(self._need)
         self._full.must_collect = True
+        self._others_files: list[str] | None = None
+        self._asking: list[Node] = []
         self._reports: list[pytest.CollectReport] = []
-        self._may_start_narrow = not run.is_shard  # a split must be of the whole suite
-        if self._need.count and not (settings.require_all or run.is_shard):
+        self._may_start_narrow = not run.is_part
+        if self._need.count and not (settings.require_all or run.is_part):
             leasing.note_neighbours()
         # A worker that is up runs its cases, so none starts before the order of cases is known.
         is_ordered = run.read_failures() or run.takes_turns
         self._may_start_early = not (is_ordered or any("::" in a for a in config.args))
         self._last = LastCollection(config, settings, run.estimates)
-        self._last_seen = self._last.load() if self._may_start_early and not run.is_shard else None
+        self._last_seen = self._last.load() if self._may_start_early and not run.is_part else None
         if self._last_seen:
             policy.cost = _start_cost(*self._last_seen)
             registry.guess(self._last_seen[0])
@@ -86,8 +88,25 @@ class Discovery:
         self._may_start_narrow = self._first.must_collect = False
         self._full.must_collect = True
 
+    def tell_others_files(self, node: Node, text: str) -> None:
+        """Name to a worker the files of snapshot tests that this run leaves out, once known."""
+        self._asking.append(node)
+        if text:  # from the collector
+            collection = Collection.decode(text)
+            own = self._registry.part.names_in(collection)
+            cases = [each for each in collection.cases if each.case.uses_snapshots]
+            own_files = {each.path for each in cases if each.case.name in own}
+            self._others_files = sorted({each.path for each in cases} - own_files)
+        self._answer()
+
+    def _answer(self) -> None:
+        while self._others_files is not None and self._asking:
+            self._asking.pop().command("resume", others_files=self._others_files)
+
     def enter(self, node: Node, text: str, now: float) -> None:
         group, collection = node.worker.group, Collection.decode(text)
+        self._others_files = self._others_files or []
+        self._answer()
         skips = [r.longrepr[2] for r in node.collect_reports if type(r.longrepr) is tuple]
         if group is self._full and any(map(SPEAKS_OF_MEMORY.search, skips)):
             self._full = self._run.groups.wider(group, True) or group
@@ -96,7 +115,7 @@ class Discovery:
         is_final = group is self._full or not (node.is_tentative or self._need.count == group.count)
         group.must_collect, self._may_start_narrow = False, False
         self._full.must_collect = not is_final
-        if is_final or not self._run.is_shard:
+        if is_final or not self._run.is_part:
             is_first, self.collection, self._seen_by = not self.collection, collection, group
             self._reports = node.collect_reports
             self._policy.cost = _start_cost(collection, now - node.began)
@@ -205,9 +224,9 @@ class Discovery:
                 yield f"warning: {device.title} was left out as faulty: {device.reason}"
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        has_cases = self._run.is_shard and self.collection and self.collection.cases
+        has_cases = self._run.is_part and self.collection and self.collection.cases
         if has_cases and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
-            session.exitstatus = pytest.ExitCode.OK  # they are all in other shards
+            session.exitstatus = pytest.ExitCode.OK  # they are in other shards, or have passed
 
 
 def _start_cost(collection: Collection, seconds: float) -> StartCost:

@@ -24,7 +24,9 @@ from accelshard.pytest_plugin.suite.nodes import Node
 from accelshard.pytest_plugin.suite.registry import Attempt, Registry, SuiteCase
 from accelshard.pytest_plugin.suite.run import Run
 from accelshard.pytest_plugin.suite.spans import Span
+from accelshard.results.journal import Underserved
 from accelshard.results.outcome import ERROR, FAILED, PASSED, SKIPPED, Outcome, arch_of
+from accelshard.wrapper.results_entries import ON_THE_CPU
 
 _FILES = "files"  # what a case wants that a worker which collected only some did not have
 _MOST_NAMED = 5
@@ -112,6 +114,8 @@ class Outcomes:
             self._run.say(f"warning: {node.name} then failed to tear down a fixture: {cause}")
         else:
             self._hook.pytest_runtest_logreport(report=report)
+            if report.failed:
+                self._run.journaling.conclude(outcome_of([report]))
 
     def interrupt(self, node: Node) -> None:
         """Keep the failure of a case that did not come to its end, for `close` to report."""
@@ -204,9 +208,19 @@ class Outcomes:
                 self._not_passed.add(case.name)
 
     def _record(self, node: Node, case: SuiteCase, outcome: Outcome) -> None:
-        outcome = outcome.replace(test=node_id_of(case.name))
+        name, fingerprint = node_id_of(case.name), case.collected.fingerprint or ""
+        outcome = outcome.replace(test=name, fingerprint=fingerprint, lease=node.name)
+        if self._run.keeping and (lack := self._lack(node, case, outcome)):
+            self._run.journaling.add(Underserved(tests=(name,), reason=lack))
         node.outcomes.append(outcome)
         self._run.journaling.conclude(outcome)
+
+    def _lack(self, node: Node, case: SuiteCase, outcome: Outcome) -> str:
+        if case in self.missed and outcome.result == SKIPPED:
+            return "it skipped without a device that another job held"
+        settings = self._run.settings
+        need, _ = case.collected.requirements.need(settings.rules.case_needs, settings.need())
+        return ON_THE_CPU if need.count and not node.devices else ""
 
     def refuse(self, case: SuiteCase, misfit: Misfit) -> None:
         """Report a case that no worker can be sent."""

@@ -16,11 +16,11 @@ from accelshard.pytest_plugin.suite.collection import (
     CollectedCase,
     Collection,
     node_id_of,
-    shards_of,
 )
 from accelshard.pytest_plugin.suite.first_try import DEVICES, MEMORY, Assignment
 from accelshard.pytest_plugin.suite.groups import Group, Role
 from accelshard.pytest_plugin.suite.nodes import Node
+from accelshard.pytest_plugin.suite.part import Part
 from accelshard.pytest_plugin.suite.queues import QueuedCase
 from accelshard.pytest_plugin.suite.run import Run
 from accelshard.results.estimates import Estimates
@@ -63,6 +63,7 @@ class Registry:
         self._run, self._groups = run, run.groups
         self._unit = run.config.option.accelshard_shard_by
         self._recorded = recorded_durations(run.config)
+        self.part = Part(run, self._recorded)
         self._estimates = Estimates.load(run.estimates)
 
     def guess(self, last: Collection) -> None:
@@ -78,15 +79,8 @@ class Registry:
         """Make this the suite. Gives the cases that no worker can be sent, to be reported."""
         self.seen_with, self.was_seen_whole = collector.count, bool(collector.need.exclusive)
         found = {each.case.name: (place, each) for place, each in enumerate(collection.cases)}
-        runner = self._run.runner
-        if self._run.is_shard and not collection.is_retry:  # of failures that no other shard knows
-            settings, total = self._run.settings, runner.total_shards
-            shards = shards_of(collection, self._recorded, settings, total, self._unit)
-            found = {
-                name: its
-                for name, its in found.items()
-                if shards.get(name, 0) == runner.shard_index
-            }
+        own = self.part.adopt(collection, is_final)
+        found = {name: its for name, its in found.items() if name in own}
         stale = []
         for name, case in self.cases.items():
             if name in found and _identity(found[name][1]) == _identity(case.collected):

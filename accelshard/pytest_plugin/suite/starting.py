@@ -26,6 +26,7 @@ class Starter:
             mask_variables=mask_variables(),
             takes_turns=run.takes_turns,
             streams=streams,
+            is_part=run.is_part,
         )
 
     def start(self, node: Node) -> None:

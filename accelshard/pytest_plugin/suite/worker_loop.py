@@ -17,10 +17,12 @@ import pytest
 
 from accelshard.base import processes
 from accelshard.pool.fit import Misfit
+from accelshard.pytest_plugin.cases.description import files_with_snapshots
 from accelshard.pytest_plugin.cases.keep_together import AwaitedCases
 from accelshard.pytest_plugin.cases.parameters import function_of
 from accelshard.pytest_plugin.cases.requirements import requirements_of
 from accelshard.pytest_plugin.journaling import now
+from accelshard.pytest_plugin.protocol import deselect
 from accelshard.pytest_plugin.skipping import leave_out
 from accelshard.pytest_plugin.suite import terminal
 from accelshard.pytest_plugin.suite.benchmarks import benchmarks_of
@@ -89,6 +91,7 @@ class WorkerLoop:
         self._guess: pytest.Item | None = None
         self._next: pytest.Item | None = None
         self._must_ask = False
+        self._description, self._others_files = "", set[str]()
 
     def _tell(self, event: str, **details: Any) -> None:
         if getpid() in (self._pid, self._case_pid):  # and not a fork that a case has made
@@ -127,6 +130,18 @@ class WorkerLoop:
             self._tell("interrupted")
 
     @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """Deselect other runs' snapshot tests, or their snapshots would be taken for unused."""
+        self._xdist.channel.setcallback(self._commands.put, endmarker=("stop", {}))
+        if self._given.is_part and files_with_snapshots(items := session.items):
+            self._description = self._describe(items)
+            self._send_event("has_snapshots", {"collection": self._description}, True)
+            deselect(self._config, items, [str(i.path) not in self._others_files for i in items])
+
+    def _describe(self, items: list[pytest.Item]) -> str:
+        return self._collector.describe(items).encode() if self._collector else ""
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._config.option.maxfail = 0 if self._given.may_retry else self._maxfail
         session.testsfailed = 0
@@ -136,8 +151,7 @@ class WorkerLoop:
         for item in items:
             self._by_id[str(item.path), item.nodeid].append(item)
         self._fingerprints = {item: fingerprint(item) for item in items}  # before a case has run
-        self._xdist.channel.setcallback(self._commands.put, endmarker=("stop", {}))
-        collection = self._collector.describe(items).encode() if self._collector else ""
+        collection = self._description or self._describe(items)
         if not self._given.takes_turns:  # only now, or every worker would show what imports print
             terminal.attach(self._config, self._given.streams)
         status = processes.process_status("self")
@@ -209,6 +223,7 @@ class WorkerLoop:
         self._is_paused &= command != "resume"
         self._is_closed |= command in ("shutdown", "stop")
         self._is_stopped |= command == "stop"
+        self._others_files.update(details.get("others_files", ()))
         for fields in details.get("cases", ()):
             if item := self._find(assignment := Assignment(*fields)):
                 self._queue.append((item, assignment))

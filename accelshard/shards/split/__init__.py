@@ -1,6 +1,6 @@
 """Which shard runs which case. There is no I/O here, and the cases' order plays no part.
 
-1. Cases that share a keep-together key become one block, which is never divided.
+1. Cases that must stay together become one block, which is never divided.
 2. Whole files are assigned to shards. If that is even enough, it is the split.
 3. Otherwise finer cuts are tried. Each must gain more than its margin, after paying for the
    fixtures that it builds again.

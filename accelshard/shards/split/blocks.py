@@ -6,9 +6,11 @@ Times are whole ticks, since every shard must reach the same sums in any order.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from accelshard.results.generated_ids import function_of, generated_functions
 
 _TICKS_A_SECOND = 10_000
 
@@ -20,6 +22,7 @@ class Case(NamedTuple):
     function: tuple[Any, ...] = ()  # sorts a file's functions as pytest runs them
     fixtures: tuple[str, ...] = ()  # those built once for a file or a class, widest first
     keep_together: tuple[str, ...] = ()  # cases that share one of these keys go to one shard
+    uses_snapshots: bool = False
 
 
 @dataclass(slots=True)
@@ -39,7 +42,18 @@ def smallest_blocks(cases: Iterable[Case], durations: dict[str, float]) -> list[
     """Give the indivisible blocks, sorted so that neighbouring cases are next to each other."""
     # Shorter names first puts [9] before [10].
     ordered = sorted(cases, key=lambda case: (case.file, case.function, len(case.name), case.name))
-    return linked(_weighed(ordered, durations), lambda case: case.keep_together)
+    generated = generated_functions(case.name for case in ordered)
+    # A snapshot plugin takes the snapshots of a file's other cases for unused ones.
+    with_snapshots = {case.file for case in ordered if case.uses_snapshots}
+
+    def links_of(case: Case) -> Iterator[str]:
+        yield from case.keep_together
+        if case.file in with_snapshots:
+            yield case.file
+        if generated and function_of(case.name) in generated:
+            yield function_of(case.name)
+
+    return linked(_weighed(ordered, durations), links_of)
 
 
 def _weighed(cases: list[Case], durations: dict[str, float]) -> list[Block]:

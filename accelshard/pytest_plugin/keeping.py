@@ -1,0 +1,105 @@
+"""Under --results: tells the journal which sources, selection and environment this pytest has."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import pytest
+
+from accelshard.base.values import for_shard
+from accelshard.needs import Need
+from accelshard.pytest_plugin.journaling import Journaling
+from accelshard.pytest_plugin.reporting import reported
+from accelshard.pytest_plugin.runner import Runner
+from accelshard.results import sources
+from accelshard.results.origin import Origin, digest
+from accelshard.wrapper.inherited import InheritedLease
+from accelshard.wrapper.results_entries import hardware_of
+from accelshard.wrapper.settings import SETTING_VARIABLES
+
+# Any option may be the suite's own way to choose a backend. So every one is part of the selection,
+# but for those that are known to say only how to report, how to schedule or when to stop.
+_NEUTRAL_GROUPS = (
+    "accelshard,cov,jsonreport,pytest-metadata,reporting,rerunfailures,terminal reporting,timeout,"
+    "xdist"
+)
+_NEUTRAL_NAMES = (
+    *("assertmode", "basetemp", "cache_dir", "cacheclear", "capture", "console_output_style"),
+    *("debug", "disable_plugin_autoload", "failedfirst", "file_or_dir", "junit_", "log_cli"),
+    *("log_file", "maxfail", "newfirst", "rootdir", "stepwise", "tmp_path_", "trace", "usepdb"),
+)
+_NEUTRAL_PLUGINS = ("accelshard", "xdist", "no:cacheprovider")
+_SHOWN = {"keyword": "-k", "markexpr": "-m", "deselect": "--deselect", "ignore": "--ignore"}
+_FRAMEWORKS = ("JAX_", "PYTORCH_", "TF_", "TORCH_", "TRITON_", "VLLM_", "XLA_")
+
+
+class Keeping:
+    def __init__(self, journaling: Journaling, runner: Runner, lease: InheritedLease) -> None:
+        """Made before any conftest has changed the environment."""
+        self._journaling, self._runner, self._lease = journaling, runner, lease
+        variables = (
+            f"{name}={value}"
+            for name, value in lease.undo(dict(os.environ)).items()
+            if name.startswith(_FRAMEWORKS) and name not in SETTING_VARIABLES
+        )
+        self.origin = Origin(variables=digest(variables))
+        self.note_settings(lease.need(), bool(lease.strict_memory))
+
+    def note_settings(self, need: Need, strict_memory: bool) -> None:
+        is_simulated = bool(os.environ.get("ACCELSHARD_SIMULATE"))
+        stated = need.count, need.memory_bytes, need.memory_share, bool(need.exclusive)
+        self.origin = self.origin.replace(
+            settings=digest([str((stated, strict_memory, is_simulated))])
+        )
+
+    def pytest_addoption(self, parser: pytest.Parser) -> None:
+        self._parser = parser
+
+    @pytest.hookimpl(tryfirst=True)  # a conftest may set options by what the host has
+    def pytest_configure(self, config: pytest.Config) -> None:
+        root, here = str(config.rootpath), config.invocation_params.dir
+        shown = sorted(os.path.relpath(here / argument, root) for argument in config.args)
+        whole = [*shown, self._runner.test_filter]
+        as_typed = {for_shard(w, self._runner.shard_index): w for w in self._lease.shard_words}
+        for name, value in sorted(self._chosen_options(config).items()):
+            text = " ".join(as_typed.get(w, w).replace(root, ".") for w in _words_of(value))
+            whole.append(f"{name} {text}")
+            shown.append(f"{_SHOWN[name]} {text}" if name in _SHOWN else f"{name}=...")
+        self.origin = self.origin.replace(selection=digest(whole), arguments=" ".join(shown))
+
+    def _chosen_options(self, config: pytest.Config) -> dict[str, Any]:
+        groups = map(self._parser.getgroup, _NEUTRAL_GROUPS.split(","))
+        neutral = {option.dest for group in groups for option in group.options}
+        defaults, given = vars(self._parser.parse_known_args([])), dict(vars(config.option))
+        for name, starts in (("override_ini", _NEUTRAL_NAMES), ("plugins", _NEUTRAL_PLUGINS)):
+            given[name] = [each for each in given.get(name) or () if not each.startswith(starts)]
+        return {
+            name: value
+            for name, value in given.items()
+            if not (name in neutral or name.startswith(_NEUTRAL_NAMES))
+            and _words_of(value) != _words_of(defaults.get(name))
+        }
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        installed = tuple(f"{os.path.realpath(each)}/lib" for each in (sys.prefix, sys.base_prefix))
+        with reported():
+            found = sources.origin_of(session.config.rootpath)
+            packages = digest(sources.importable(sys.path, installed))
+        self.origin = self.origin.replace(**vars(found), packages=packages)
+        self._journaling.add(self.origin)
+        if not self._journaling.in_suite:
+            self._journaling.add(hardware_of(self._lease.need(), self._lease.leased_devices()))
+
+
+def _words_of(value: object) -> list[str]:
+    """Spell an option's value alike in every process."""
+    if isinstance(value, (list, tuple)):
+        return [word for each in value for word in _words_of(each)]
+    if isinstance(value, (set, frozenset, dict)):
+        items = value.items() if isinstance(value, dict) else value
+        return sorted(" ".join(_words_of(each)) for each in items)
+    has_own_text = " at 0x" not in str(value)
+    return [] if value is None else [str(value) if has_own_text else type(value).__name__]

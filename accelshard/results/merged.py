@@ -1,0 +1,166 @@
+"""The results of several jobs as those of one suite, for `--shards`, `merge` and `--resume`.
+
+No clock orders the jobs. One is later than another only if it found that one's journal finished.
+There is no I/O here.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from accelshard.base.errors import counted, some
+from accelshard.pool.fit import CHOICE
+from accelshard.results.durations import figure_for
+from accelshard.results.generated_ids import without_generated
+from accelshard.results.job import Job
+from accelshard.results.journal import PYTEST, Parameters, Problem, Warned, WarningLimit
+from accelshard.results.sessions import Result, Session, sessions_of
+
+MOST_NAMED = 5
+_TOO_MANY_WARNINGS = 6  # pytest's exit status
+_DIFFERENT_CASES = "the shards collected different cases"
+
+
+class Key(NamedTuple):
+    turn: int
+    test: str
+
+
+class Case(NamedTuple):
+    standing: Result  # the one that counts
+    results: list[Result]
+
+    @property
+    def earlier_failures(self) -> list[Result]:
+        """List its failures, if it passed only on a later attempt."""
+        failures = [result for result in self.results if result.is_failure]
+        return failures if self.standing.has_passed else []
+
+
+class Merged:
+    def __init__(self, jobs: list[Job]) -> None:
+        self.jobs = jobs
+        self.sessions_of = {job: sessions_of(job) for job in jobs}
+        self.sessions = [session for job in jobs for session in self.sessions_of[job]]
+        self._collections: dict[int, dict[frozenset[str], list[Session]]] = defaultdict(dict)
+        results: dict[Key, list[Result]] = defaultdict(list)
+        for session in self.sessions:
+            for test, result in session.results.items():
+                results[Key(session.turn, test)].append(result)
+            if session.collected is not None and not session.is_retry:
+                self._collections[session.turn].setdefault(session.collected, []).append(session)
+        collected = {
+            Key(turn, test)
+            for turn, collections in self._collections.items()
+            for test in frozenset().union(*collections)
+        }
+        files = {Key(turn, test.partition("::")[0]) for turn, test in collected if "::" in test}
+        # A file that skipped itself on one host has had its cases collected on another.
+        replaced = files | set(self._renamed(results))
+        self.cases = {
+            k: Case(_standing(its), its) for k, its in results.items() if k not in replaced
+        }
+        self.unrun = sorted(collected - results.keys() - replaced)
+
+    def _renamed(self, results: dict[Key, list[Result]]) -> Iterator[Key]:
+        """Find the cases with generated ids that another process has run under other ids."""
+        for turn, collections in self._collections.items():
+            common = frozenset.intersection(*collections)
+            by_shape: dict[str, dict[frozenset[str], list[Key]]] = defaultdict(dict)
+            for collection in collections:
+                for test in collection - common:
+                    if (shape := without_generated(test)) != test:
+                        by_shape[shape].setdefault(collection, []).append(Key(turn, test))
+            for versions in by_shape.values():
+                most = max(map(len, versions.values()))
+                complete = [
+                    (collection, {result.session for key in keys for result in results[key]})
+                    for collection, keys in versions.items()
+                    if len(keys) == most and all(key in results for key in keys)
+                ]
+                for key in {key for keys in versions.values() for key in keys}:
+                    earlier = [result.session for result in results.get(key, ())]
+                    for collection, runners in complete:
+                        is_later = all(new.retries(old) for new in runners for old in earlier)
+                        if is_later and key.test not in collection:
+                            yield key
+
+    def durations(self) -> dict[str, float]:
+        """Give the seconds of each pytest case, for the durations file."""
+        standing = (case.standing for case in self.cases.values())
+        outcomes = (
+            each.outcome for each in standing if each.session.journal.header.writer == PYTEST
+        )
+        return {each.test: figure_for(each) for each in outcomes if each.is_case}
+
+    def problems(self, has_every_shard: bool = True) -> Iterator[Problem]:
+        """Give what only the whole can show."""
+        if self.unrun:
+            names = some([key.test for key in self.unrun], MOST_NAMED)
+            text = f"nobody ran {counted(len(self.unrun), 'case')}: {names}"
+            yield Problem(text=f"{text}; {self._why_unrun()}" if has_every_shard else text)
+        passed = [its for job, its in self.sessions_of.items() if job.status == 0]
+        if len({max(session.turn for session in its) for its in passed}) > 1:
+            yield Problem(text=f"{_DIFFERENT_CASES}: their script ran more pytests in some of them")
+        yield from self._mispaired()
+        yield from self._too_many_warnings()
+
+    def _why_unrun(self) -> str:
+        known = {job.beginning.id for job in self.jobs}
+        if any(job.beginning.resumes and job.beginning.seen.keys() - known for job in self.jobs):
+            return "a job resumed from journals that are not here; merge those too"
+        if any(len(collections) > 1 for collections in self._collections.values()):
+            return (
+                f"{_DIFFERENT_CASES}; give parametrized cases ids that do not depend on chance, "
+                "time or the device"
+            )
+        return "the shards split the suite differently; give them all one durations file"
+
+    def _mispaired(self) -> Iterator[Problem]:
+        pairings: dict[tuple[int, str, str], str] = {}
+        for session in self.sessions:
+            for each in () if session.is_retry else session.journal.entries(Parameters):
+                key = session.turn, each.function, each.values
+                if pairings.setdefault(key, each.pairing) != each.pairing:
+                    yield Problem(
+                        text="the shards gave the same parameters to different cases of "
+                        f"{each.function}, so some did not run; put them in a fixed order, "
+                        "not that of a set or a shuffle"
+                    )
+
+    def _too_many_warnings(self) -> Iterator[Problem]:
+        """Count each case's warnings once, and those of collecting, which every shard has, once."""
+        limits = {
+            s.turn: limit.count for s in self.sessions if (limit := s.journal.last(WarningLimit))
+        }
+        of_cases: Counter[int] = Counter()
+        others: Counter[int] = Counter()
+        for session in self.sessions if limits else ():
+            counts = Counter(each.test for each in session.journal.entries(Warned))
+            others[session.turn] = max(others[session.turn], counts.pop("", 0))
+            for test, count in counts.items():
+                case = self.cases.get(Key(session.turn, test))
+                of_cases[session.turn] += count if case and case.standing.session is session else 0
+        for turn, most in limits.items():
+            if (count := of_cases[turn] + others[turn]) > most:
+                text = f"the suite has {counted(count, 'warning')}, and --max-warnings is {most}"
+                yield Problem(text=text, status=_TOO_MANY_WARNINGS)
+
+
+def _standing(results: list[Result]) -> Result:
+    """A failure stands until a later attempt passes. Otherwise the fullest run of the case does."""
+    if len(results) == 1:
+        return results[0]
+    passes = [result for result in results if result.has_passed]
+    for failure in reversed([result for result in results if result.is_failure]):
+        as_good = (each for each in passes if failure.lack or not each.lack)
+        if not any(each.session.retries(failure.session) for each in as_good):
+            return failure
+    return max(reversed([result for result in results if not result.is_failure]), key=_fullness)
+
+
+def _fullness(result: Result) -> tuple[bool, ...]:
+    is_wanted = result.left_out != CHOICE
+    return is_wanted, not result.lack, result.has_passed, result.outcome.has_failed
