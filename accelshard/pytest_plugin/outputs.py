@@ -17,7 +17,7 @@ from accelshard.merging import replay
 from accelshard.merging.requests import Coverage, OutputFile
 from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.leases import set_environment
-from accelshard.pytest_plugin.report_log import ReportLog, own_python
+from accelshard.pytest_plugin.report_log import ReportLog, own_python, setting
 from accelshard.pytest_plugin.runner import Runner
 
 # By the option's name in pytest: its flag, and how its parts are merged.
@@ -94,7 +94,7 @@ def turn_off(config: pytest.Config) -> None:
 
 
 def _keep_temporary_folders_apart(config: pytest.Config, runner: Runner) -> None:
-    policy, count = (_ini(config, f"tmp_path_retention_{name}") for name in ("policy", "count"))
+    policy, count = (setting(config, f"tmp_path_retention_{name}") for name in ("policy", "count"))
     if config.option.basetemp:  # pytest empties it
         Path(config.option.basetemp).mkdir(parents=True, exist_ok=True)
         config.option.basetemp = os.path.join(config.option.basetemp, f"shard-{runner.shard_index}")
@@ -109,17 +109,10 @@ def _path_in(config: pytest.Config, option: str) -> str:
     if option == "json_report_file" and not config.getoption("json_report", False):
         return ""
     if option == "log_file" and config.pluginmanager.has_plugin("logging"):
-        appends = "a" in (config.getoption("log_file_mode", None), _ini(config, "log_file_mode"))
+        appends = "a" in (config.getoption("log_file_mode", None), setting(config, "log_file_mode"))
         typed = None if appends else typed or config.getini(option)
     path = os.path.expanduser(os.path.expandvars(str(typed or "")))
     return "" if not path or files.is_stream(Path(path)) else path
-
-
-def _ini(config: pytest.Config, name: str) -> Any:
-    try:
-        return config.getini(name)
-    except ValueError:  # this pytest is too old to have it
-        return None
 
 
 def _is_under_coverage_run(config: pytest.Config, runner: Runner) -> bool:

@@ -14,9 +14,10 @@ import pytest
 from accelshard.merging.requests import Reports
 from accelshard.pytest_plugin.journaling import Journaling
 
-_PLUGINS = ("pytest_metadata.plugin", "pytest_html.plugin", "pytest_jsonreport.plugin")
+_METADATA = "pytest_metadata.plugin"
+_PLUGINS = (_METADATA, "pytest_html.plugin", "pytest_jsonreport.plugin")
 _OPTIONS = ("css", "self_contained_html", "tbstyle", "json_report_")  # how their names begin
-_SETTINGS = ("initial_sort", "max_asset_filename_length", "render_collapsed")
+_SETTINGS = ("initial_sort", "max_asset_filename_length", "render_collapsed")  # pytest-html's
 _HOOKS = ("pytest_html_", "pytest_json_")
 _encode = json.JSONEncoder(default=str, skipkeys=True).encode  # a suite may mock json.dumps
 
@@ -26,6 +27,13 @@ def own_python() -> dict[str, Any]:
     variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     variables |= {name: value for name, value in os.environ.items() if name == "COVERAGE_RCFILE"}
     return {"python": sys.executable, "folder": os.getcwd(), "variables": variables}
+
+
+def setting(config: pytest.Config, name: str) -> Any:
+    try:
+        return config.getini(name)
+    except ValueError:  # its plugin is not there, or is too old to have it
+        return None
 
 
 class ReportLog:
@@ -43,7 +51,7 @@ class ReportLog:
     def pytest_collection(self) -> Generator[None, None, None]:
         config, plugins = self._config, self._config.pluginmanager.get_plugins()
         loaded = [name for name in _PLUGINS if sys.modules.get(name, self) in plugins - {self}]
-        metadata = getattr(sys.modules.get(_PLUGINS[0]), "metadata_key", None)
+        metadata = getattr(sys.modules.get(_METADATA), "metadata_key", None)
         callers = [hook for name, hook in vars(config.hook).items() if name.startswith(_HOOKS)]
         hooked = (each.plugin for caller in callers for each in caller.get_hookimpls())
         setup = {
@@ -54,7 +62,7 @@ class ReportLog:
                 for k, v in vars(config.option).items()
                 if k.startswith(_OPTIONS) and k != "json_report_file"
             },
-            "settings": {k: config.getini(k) for k in _SETTINGS if k in config.inicfg},
+            "settings": {k: value for k in _SETTINGS if (value := setting(config, k)) is not None},
             "metadata": config.stash.get(metadata, {}) if metadata else {},
             "hooks": {each.__file__: each.__name__ for each in hooked if hasattr(each, "__file__")},
         }

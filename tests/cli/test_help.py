@@ -8,7 +8,7 @@ from support.machine import assert_refused
 def test_every_commands_help_has_an_example(machine):
     overview = machine.ok("--help")
     commands = re.findall(r"^  ([a-z-]+)  ", overview.partition("Commands:")[2], re.MULTILINE)
-    assert len(commands) == 12
+    assert len(commands) == 13
     assert "Examples:" in overview
     for command in commands:
         assert re.search(rf"Examples?:.*accelshard {command}", machine.ok(command, "--help"), re.S)
