@@ -57,7 +57,10 @@ def command(
         merged_junit.write(junit_xml, merged, problems)
     if not (junit_xml and files.is_stream(junit_xml)):
         _show_failures(merged)
-        rows = (_row(job, merged) for job in sorted(merged.jobs, key=lambda job: job.position))
+        rows = (
+            _row(job, merged)
+            for job in sorted(merged.jobs, key=lambda job: (-job.position[1], job.position))
+        )
         display.console().print(display.table(("Shard", "Host", "Devices", "Cases", "Ended"), rows))
     status = merged_verdict(merged, problems, require_all).announce()
     if durations_file:

@@ -144,6 +144,28 @@ def test_reports_are_merged_into_what_a_whole_run_writes(machine, plugins, extra
     )
 
 
+@pytest.mark.parametrize("title", ["'Nightly'", "configured"])
+def test_a_conftests_hooks_shape_the_merged_page_if_they_can(machine, plugins, title):
+    plugins(*REPORTERS)
+    machine.write("test_x.py", "def test_a(): pass\ndef test_b(): pass")
+    machine.write(
+        "conftest.py",
+        f"""
+        def pytest_configure():
+            globals()["configured"] = "Nightly"
+            open("configured", "a").write("1")
+        def pytest_html_report_title(report): report.title = {title}
+        """,
+    )
+    result = machine.run(*IN_TURN, "pytest", "--html=out/r.html")
+    has_title = '<h1 id="title">Nightly' in (machine.cwd / "out/r.html").read_text()
+    assert (has_title, "lacks what a conftest" in result.stderr) == (title[0] == "'", not has_title)
+    assert (html_report(machine)[1], (machine.cwd / "configured").read_text()) == (
+        {"passed": "2"},
+        "11",
+    )
+
+
 def test_a_shard_that_crashed_is_in_every_report(machine, plugins):
     plugins(*REPORTERS)
     machine.write("test_x.py", MIXED.format(last="os.abort()").replace('"<b>" == ""', "True"))

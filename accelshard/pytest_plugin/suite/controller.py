@@ -318,6 +318,7 @@ class Controller:
     def _close(self) -> None:
         run = self._run
         self._exits.announce()
+        self._nodes.tell_number()
         self._health.close()
         self._discovery.close(was_stopped=bool(self._stop))
         self._outcomes.close(was_stopped=bool(self._stop))

@@ -96,6 +96,10 @@ class Nodes:
         self.live[worker] = Node(self, name, worker, lease)
         return worker
 
+    def tell_number(self) -> None:
+        """A plugin that adds up the workers' results counts them, to see that none is missing."""
+        self.config.option.numprocesses = len(self._names) or self.config.option.numprocesses
+
     def tend(self, now: float) -> None:
         self.strays.watch(now)
         for node in self.live.values():

@@ -1,0 +1,128 @@
+"""--resume runs only what has not passed."""
+
+import signal
+
+import pytest
+
+from accelshard.pool.fit import HARDWARE
+from accelshard.results import folder
+from accelshard.results.journal import LeftOut, Problem, Underserved
+from accelshard.results.reuse import Reuse
+
+from support.kept import KILLED, LARGE, ORIGIN, SMALL, ran
+from support.machine import PATIENCE, eventually
+
+RESUME = ("--results=r", "--resume", "-n1")
+COMPARED = ("commit", "sources", "selection", "packages", "variables", "settings")
+
+
+def reuse_of(results, origin=ORIGIN, hardware=SMALL):
+    return Reuse(folder.read_jobs(folder.journal_files(results.path)), origin, hardware, (0, 1))
+
+
+@pytest.mark.parametrize(
+    ("entries", "options", "is_done"),
+    [
+        (["a"], {}, True),
+        (["a"], {"status": KILLED}, True),
+        ([ran("a", "failed")], {}, False),
+        ([ran("a", fingerprint="other parameters")], {}, False),
+        ([ran("a", "skipped")], {}, False),
+        ([ran("a", "skipped")], {"hardware": LARGE}, True),
+        ([LeftOut(tests=("a",), cause=HARDWARE, reason="why"), ran("a", "skipped")], {}, False),
+        ([Underserved(tests=("a",), reason="CPU"), "a"], {}, False),
+        (["a"], {"status": 1}, False),
+        (["a", Problem(text="a device was lost")], {"status": KILLED}, False),
+        *((["a"], {"origin": ORIGIN.replace(**{name: "other"})}, False) for name in COMPARED),
+    ],
+)
+def test_what_a_larger_host_reuses(results, entries, options, is_done):
+    results.job("", *entries, **options)
+    reuse = reuse_of(results, hardware=LARGE)
+    assert reuse.is_done("a", "") == is_done
+    assert "origin" not in options or list(reuse.remarks())
+
+
+def test_a_pass_is_not_reused_beside_a_failure_that_stands(results):
+    results.job("", "a")
+    results.job("", ran("a", "failed"))
+    assert not reuse_of(results).is_done("a", "")
+
+
+@pytest.mark.oldest
+def test_after_a_flaky_failure_and_then_on_a_larger_host(suite, machine):
+    suite.write(
+        """
+        def test_steady(): pass
+        def test_flaky(): assert os.path.exists("fine")
+        @needs(gpus=4)
+        def test_wide(): pass
+        def test_skips(): len(DEVICES) == 4 or pytest.skip()
+        """
+    )
+    assert "--resume starts afresh: 4 to run" in suite.run(*RESUME, status=1)
+    machine.write("fine", "")
+    output = suite.run(*RESUME, "-v", "--tb=short", ".")
+    assert (suite.counts(), "passed on a later attempt: test_it.py::test_flaky" in output) == (
+        {"test_flaky": 1},
+        True,
+    )
+    assert machine.run("merge", "--require-all", "r").returncode == 125
+    suite.run(*RESUME, "--simulate=4xh100")
+    assert {call.name for call in suite.calls()} == {"test_wide", "test_skips"}
+    result = machine.run("merge", ACCELSHARD_RESULTS="r", ACCELSHARD_REQUIRE_ALL="1")
+    assert (result.returncode, "3 passed, 1 passed on a later attempt" in result.stderr) == (
+        0,
+        True,
+    )
+
+
+def test_an_option_of_the_suites_own_is_part_of_the_selection(suite, machine):
+    suite.conftest("def pytest_addoption(parser): parser.addoption('--backend')")
+    suite.write("def test_a(): assert 'ACCELSHARD_RESULTS' not in os.environ")
+    suite.run("--backend=secret", "-n1", ACCELSHARD_RESULTS="r")
+    output = suite.run(*RESUME, "--backend=other")
+    assert ("different selections" in output, list(suite.ran())) == (True, ["test_a"])
+    assert not any("secret" in file.read_text() for file in (machine.cwd / "r").iterdir())
+
+
+def test_after_sigterm_only_the_rest_runs_with_the_cases_that_it_depends_on(suite, machine):
+    suite.load("pytest_dependency")
+    suite.write(
+        """
+        def test_alone(): pass
+        @pytest.mark.dependency()
+        def test_first(): pass
+        @pytest.mark.dependency(depends=["test_first"])
+        def test_second(): os.path.exists("hanging") or (open("hanging", "w"), time.sleep(600))
+        """
+    )
+    run = machine.start("pytest", *RESUME)
+    eventually((machine.cwd / "hanging").exists)
+    run.terminate()
+    assert run.wait(PATIENCE) == -signal.SIGTERM
+    assert "was cut short: it ended with signal 15" in machine.run("merge", "r").stderr
+    suite.run(*RESUME)
+    assert list(suite.ran()) == ["test_first", "test_second"]
+    machine.ok("merge", "r")
+
+
+def test_a_failure_that_now_only_skips_is_no_pass(suite, machine):
+    suite.write("def test_a(): pytest.skip() if os.path.exists('skip') else pytest.fail()")
+    suite.run(*RESUME, "--gpus=0", status=1)
+    machine.write("skip", "")
+    assert "failed earlier, and was only skipped" in suite.run(*RESUME, "--gpus=0", status=1)
+
+
+def test_a_pass_on_the_cpu_is_not_one_on_a_gpu(suite, machine):
+    suite.write("def test_any(): pass\n@needs(gpus=0)\ndef test_cpu(): pass")
+    suite.run(*RESUME, ACCELSHARD_SIMULATE="")
+    result = machine.run("merge", "--require-all", "r")
+    assert (result.returncode, "serve test_it.py::test_any: it ran on" in result.stderr) == (
+        125,
+        True,
+    )
+    machine.env.pop("ACCELSHARD_SIMULATE")
+    machine.nvidia({})
+    suite.run(*RESUME)
+    assert suite.counts() == {"test_any": 1}
