@@ -3,6 +3,7 @@
 import os
 import sys
 
+TESTS_FAILED = 1  # as pytest has it
 GAVE_UP = 75
 FAILED = 125
 CANNOT_RUN = 126

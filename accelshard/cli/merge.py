@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from accelshard.base import files
-from accelshard.base.errors import Error, outcome, printable, say
+from accelshard.base.errors import Error, counted, printable, say
 from accelshard.cli import options
 from accelshard.merging import merged_junit
 from accelshard.report import display
@@ -65,7 +65,7 @@ def command(
     status = merged_verdict(merged, problems, require_all).announce()
     if durations_file:
         durations.update(durations_file, recorded := merged.durations())
-        say(f"wrote the durations of {len(recorded)} cases to {durations_file}")
+        say(f"wrote the durations of {counted(len(recorded), 'case')} to {durations_file}")
     return status
 
 
@@ -87,6 +87,6 @@ def _row(job: Job, merged: Merged) -> tuple[object, ...]:
     sessions = merged.sessions_of[job]
     kinds = sessions[0].hardware.devices if sessions[0].hardware else ()
     devices = ", ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds))
-    ending = "not at all" if job.status is None else outcome(job.status)
+    ending = "not at all" if job.status is None else job.problem or "passed"
     shard = (job.header.shard or "all") + ", resumed" * job.beginning.resumes
     return shard, job.header.host, devices or "-", sum(len(s.results) for s in sessions), ending

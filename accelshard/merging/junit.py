@@ -68,7 +68,8 @@ def outcomes_in(suites: list[Element]) -> Iterator[Outcome]:
             if (child := element.find(tag)) is not None:
                 texts = {"message": child.get("message", ""), "details": child.text or ""}
                 outcome = outcome.replace(result=result, **texts)
-        yield outcome
+        is_shared = re.match(r"$|(setUp|tearDown)(Class|Module)\b", element.get("name", ""))
+        yield outcome.replace(is_case=not is_shared)
 
 
 def suite_of(name: str, results: dict[str, Outcome]) -> Element:

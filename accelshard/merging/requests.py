@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from accelshard.base.record import Record
 
+REPORT_HOOKS = ("pytest_html_", "pytest_json_")  # how the names begin of those that shape a report
+
 
 class OutputFile(Record):
     KIND = "output"

@@ -6,6 +6,7 @@ import os
 import signal
 from pathlib import Path
 
+from accelshard.base import processes
 from accelshard.base.errors import FAILED, NOT_FOUND, Error
 from accelshard.base.run_folder import fill_closed_streams, run_folder
 from accelshard.base.statedir import host_time
@@ -16,7 +17,7 @@ from accelshard.pytest_driver.first_lease import hold_until_started, take_first_
 from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, Capacity, SuiteSettings
 from accelshard.results import history
 from accelshard.results.estimates import learn, path_for
-from accelshard.results.folder import folder_from, keeping, shard_words
+from accelshard.results.folder import folder_from, shard_words, with_results_file
 from accelshard.results.forecast import Forecast
 from accelshard.results.job import Job, end_job
 from accelshard.results.journal import PYTEST_DRIVER, End, read_journals
@@ -56,7 +57,7 @@ def run_suite(
         return _run(arguments, kept, kept.settings(environ), position, environ, entry)
 
     results = results if _INFORMING_FLAGS.isdisjoint(arguments) else ""
-    return entry.around(lambda: keeping(results, header, run, resumes))
+    return entry.around(lambda: with_results_file(results, header, run, resumes))
 
 
 def forecast(
@@ -126,6 +127,8 @@ def _run_pytest(
         if not supervisor.fork():
             if suite.only_plans:  # standard output is for the plan
                 os.dup2(2, 1)
+            if suite.results_file:  # or it would run on beside the job that resumes it
+                processes.prctl(processes.PR_SET_PDEATHSIG, signal.SIGTERM)
             launch.become(
                 program, command, _main_environment(environ, suite, settings, lease), None
             )

@@ -92,7 +92,7 @@ class Journaling:
         self._selected: set[str] | None = None
         self._number = writer.number if writer else 0
         self._session: pytest.Session | None = None
-        self._is_stopped = self._keeps_output = False
+        self.is_stopped = self._keeps_output = False
         self.runs_cases = runs_cases(config)
         if not self.runs_cases:
             self.add(Selection())
@@ -124,7 +124,7 @@ class Journaling:
 
     def note_stop(self) -> None:
         """After a signal, what fails outside a case has failed because of that."""
-        self._is_stopped = True
+        self.is_stopped = True
         self.add(Stop())
 
     def close(self) -> None:
@@ -157,7 +157,7 @@ class Journaling:
         self._select(ids)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if not (report.passed or self._is_stopped):
+        if not (report.passed or self.is_stopped):
             self.add(_outcome(report).replace(is_case=False))
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:

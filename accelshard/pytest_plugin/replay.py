@@ -17,9 +17,9 @@ from typing import Any
 
 import pytest
 
+from accelshard.merging.requests import REPORT_HOOKS
 from accelshard.results.outcome import ERROR, SKIPPED
 
-_HOOKS = ("pytest_html_", "pytest_json_")
 _PLAN: dict[str, Any] = json.load(sys.stdin)
 
 
@@ -49,7 +49,9 @@ def _report_hooks_in(file: str, name: str) -> object:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     hooks = {
-        key: staticmethod(hook) for key, hook in vars(module).items() if key.startswith(_HOOKS)
+        key: staticmethod(hook)
+        for key, hook in vars(module).items()
+        if key.startswith(REPORT_HOOKS)
     }
     return type("ReportHooks", (), hooks)()
 
@@ -73,6 +75,7 @@ def pytest_runtestloop(session: pytest.Session) -> bool:
                         hook.pytest_runtest_logreport(report=report)
                 elif report.nodeid not in seen:  # every shard collects every file
                     seen.add(report.nodeid)
+                    report.result = [_node(*fields) for fields in event["nodes"]]
                     hook.pytest_collectreport(report=report)
             elif (warning := event.get("warning")) and (warning[0] == "runtest" or not number):
                 _warn(session.config, *warning)
@@ -89,6 +92,10 @@ def _report_of(config: pytest.Config, fields: dict[str, Any]) -> Any:
     if isinstance(fields["longrepr"], list):  # a skip's, which was a tuple
         fields["longrepr"] = tuple(fields["longrepr"])
     return config.hook.pytest_report_from_serializable(config=config, data=fields)
+
+
+def _node(kind: str, node_id: str, location: list[object] | None) -> object:
+    return type(kind, (), {"nodeid": node_id} | ({"location": location} if location else {}))()
 
 
 def _warn(config: pytest.Config, when: str, text: str, kind: str, file: str, line: int) -> None:

@@ -11,14 +11,13 @@ from typing import Any
 
 import pytest
 
-from accelshard.merging.requests import Reports
+from accelshard.merging.requests import REPORT_HOOKS, Reports
 from accelshard.pytest_plugin.journaling import Journaling
 
 _METADATA = "pytest_metadata.plugin"
 _PLUGINS = (_METADATA, "pytest_html.plugin", "pytest_jsonreport.plugin")
 _OPTIONS = ("css", "self_contained_html", "tbstyle", "json_report_")  # how their names begin
 _SETTINGS = ("initial_sort", "max_asset_filename_length", "render_collapsed")  # pytest-html's
-_HOOKS = ("pytest_html_", "pytest_json_")
 _encode = json.JSONEncoder(default=str, skipkeys=True).encode  # a suite may mock json.dumps
 
 
@@ -52,7 +51,9 @@ class ReportLog:
         config, plugins = self._config, self._config.pluginmanager.get_plugins()
         loaded = [name for name in _PLUGINS if sys.modules.get(name, self) in plugins - {self}]
         metadata = getattr(sys.modules.get(_METADATA), "metadata_key", None)
-        callers = [hook for name, hook in vars(config.hook).items() if name.startswith(_HOOKS)]
+        callers = [
+            hook for name, hook in vars(config.hook).items() if name.startswith(REPORT_HOOKS)
+        ]
         hooked = (each.plugin for caller in callers for each in caller.get_hookimpls())
         setup = {
             "root": str(config.rootpath),
@@ -69,14 +70,26 @@ class ReportLog:
         self._journal.add(Reports(path=str(self._path), setup=_encode(setup), **own_python()))
         yield
 
-    @pytest.hookimpl(tryfirst=True)  # pytest-html changes them
-    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+    def _write_report(
+        self, report: pytest.TestReport | pytest.CollectReport, **more: object
+    ) -> None:
         fields = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
-        self._write(report={name: value for name, value in fields.items() if name != "node"})
+        self._write(report={name: each for name, each in fields.items() if name != "node"}, **more)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
+        # pytest-html changes a case's reports as it sees the last. pytest fails a call for its
+        # subtests only as it logs it.
+        if report.when == "teardown":
+            self._write_report(report)
+        yield
+        if report.when != "teardown":
+            self._write_report(report)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if not report.passed:
-            self.pytest_runtest_logreport(report)
+        nodes = report.result if self._config.getoption("json_report", False) else ()
+        listed = [[type(n).__name__, n.nodeid, getattr(n, "location", None)] for n in nodes or ()]
+        self._write_report(report, nodes=listed)
 
     def pytest_deselected(self, items: list[pytest.Item]) -> None:
         self._write(deselected=len(items))

@@ -29,7 +29,7 @@ class Runner:
     is_taken: bool  # another framework follows the protocol, and has started this pytest
     shard_folder: str  # if a wrapper will merge this shard's reports
     has_siblings: bool  # which one top process runs, and whose files it merges
-    is_kept: bool  # in a results folder
+    keeps_results: bool  # in a results folder
     test_filter: str
     fails_fast: bool
     xml_file: str
@@ -57,7 +57,7 @@ class Runner:
             is_taken=is_taken,
             shard_folder=folder,
             has_siblings=bool(folder) and os.path.exists(os.path.join(folder, TOGETHER)),
-            is_kept=bool(lease and lease.results_file),
+            keeps_results=bool(lease and lease.results_file),
             test_filter=environ.get("TESTBRIDGE_TEST_ONLY", "").strip(),
             fails_fast=environ.get("TESTBRIDGE_TEST_RUNNER_FAIL_FAST") == "1",
             xml_file=environ.get("XML_OUTPUT_FILE", ""),

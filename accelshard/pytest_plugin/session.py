@@ -20,7 +20,7 @@ from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.sharding import Sharding
 from accelshard.pytest_plugin.shortfalls import ShortfallWarnings
 from accelshard.pytest_plugin.skipping import Excluding, Reasons, Shortfalls
-from accelshard.pytest_plugin.warning_count import warning_count
+from accelshard.pytest_plugin.warning_count import WarningCount, warning_limit
 from accelshard.pytest_plugin.worker_exit import WorkerExits
 from accelshard.results.journal import PYTEST, Header, JournalWriter
 from accelshard.results.origin import digest
@@ -28,7 +28,7 @@ from accelshard.wrapper.environment import PYTEST_VARIABLE
 from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.settings import read_surroundings
 
-KEEPING = "accelshard-keeping"  # the name of that plugin
+PROVENANCE = "accelshard-provenance"  # the name of that plugin
 _BEGUN = pytest.StashKey[tuple[Runner, Journaling]]()
 
 
@@ -48,10 +48,12 @@ def begin(config: pytest.Config) -> tuple[Runner, Journaling]:
         journaling = Journaling(config, _start_journal(config, runner, lease) if lease else None)
         config.pluginmanager.register(journaling)
         config.add_cleanup(journaling.close)
-        if lease and runner.is_kept and journaling.runs_cases:
-            from accelshard.pytest_plugin.keeping import Keeping
+        if lease and runner.keeps_results and journaling.runs_cases:
+            from accelshard.pytest_plugin.provenance import Provenance
+            from accelshard.pytest_plugin.session_failures import SessionFailures
 
-            config.pluginmanager.register(Keeping(journaling, runner, lease), KEEPING)
+            config.pluginmanager.register(SessionFailures(journaling))
+            config.pluginmanager.register(Provenance(journaling, runner, lease), PROVENANCE)
         if lease:
             runner.hide_from_children(config)
             if runner.total_shards > 1:
@@ -83,7 +85,7 @@ def _start_journal(
     try:
         return JournalWriter(lease.journals, header, lease.results_file)
     except Error as error:
-        if runner.shard_folder or runner.is_kept:
+        if runner.shard_folder or runner.keeps_results:
             raise
         say(f"warning: {error}")  # as for a pytest that a script runs as another user
         return None
@@ -142,8 +144,9 @@ def activate(config: pytest.Config, is_suites_worker: bool) -> None:
     if journaling:
         leases.set_environment(config, {PYTEST_VARIABLE: str(os.getpid())})
         parts.append(_Workers(runner))
-        if runner.has_siblings or runner.is_kept:
-            parts.append(warning_count(config, journaling))
+        is_merged = runner.has_siblings or runner.keeps_results
+        if is_merged and (limit := warning_limit(config)) is not None:
+            parts.append(WarningCount(journaling, limit))
         if journaling.writer:
             _keep_basetemp_off(config, Path(journaling.writer.path))
         if journaling.writer and not in_suite:

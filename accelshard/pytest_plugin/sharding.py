@@ -108,7 +108,7 @@ class Sharding:
         self._has_cases = bool(items)
         # A script's retry may run in some shards only, and is not compared.
         is_first = self._shares_failures or not self._config.getoption("lf", False)
-        if (runner.has_siblings and is_first) or runner.is_kept:
+        if (runner.has_siblings and is_first) or runner.keeps_results:
             by_name = {item.nodeid: item for item in items}
             parted = parameters.entries(lambda name: parameters.described(by_name[name]), shards)
             self._split = [entry.encode() for entry in (Collected.of(shards), *parted)]

@@ -10,19 +10,18 @@ from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.results.journal import Warned, WarningLimit
 
 
-def warning_count(config: pytest.Config, journaling: Journaling) -> WarningCount | None:
+def warning_limit(config: pytest.Config) -> int | None:
     with suppress(ValueError):  # this pytest is too old to have the option
         limit = config.getoption("max_warnings")
         limit = config.getini("max_warnings") if limit is None else limit
-        if limit is not None:
-            journaling.add(WarningLimit(count=int(limit)))
-            return WarningCount(journaling)
+        return None if limit is None else int(limit)
     return None
 
 
 class WarningCount:
-    def __init__(self, journaling: Journaling) -> None:
+    def __init__(self, journaling: Journaling, limit: int) -> None:
         self._journaling, self._is_counting = journaling, True
+        journaling.add(WarningLimit(count=limit))
 
     def pytest_warning_recorded(self, when: str, nodeid: str) -> None:
         if self._is_counting:

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from accelshard.base.errors import counted, outcome
+from accelshard.base.errors import TESTS_FAILED, counted, outcome
 from accelshard.needs import WHOLE
 from accelshard.report.past import History
 from accelshard.results.history import PastCase, PastCases, PastLease
 
 TOP = 10
-_TESTS_FAILED = 1  # pytest's exit status
 _Row = TypeVar("_Row")
 
 
@@ -86,7 +85,7 @@ def _of_lease(lease: PastLease, case_records: list[PastCases]) -> Interval:
     )
     # The first of xdist's workers shares a lease with pytest itself, which exits for them all.
     if (
-        lease.status == _TESTS_FAILED
+        lease.status == TESTS_FAILED
         and case_records
         and all(r.failed_elsewhere for r in case_records)
     ):

@@ -20,15 +20,23 @@ from accelshard.results.journal import (
     Header,
     Journal,
     Problem,
-    keep,
+    add_to_results,
     line_of,
     stamped,
 )
+from accelshard.results.origin import digest
 from accelshard.results.results_file import COMMAND, FIRST_LINE, SUFFIX
 
 RESULTS_VARIABLE = "ACCELSHARD_RESULTS"
 MAX_FILE_BYTES = 1 << 30
 _ID = re.compile(r"id=(\w+)")
+# What schedulers, CI services and logins set anew for each attempt, or for each host.
+_VARYING = re.compile(
+    r"(ACCELSHARD|ACTIONS|BUILD|BUILDKITE|CI|CIRCLE|GITHUB|JENKINS|JOB)_"
+    r"|(LSB|PBS|RUNNER|SLURMD?|SSH|SYSTEMD|XDG)_"
+    r"|(_|HOSTNAME|INVOCATION_ID|JOURNAL_STREAM|NODE_NAME|OLDPWD|PWD|SHLVL|TMPDIR)$"
+    r"|(GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|\w+_VISIBLE_DEVICES)$"
+)
 _START = 200  # bytes, in which a file gives its job's id
 
 
@@ -46,16 +54,20 @@ def shard_words(arguments: list[str]) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\s='\"]*\{shard\}[^\s'\"]*", " ".join(arguments)))
 
 
-def keeping(folder: str, header: Header, run: Callable[[str], int], resumes: bool = False) -> int:
+def with_results_file(
+    folder: str, header: Header, run: Callable[[str], int], resumes: bool = False
+) -> int:
     """Call `run` with the path of a new results file, or with "" if there is no folder."""
     path = folder and start_job(folder, header, resumes)
     try:
         status = run(path)
     except Error as error:
         with suppress(Error):
-            keep(path, Problem(text=error.cause, status=error.status), End(status=error.status))
+            add_to_results(
+                path, Problem(text=error.cause, status=error.status), End(status=error.status)
+            )
         raise
-    keep(path)  # fails if the run has lost its file, as to a `git clean`
+    add_to_results(path)  # fails if the run has lost its file, as to a `git clean`
     return status
 
 
@@ -70,6 +82,7 @@ def start_job(folder: str, header: Header, resumes: bool) -> str:
             id=name,
             resumes=resumes,
             uid=os.geteuid(),
+            environment=digest(f"{k}={v}" for k, v in os.environ.items() if not _VARYING.match(k)),
             wall_clocks_lead=round(time.time() - host_time(), 3),
             seen=_sizes_in(folder),
         )

@@ -17,7 +17,7 @@ _GENERATED = re.compile(
 )
 
 
-def function_of(node_id: str) -> str:
+def without_parameters(node_id: str) -> str:
     return node_id.partition("[")[0]
 
 

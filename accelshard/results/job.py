@@ -32,15 +32,14 @@ class Job:
         self.header = self.command.header
         self.beginning = self.command.last(Beginning) or Beginning()
         if self.header.writer == PYTEST_DRIVER:
-            del self.pytests[
-                1:
-            ]  # one that a conftest has put in its place is not under our control
+            # One that a conftest has put in its place is not under our control.
+            del self.pytests[1:]
         self.end = self.command.end or End()
         self.status = self.end.status if self.command.end else None  # None: it has not ended
         self.cut_short = self._find_cut_short()
 
     def __str__(self) -> str:
-        name = f"shard {self.header.shard}" if self.header.shard else "the job"
+        name = f"shard {self.header.shard}" if self.header.shard else f"run {self.header.run}"
         return f"{name} on {self.header.host}"
 
     @property

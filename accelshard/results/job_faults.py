@@ -9,13 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from accelshard.base.errors import counted, outcome, some
+from accelshard.base.errors import TESTS_FAILED, counted, outcome, some
 from accelshard.results.job import IGNORES_SHARDING, Job
-from accelshard.results.journal import BAZEL_DRIVER, EXEC, PYTEST_DRIVER, Problem, Stop
+from accelshard.results.journal import BAZEL_DRIVER, PYTEST, Problem, SessionFailure, Stop
 from accelshard.results.merged import Key, Merged
 from accelshard.results.sessions import STOPS
 
-_TESTS_FAILED = {PYTEST_DRIVER: 1, BAZEL_DRIVER: 3}  # exit statuses
+_STATUS_OF_FAILURES = {PYTEST: TESTS_FAILED, BAZEL_DRIVER: 3}  # by writer, the exit status
 
 
 class JobFaults:
@@ -27,7 +27,7 @@ class JobFaults:
 
     def _how_cut_short(self, job: Job) -> str:
         sessions = self._merged.sessions_of[job]
-        finished = {(each.turn, test) for each in sessions for test in each.journal.finished}
+        finished = {(each.turn, test) for each in sessions for test in each.results}
         unfinished = {(each.turn, test) for each in sessions for test in each.unfinished} - finished
         is_stopped = job.status in STOPS or any(pytest.last(Stop) for pytest in job.pytests)
         if job.status is None:
@@ -44,17 +44,21 @@ class JobFaults:
         sessions = self._merged.sessions_of[job]
         for session in sessions:
             if not any(later.retries(session) for later in sessions):
+                found += [each.text for each in session.journal.entries(SessionFailure)]
                 for each in session.journal.results.values():
-                    if each.has_failed and each.test not in session.results:
+                    if each.has_failed and not (each.is_case or each.test in session.results):
                         found.append(f"{each.test}: {each.message}")
         if job.ignored_sharding:
             found.append(IGNORES_SHARDING)
         if found or job in self._cuts or not job.status or job.found_no_tests:
             return "; ".join(dict.fromkeys(found))
-        has_failures = any(r.outcome.has_failed for s in sessions for r in s.results.values())
-        is_usual = job.status == _TESTS_FAILED.get(job.header.writer)
-        is_usual |= job.header.writer == EXEC and job.status > 0
-        return "" if has_failures and is_usual else f"it ended with {outcome(job.status)}"
+        # Failed cases explain only the status that their own program gives for them.
+        last = sessions[-1]
+        has_failures = any(result.outcome.has_failed for result in last.results.values())
+        usual = _STATUS_OF_FAILURES.get(last.journal.header.writer, max(job.status, 1))
+        return (
+            "" if has_failures and job.status == usual else f"it ended with {outcome(job.status)}"
+        )
 
     @cached_property
     def owed(self) -> dict[Job, list[Key]]:
@@ -76,10 +80,8 @@ class JobFaults:
             for total in sorted({job.position[1] for job in self._jobs}):
                 present = {job.position for job in self._jobs}
                 if missing := [f"{n}/{total}" for n in range(total) if (n, total) not in present]:
-                    subject = (
-                        f"shards {some(missing)} are" if missing[1:] else f"shard {missing[0]} is"
-                    )
-                    yield Problem(text=f"{subject} missing: no journal of that is here")
+                    noun, verb = ("shards", "are") if missing[1:] else ("shard", "is")
+                    yield Problem(text=f"{noun} {some(missing)} {verb} missing from the results")
         for job, how in self._cuts.items():
             # In any order: a finished attempt has all that a killed one lacks.
             if not any(self._replaces(other, job, in_any_order=True) for other in self._uncut):
@@ -103,5 +105,6 @@ class JobFaults:
         new, old = (self._merged.sessions_of[job][0] for job in (later, earlier))
         if later.position[1] != earlier.position[1]:
             return later.position[1] in self._complete_totals and new.retries(old)
-        is_repeat = in_any_order and (later.position[1] > 1 or new.is_like(old))
+        has_resumed = later.beginning.resumes and earlier.beginning.id in later.beginning.seen
+        is_repeat = in_any_order and (later.position[1] > 1 or has_resumed or new.is_like(old))
         return later.position == earlier.position and (is_repeat or new.retries(old))

@@ -70,6 +70,7 @@ class Beginning(Record):
     id: str = ""
     resumes: bool = False
     uid: int = 0
+    environment: str = ""  # a digest of the variables that are the same in a job's every attempt
     wall_clocks_lead: float = 0.0  # over the host's clock, by which outcomes are timed
     seen: dict[str, int] = {}  # by id, the size of each job's file that was there already
 
@@ -109,7 +110,7 @@ class Underserved(Record):
 
 
 class Retried(Record):
-    """Tests that --resume runs again because they had failed."""
+    """Tests that had failed, and so must pass in this resumed run."""
 
     KIND = "retried"
 
@@ -130,6 +131,14 @@ class Warned(Record):
     KIND = "warned"
 
     test: str = ""  # "" outside any case
+
+
+class SessionFailure(Record):
+    """A failure that pytest reports, but of which any of its cases may be the cause."""
+
+    KIND = "session-failure"
+
+    text: str = ""
 
 
 class Stop(Record):
@@ -175,7 +184,7 @@ def stamped(header: Header) -> Header:
     return header.replace(format=FORMAT, release=release, host=host, started=round(time.time(), 3))
 
 
-def keep(results_file: str, *entries: Record) -> None:
+def add_to_results(results_file: str, *entries: Record) -> None:
     """Add to the command's journal in a results folder, if the job has a file there."""
     if results_file:
         file = ResultsFile(results_file)

@@ -15,7 +15,7 @@ from accelshard.pool.fit import CHOICE
 from accelshard.results.durations import figure_for
 from accelshard.results.generated_ids import without_generated
 from accelshard.results.job import Job
-from accelshard.results.journal import PYTEST, Parameters, Problem, Warned, WarningLimit
+from accelshard.results.journal import PYTEST, Parameters, Problem, WarningLimit
 from accelshard.results.sessions import Result, Session, sessions_of
 
 MOST_NAMED = 5
@@ -57,35 +57,27 @@ class Merged:
             for test in frozenset().union(*collections)
         }
         files = {Key(turn, test.partition("::")[0]) for turn, test in collected if "::" in test}
+        for old, new in list(self._renamings(results)):
+            collected.discard(old)
+            results[new][:0] = results.pop(old, [])
         # A file that skipped itself on one host has had its cases collected on another.
-        replaced = files | set(self._renamed(results))
-        self.cases = {
-            k: Case(_standing(its), its) for k, its in results.items() if k not in replaced
-        }
-        self.unrun = sorted(collected - results.keys() - replaced)
+        self.cases = {k: Case(_standing(its), its) for k, its in results.items() if k not in files}
+        self.unrun = sorted(collected - results.keys())
 
-    def _renamed(self, results: dict[Key, list[Result]]) -> Iterator[Key]:
-        """Find the cases with generated ids that another process has run under other ids."""
+    def _renamings(self, results: dict[Key, list[Result]]) -> Iterator[tuple[Key, Key]]:
+        """Pair each case whose id looks generated with its like in a process that ran them all."""
         for turn, collections in self._collections.items():
             common = frozenset.intersection(*collections)
-            by_shape: dict[str, dict[frozenset[str], list[Key]]] = defaultdict(dict)
+            by_shape: dict[str, dict[frozenset[str], set[Key]]] = defaultdict(dict)
             for collection in collections:
                 for test in collection - common:
                     if (shape := without_generated(test)) != test:
-                        by_shape[shape].setdefault(collection, []).append(Key(turn, test))
+                        by_shape[shape].setdefault(collection, set()).add(Key(turn, test))
             for versions in by_shape.values():
-                most = max(map(len, versions.values()))
-                complete = [
-                    (collection, {result.session for key in keys for result in results[key]})
-                    for collection, keys in versions.items()
-                    if len(keys) == most and all(key in results for key in keys)
-                ]
-                for key in {key for keys in versions.values() for key in keys}:
-                    earlier = [result.session for result in results.get(key, ())]
-                    for collection, runners in complete:
-                        is_later = all(new.retries(old) for new in runners for old in earlier)
-                        if is_later and key.test not in collection:
-                            yield key
+                complete = [keys for keys in versions.values() if keys <= results.keys()]
+                kept = max(reversed(complete), key=len, default=set())
+                for keys in versions.values():
+                    yield from zip(sorted(keys - kept), sorted(kept - keys), strict=False)
 
     def durations(self) -> dict[str, float]:
         """Give the seconds of each pytest case, for the durations file."""
@@ -116,7 +108,7 @@ class Merged:
                 f"{_DIFFERENT_CASES}; give parametrized cases ids that do not depend on chance, "
                 "time or the device"
             )
-        return "the shards split the suite differently; give them all one durations file"
+        return "the shards split the suite differently; give all the same command and durations"
 
     def _mispaired(self) -> Iterator[Problem]:
         pairings: dict[tuple[int, str, str], str] = {}
@@ -138,7 +130,7 @@ class Merged:
         of_cases: Counter[int] = Counter()
         others: Counter[int] = Counter()
         for session in self.sessions if limits else ():
-            counts = Counter(each.test for each in session.journal.entries(Warned))
+            counts = session.warnings.copy()
             others[session.turn] = max(others[session.turn], counts.pop("", 0))
             for test, count in counts.items():
                 case = self.cases.get(Key(session.turn, test))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from accelshard.base.errors import counted, some
+from accelshard.base.errors import TESTS_FAILED, counted, some
 from accelshard.results.job_faults import JobFaults
 from accelshard.results.journal import BAZEL_DRIVER, Problem
 from accelshard.results.merged import MOST_NAMED, Case, Merged
@@ -14,7 +14,6 @@ from accelshard.results.sessions import Session
 from accelshard.results.summary import LATER
 from accelshard.results.verdict import Verdict
 
-_TESTS_FAILED = 1
 _LACKING = "left out for lack of hardware"
 
 
@@ -89,5 +88,5 @@ def merged_verdict(merged: Merged, problems: list[Problem], require_all: bool) -
     total = f"{counted(numbers.total(), noun)} from {counted(len(merged.jobs), 'job')} on {hosts}"
     lines.append(total + ": " * bool(words) + ", ".join(f"{numbers[w]} {w}" for w in words))
     has_failed = any(case.standing.outcome.has_failed for case in merged.cases.values())
-    statuses = [_TESTS_FAILED] * has_failed + sorted(problem.status for problem in problems)
+    statuses = [TESTS_FAILED] * has_failed + sorted(problem.status for problem in problems)
     return Verdict(status=next(iter(statuses), 0), lines=tuple(lines))

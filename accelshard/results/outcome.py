@@ -62,6 +62,7 @@ class Outcome(Record):
     message: str = ""  # why it failed or was skipped
     details: str = ""
     is_case: bool = True  # if not, it is of a file that was being collected, or of a worker
+    was_stopped: bool = False  # it failed only because a signal stopped the run
     fingerprint: str = ""  # tells a case from another of its name
     # For JUnit files.
     owner: str = ""  # its class, where its name does not tell

@@ -9,7 +9,7 @@ from accelshard.results.job import Job
 from accelshard.results.job_faults import JobFaults
 from accelshard.results.merged import Key, Merged
 from accelshard.results.origin import Hardware, Origin
-from accelshard.results.sessions import Session, sessions_of
+from accelshard.results.sessions import Result, Session, sessions_of
 
 
 class Reuse:
@@ -30,19 +30,23 @@ class Reuse:
     def _difference_of(self, session: Session) -> str:
         return session.origin.difference_in_environment(self._origin) if session.origin else ""
 
-    def is_done(self, test: str, fingerprint: str) -> bool:
+    def result_for(
+        self, test: str, fingerprint: str, uses_snapshots: bool = False
+    ) -> Result | None:
         """`fingerprint` tells the case from another of its name, as on a host with more devices."""
         case = self._merged.cases.get(key := Key(0, test))
         if not case or test in self.failures or key in self._owed:
-            return False
+            return None
         for result in case.results:
             session, outcome = result.session, result.outcome
-            is_doubtful = session.job in self._faults.outside or self._unlike[session]
+            is_doubtful = session.job in self._faults.outside or bool(self._unlike[session])
+            # Unused snapshots are found only at a run's end, and fail it as any case would.
+            is_doubtful = is_doubtful or (uses_snapshots and session.job.status != 0)
             if not (is_doubtful or result.lack or outcome.has_failed):
                 had_as_much = session.hardware and session.hardware.includes(self._hardware)
                 if outcome.fingerprint == fingerprint and (result.has_passed or had_as_much):
-                    return True
-        return False
+                    return result
+        return None
 
     def remarks(self) -> Iterator[str]:
         """Say which journals are of no use, and why."""

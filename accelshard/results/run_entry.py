@@ -11,7 +11,7 @@ from accelshard.base.errors import FAILED, Error, say
 from accelshard.base.statedir import StateDir, host_time
 from accelshard.pool import PoolSettings
 from accelshard.results import history
-from accelshard.results.journal import keep
+from accelshard.results.journal import add_to_results
 from accelshard.results.review import Review
 
 _CHANGES_SAID = 2
@@ -42,7 +42,7 @@ class RunEntry:
             self._record(self._run.replace(ended=self._run.started + self.seconds, status=status))
 
     def close_with(self, review: Review, results_file: str) -> None:
-        keep(results_file, review)
+        add_to_results(results_file, review)
         self._run = self._run.replace(review=review.encode())
         say(f"the tests {review.headline()}")
         for change in review.changes[:_CHANGES_SAID]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import signal
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from sys import intern
@@ -15,7 +15,7 @@ from accelshard.base.errors import outcome
 from accelshard.base.record import Record
 from accelshard.pool.fit import FAULT, HARDWARE
 from accelshard.results.job import Job, is_retry
-from accelshard.results.journal import EXEC, Journal, Underserved
+from accelshard.results.journal import EXEC, Journal, Underserved, Warned
 from accelshard.results.origin import Hardware, Origin
 from accelshard.results.outcome import ERROR, SKIPPED, Outcome
 
@@ -81,8 +81,14 @@ class Session:
     @cached_property
     def unfinished(self) -> set[str]:
         # A case may have been withdrawn, when the suite was collected again with more devices.
-        unfinished, collected = self.journal.unfinished, self.collected
+        stopped = {test for test, each in self.journal.results.items() if each.was_stopped}
+        unfinished, collected = self.journal.unfinished | stopped, self.collected
         return unfinished if collected is None else unfinished & collected
+
+    @cached_property
+    def warnings(self) -> Counter[str]:
+        """By case, under --max-warnings."""
+        return Counter(each.test for each in self.journal.entries(Warned))
 
     @cached_property
     def results(self) -> dict[str, Result]:
@@ -108,7 +114,7 @@ class Session:
         for attempt in journal.attempts if journal is self.job.command else ():
             attempts[attempt.test].append(attempt)
         for test, last in journal.results.items():
-            if not test:
+            if not test or last.was_stopped:
                 continue
             if not last.ended and (its := attempts.get(test) or attempts.get("")):
                 # Bazel, or a program's XML, gives the result, and only a wrapper knows the place.
@@ -126,13 +132,16 @@ class Session:
 
     def is_like(self, other: Session) -> bool:
         """Say whether they ran alike, as far as both came to tell."""
-        origins, hardware = (self.origin, other.origin), (self.hardware, other.hardware)
-        differs = origins[0] and origins[1] and origins[0].difference_in_environment(origins[1])
-        is_same_shard = self.job.position == other.job.position
-        return is_same_shard and not differs and (None in hardware or len(set(hardware)) == 1)
+        own, its = self.origin, other.origin
+        return (
+            self.job.position == other.job.position
+            and self.job.beginning.environment == other.job.beginning.environment
+            and not (own and its and own.difference_in_environment(its))
+            and (self.hardware == other.hardware or None in (self.hardware, other.hardware))
+        )
 
     def retries(self, earlier: Session) -> bool:
-        """Say whether this is a later attempt. One on other hardware may just be another test."""
+        """Say whether this is a later attempt. One that differs may be another test."""
         if self.job is earlier.job:
             return self.is_retry and self.journal.header.number > earlier.journal.header.number
         is_meant = self.job.beginning.resumes or self.is_like(earlier)

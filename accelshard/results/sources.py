@@ -28,9 +28,11 @@ _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta", "CMakeCache.txt"}
 _LIBRARYS_START = 1 << 20  # bytes, which hold its build id; it may have gigabytes
 
 
-def origin_of(folder: Path, suffixes: tuple[str, ...] = CODE) -> Origin:
+def origin_of(folder: Path, suffixes: tuple[str, ...] = CODE, program: str = "") -> Origin:
     """Give the commit of the checkout around `folder`, and how its files differ from that."""
     commit, files = _checkout(folder, suffixes)
+    if program:  # which may have been built from anything
+        files[program] = _content(Path(program))
     listed = tuple(f"{content} {name}" for name, content in sorted(files.items()))
     return Origin(commit=commit, sources=digest(listed), files=listed[:_MOST_LISTED])
 
@@ -62,20 +64,37 @@ def _git(folder: Path, *arguments: str) -> str | None:
     command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
     try:
         answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
+    except OSError:
+        return None
+    except subprocess.CalledProcessError as error:
+        if b"safe.directory" in error.stderr:
+            raise Error(
+                f"git will not read the checkout around {folder}, which is another user's",
+                "if you trust it, `git config --global --add safe.directory` its path",
+            ) from None
         return None
     return os.fsdecode(answer.stdout)
 
 
 def _may_hold_sources(folder: Path) -> bool:
+    if os.path.exists(folder / "__init__.py"):
+        return True
     is_environment = any(os.path.exists(folder / mark) for mark in _ENVIRONMENT_MARKS)
-    return not (folder.name.startswith(".") or folder.name in _BUILT or is_environment)
+    is_built = folder.name in _BUILT or (folder.name.startswith("bazel-") and folder.is_symlink())
+    return not (folder.name.startswith(".") or is_built or is_environment)
 
 
 def _walk(top: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
-    for parent, folders, names in os.walk(top):
-        folders[:] = [name for name in folders if _may_hold_sources(Path(parent, name))]
-        yield from (Path(parent, name) for name in names if name.endswith(suffixes))
+    met: set[str] = set()
+    for parent, folders, names in os.walk(f"{top}/", followlinks=True):
+        found = [Path(parent, name) for name in names if name.endswith(suffixes)]
+        # A link with no code of its own may well lead to a data set of millions of files.
+        if (real := os.path.realpath(parent)) in met or (os.path.islink(parent) and not found):
+            folders.clear()
+            continue
+        met.add(real)
+        folders[:] = [name for name in sorted(folders) if _may_hold_sources(Path(parent, name))]
+        yield from found
 
 
 def _digests(top: Path, paths: Iterator[Path]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from accelshard.base.errors import FAILED, say, some
+from accelshard.base.errors import FAILED, TESTS_FAILED, say, some
 from accelshard.base.record import Record
 from accelshard.pool.fit import FAULT, HARDWARE
 from accelshard.results import summary
@@ -13,8 +13,6 @@ from accelshard.results.outcome import SKIPPED
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
-
-_TESTS_FAILED = 1
 
 
 class Verdict(Record):
@@ -60,9 +58,10 @@ def _problems_of(job: Job) -> Iterator[Problem]:
     yield from (each for journal in (command, *job.pytests) for each in journal.entries(Problem))
     for pytest in job.pytests:
         retried = {test for entry in pytest.entries(Retried) for test in entry.tests}
-        if skipped := [t for t in retried & pytest.finished if pytest.results[t].result == SKIPPED]:
-            text = f"{some(sorted(skipped))} failed earlier, and was only skipped here"
-            yield Problem(text=text, status=_TESTS_FAILED)
+        ran = {test for test, outcome in pytest.results.items() if outcome.result != SKIPPED}
+        if job.status == 0 and (unproven := retried - ran):
+            text = f"{some(sorted(unproven))} failed earlier, and has not passed here"
+            yield Problem(text=text, status=TESTS_FAILED)
 
 
 def _early_exit(job: Job) -> Problem:
@@ -75,10 +74,10 @@ def _early_exit(job: Job) -> Problem:
     if (pytest.running or job.end.is_early) and not is_driver:
         suspects = some(sorted(pytest.running)) or "the last case"
         text = f"{event}, before its cases had run; look for an exit or a crash in {suspects}"
-        return Problem(text=text, status=_TESTS_FAILED)
+        return Problem(text=text, status=TESTS_FAILED)
     if pytest.failures:
         text = f"{event}, though {some(sorted(pytest.failures))} failed; look for a hook that exits"
-        return Problem(text=text, status=_TESTS_FAILED)
+        return Problem(text=text, status=TESTS_FAILED)
     text = f"{event}, before its cases were accounted for; look for a hook or a conftest that exits"
     return Problem(text=text)
 

@@ -17,7 +17,7 @@ from accelshard.merging.shard import TOGETHER, Shard
 from accelshard.pool import Pool
 from accelshard.pool.capacity import job_count, most_at_once
 from accelshard.pool.placement import ticket_for
-from accelshard.results.folder import folder_from, keeping, shard_words
+from accelshard.results.folder import folder_from, shard_words, with_results_file
 from accelshard.results.journal import EXEC
 from accelshard.results.verdict import verdict
 from accelshard.shards import slurm
@@ -76,7 +76,7 @@ def run_one(
         with run_folder() as folder:
             return _run_one(command, kept, environ, Shard(*position, folder), junit_xml)
 
-    return keeping(results, header, run)
+    return with_results_file(results, header, run)
 
 
 def _run_one(
@@ -97,7 +97,8 @@ def _run_one(
         raise
     finally:
         shard.read_journals()
-        if settings.results_file and not shard.job.pytests:
+        # A script may have been stopped before it came to its pytest.
+        if settings.results_file and shard.file("status").exists() and not shard.job.pytests:
             keep_cases(settings.results_file, shard, command, environ, status)
         end_shard(shard, EXEC, settings, status)
         is_written = merge([shard], junit_xml)

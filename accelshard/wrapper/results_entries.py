@@ -7,7 +7,7 @@ from accelshard.devices import Device
 from accelshard.needs import Need
 from accelshard.pool.fit import lack_of_accelerator
 from accelshard.pool.held import HeldLease
-from accelshard.results.journal import keep
+from accelshard.results.journal import add_to_results
 from accelshard.results.origin import Hardware
 from accelshard.results.outcome import Outcome, placed
 
@@ -22,4 +22,4 @@ def keep_attempt(results_file: str, need: Need, lease: HeldLease | None, began: 
     """Say where and when the program ran, as an outcome with no name."""
     now = host_time()
     attempt = placed(Outcome(is_case=False, seconds=round(now - began, 3), ended=now), lease)
-    keep(results_file, hardware_of(need, lease.devices if lease else []), attempt)
+    add_to_results(results_file, hardware_of(need, lease.devices if lease else []), attempt)

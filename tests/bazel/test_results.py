@@ -23,6 +23,16 @@ def test_a_larger_host_makes_good_what_a_small_one_left_out(workspace, machine):
     assert "different selections" in machine.run("merge", results).stderr
 
 
+def test_a_pass_replaces_a_failure_only_under_the_same_flags(workspace, machine):
+    results, flag = machine.simulate("1xh100").folder / "results", machine.state.parent / "fine"
+    workspace.build_file('test("flaky")', f"test -e {flag}")
+    assert workspace.drive(f"--results={results}", "//...").status == 3
+    flag.touch()
+    for flags, status in (("--copt=-DOTHER", 1), ("--color=no", 0)):
+        assert workspace.drive(f"--results={results}", flags, "//...").status == 0
+        assert machine.run("merge", results).returncode == status
+
+
 def test_finished_tests_outlive_a_sigkill(workspace, machine):
     script = "case $TEST_TARGET in *slow) sleep 600;; *) exit 1;; esac"
     workspace.build_file('test("quick")\ntest("slow")', script)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from accelshard.base.errors import Error
-from accelshard.results.journal import End, keep
+from accelshard.results.journal import End, add_to_results
 
 from support.kept import KILLED, ran
 from support.machine import assert_refused
@@ -39,7 +39,7 @@ def test_a_line_that_a_killed_pytest_left_unfinished_is_no_damage(results):
     file = results.job("", "a", selected="ab", status=KILLED)
     with open(file, "a") as end:
         end.write("0123abcd 0 outcome test=b;res")
-    keep(file, End(status=-9))
+    add_to_results(file, End(status=-9))
     assert "it ended with signal 9, with 1 case to go" in results.verdict()[1]
 
 

@@ -55,20 +55,40 @@ def test_a_scripts_pytests_are_kept_apart_unless_one_retries(machine):
     command = ["exec", "--shard=0/1", "--results=r", "--", "sh", "-c"]
     machine.ok(*command, "pytest -k b; pytest -k b", BACKEND="good")
     assert "1 case from 1 job on 1 host: 1 passed" in machine.run("merge", "r").stderr
+    shutil.rmtree(machine.cwd / "r")
+    machine.run(*command, "pytest -k a; exit 7", BACKEND="bad")
+    assert "outside any case: it ended with exit 7" in machine.run("merge", "r").stderr
 
 
 def test_googletests_cases_are_kept_after_a_crash_and_replaced_by_a_retry(machine, googletest):
+    command = [
+        "sh",
+        "-c",
+        f'test -e fine || export ABORT_IN=ScanTest.Max; exec {googletest} "$@"',
+        "-",
+    ]
+    run_shard(machine, 0, "sh", "-c", "kill $$")  # before it has shown what it is
     for index in range(2):
-        run_shard(machine, index, googletest, ABORT_IN="ScanTest.Max")
+        run_shard(machine, index, *command)
     result = machine.run("merge", "r")
     assert (result.returncode, "ERROR ScanTest.Max, on nvidia:0" in result.stdout) == (1, True)
-    run_shard(machine, 1, googletest)
+    machine.write("fine", "")
+    run_shard(machine, 1, *command, BACKEND="another")
+    assert "but not in a retry" in machine.run("merge", "r").stdout
+    run_shard(machine, 1, *command, SLURM_RESTART_COUNT="1")
     result = machine.run("merge", "r", "--junit-xml=all.xml")
     assert (result.returncode, "later attempt: ScanTest.Max" in result.stderr) == (0, True)
     assert outcomes_in(machine.cwd / "all.xml") == [(c, "passed") for c in suites.GOOGLETEST_CASES]
     parse_valid(machine.cwd / "all.xml")
-    run_shard(machine, 0, googletest, "--gtest_filter=Scan*")
+    run_shard(machine, 0, *command, "--gtest_filter=Scan*")
     assert "different selections" in machine.run("merge", "r").stderr
+
+
+def test_shards_of_different_builds_are_not_merged(machine):
+    for index in range(2):
+        machine.write("build/test", f'#!/bin/sh\ntouch "$TEST_SHARD_STATUS_FILE" # {index}', 0o755)
+        run_shard(machine, index, "./build/test")
+    assert "different sources (build/test)" in machine.run("merge", "r").stderr
 
 
 def test_a_run_that_has_lost_its_folder_fails(machine):

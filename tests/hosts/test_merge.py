@@ -187,8 +187,10 @@ def test_its_failure_is_replaced_only_by_a_retry(results):
     results.job("0/2", ran(failing, "failed"), passing, suite=tokens("a"))
     results.job("1/2", *tokens("b"), suite=tokens("b"))
     assert results.verdict()[0] == 1
-    results.job("0/2", *tokens("c"), suite=tokens("c"), resumes=True)
-    assert results.verdict()[0] == 0
+    results.job("0/2", *(ran(n, "skipped") for n in tokens("c")), suite=tokens("c"), resumes=True)
+    assert results.verdict()[0] == 1
+    results.job("0/2", *tokens("d"), suite=tokens("d"), resumes=True)
+    assert results.verdict()[1].endswith("1 passed, 1 passed on a later attempt")
 
 
 def test_parameters_in_different_orders_are_caught(results):

@@ -1,7 +1,5 @@
 """--resume runs only what has not passed."""
 
-import signal
-
 import pytest
 
 from accelshard.pool.fit import HARDWARE
@@ -39,14 +37,14 @@ def reuse_of(results, origin=ORIGIN, hardware=SMALL):
 def test_what_a_larger_host_reuses(results, entries, options, is_done):
     results.job("", *entries, **options)
     reuse = reuse_of(results, hardware=LARGE)
-    assert reuse.is_done("a", "") == is_done
+    assert bool(reuse.result_for("a", "")) == is_done
     assert "origin" not in options or list(reuse.remarks())
 
 
 def test_a_pass_is_not_reused_beside_a_failure_that_stands(results):
     results.job("", "a")
     results.job("", ran("a", "failed"))
-    assert not reuse_of(results).is_done("a", "")
+    assert not reuse_of(results).result_for("a", "")
 
 
 @pytest.mark.oldest
@@ -62,7 +60,7 @@ def test_after_a_flaky_failure_and_then_on_a_larger_host(suite, machine):
     )
     assert "--resume starts afresh: 4 to run" in suite.run(*RESUME, status=1)
     machine.write("fine", "")
-    output = suite.run(*RESUME, "-v", "--tb=short", ".")
+    output = suite.run(*RESUME, "-q", "--tb=short", ".")
     assert (suite.counts(), "passed on a later attempt: test_it.py::test_flaky" in output) == (
         {"test_flaky": 1},
         True,
@@ -86,7 +84,7 @@ def test_an_option_of_the_suites_own_is_part_of_the_selection(suite, machine):
     assert not any("secret" in file.read_text() for file in (machine.cwd / "r").iterdir())
 
 
-def test_after_sigterm_only_the_rest_runs_with_the_cases_that_it_depends_on(suite, machine):
+def test_after_a_kill_only_the_rest_runs_with_the_cases_that_it_depends_on(suite, machine):
     suite.load("pytest_dependency")
     suite.write(
         """
@@ -99,19 +97,87 @@ def test_after_sigterm_only_the_rest_runs_with_the_cases_that_it_depends_on(suit
     )
     run = machine.start("pytest", *RESUME)
     eventually((machine.cwd / "hanging").exists)
-    run.terminate()
-    assert run.wait(PATIENCE) == -signal.SIGTERM
-    assert "was cut short: it ended with signal 15" in machine.run("merge", "r").stderr
+    run.kill()
+    run.communicate(timeout=PATIENCE)  # its pytest stops too
+    result = machine.run("merge", "r")
+    assert (result.returncode, "was killed, or is still running, with 1 case" in result.stderr) == (
+        125,
+        True,
+    )
     suite.run(*RESUME)
     assert list(suite.ran()) == ["test_first", "test_second"]
-    machine.ok("merge", "r")
+    assert machine.run("merge", "r").stderr.endswith("2 jobs on 1 host: 3 passed\n")
+
+
+WHOLE_RUN_FAULTS = {
+    "a hook": """
+        def pytest_sessionfinish(session):
+            if not WORKER and os.path.exists("marked"):
+                os.remove("marked")
+                session.exitstatus = 1
+        """,
+    "a plugin's count": """
+        @pytest.hookimpl(hookwrapper=True)
+        def pytest_runtestloop(session):
+            yield
+            if not WORKER and os.path.exists("marked"):
+                os.remove("marked")
+                session.testsfailed += 1
+        """,
+    "a shared fixture": """
+        @pytest.fixture(scope="session", autouse=True)
+        def shared():
+            yield
+            if os.path.exists("marked"):
+                os.remove("marked")
+                raise AssertionError
+        """,
+    "": """
+        @pytest.fixture(autouse=True)
+        def own(request, tmp_path_factory):
+            yield
+            assert request.node.name == "test_marks" or os.path.exists("fine")
+        def pytest_sessionfinish(session, exitstatus):
+            session.exitstatus |= exitstatus
+        """,
+}
+
+
+@pytest.mark.parametrize("fault", WHOLE_RUN_FAULTS)
+def test_a_flaky_case_does_not_hide_a_failure_of_the_whole_run(suite, machine, fault):
+    suite.conftest(WHOLE_RUN_FAULTS[fault])
+    suite.write(
+        """
+        def test_marks(): open("marked", "w")
+        def test_flaky(): assert os.path.exists("fine")
+        """
+    )
+    suite.run(*RESUME, "--gpus=0", status=1)
+    machine.write("fine", "")
+    suite.run(*RESUME, "--gpus=0", status=int(bool(fault)))
+    assert ("test_marks" in suite.ran()) == bool(fault)
+
+
+@pytest.mark.parametrize(
+    ("option", "status"), [("--max-warnings=1", 6), ("--cov-fail-under=100", 0)]
+)
+def test_a_limit_is_still_for_the_whole_run(suite, machine, option, status):
+    suite.load("pytest_cov.plugin")
+    machine.write(
+        "lib.py", "import warnings\ndef a():\n warnings.warn('a')\ndef b():\n warnings.warn('b')"
+    )
+    suite.write("import lib\ndef test_a(): lib.a()\ndef test_b(): lib.b(); open('fine').close()")
+    options = [*RESUME, "--gpus=0", option, *["--cov=lib"] * (not status)]
+    suite.run(*options, status=1)
+    machine.write("fine", "")
+    suite.run(*options, status=status)
 
 
 def test_a_failure_that_now_only_skips_is_no_pass(suite, machine):
     suite.write("def test_a(): pytest.skip() if os.path.exists('skip') else pytest.fail()")
     suite.run(*RESUME, "--gpus=0", status=1)
     machine.write("skip", "")
-    assert "failed earlier, and was only skipped" in suite.run(*RESUME, "--gpus=0", status=1)
+    assert "failed earlier, and has not passed here" in suite.run(*RESUME, "--gpus=0", status=1)
 
 
 def test_a_pass_on_the_cpu_is_not_one_on_a_gpu(suite, machine):

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from accelshard.base.errors import Error
 from accelshard.results.sources import importable, origin_of
 
 
@@ -33,7 +34,9 @@ def project(request, tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("name", ["test_a.py", "lib/kernel.cu", "new/conftest.py", "pytest.ini"])
+@pytest.mark.parametrize(
+    "name", ["test_a.py", "lib/kernel.cu", "new/conftest.py", "lib/dist/__init__.py"]
+)
 def test_a_change_to_code_is_named(project, name):
     before = origin_of(project)
     write(project, name)
@@ -60,6 +63,24 @@ def test_in_git_any_tracked_file_counts_but_for_the_durations(tmp_path):
         assert name in before.difference(origin_of(tmp_path))
     commit(tmp_path)
     assert "different commits" in first.difference(origin_of(tmp_path))
+
+
+def test_a_link_to_a_folder_of_tests_is_followed_once(tmp_path):
+    write(tmp_path, "project/conftest.py", "elsewhere/test_a.py")
+    (tmp_path / "project/tests").symlink_to("../elsewhere")
+    (tmp_path / "elsewhere/again").symlink_to(".")
+    files = [line.split()[1] for line in origin_of(tmp_path / "project").files]
+    assert files == ["conftest.py", "tests/test_a.py"]
+
+
+def test_a_checkout_that_git_distrusts_is_not_taken_for_a_plain_folder(tmp_path, monkeypatch):
+    write(tmp_path, "data.json")
+    commit(tmp_path)
+    monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
+    for scope in ("GLOBAL", "SYSTEM"):
+        monkeypatch.setenv(f"GIT_CONFIG_{scope}", "/dev/null")
+    with pytest.raises(Error, match=r"safe\.directory"):
+        origin_of(tmp_path)
 
 
 def test_a_project_in_a_folder_that_git_ignores_is_read_whole(tmp_path):

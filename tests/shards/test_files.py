@@ -144,6 +144,26 @@ def test_reports_are_merged_into_what_a_whole_run_writes(machine, plugins, extra
     )
 
 
+def test_the_json_report_has_a_failed_subtest_and_what_was_collected(machine, plugins):
+    plugins(*REPORTERS)
+    machine.write(
+        "test_x.py",
+        """
+        def test_a(subtests):
+            for n in range(2):
+                with subtests.test(n=n): assert n
+        def test_b(): pass
+        """,
+    )
+
+    def report(*command):
+        machine.call(*command, "pytest", "--json-report")
+        found = json.loads((machine.cwd / ".report.json").read_text())
+        return found["summary"], [[n["nodeid"] for n in c["result"]] for c in found["collectors"]]
+
+    assert report("accelshard", *IN_TURN) == report()
+
+
 @pytest.mark.parametrize("title", ["'Nightly'", "configured"])
 def test_a_conftests_hooks_shape_the_merged_page_if_they_can(machine, plugins, title):
     plugins(*REPORTERS)

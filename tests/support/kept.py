@@ -12,7 +12,7 @@ from accelshard.results.journal import (
     JournalWriter,
     Selection,
     Start,
-    keep,
+    add_to_results,
 )
 from accelshard.results.merged import Merged
 from accelshard.results.merged_verdict import merged_verdict, problems_of
@@ -62,7 +62,7 @@ class Results:
             pytest.add(*entries)
             pytest.close(None if status is KILLED else End(status=status))
         if status is not KILLED:
-            keep(file, End(status=status))
+            add_to_results(file, End(status=status))
         return file
 
     def merged(self):

@@ -22,13 +22,13 @@ from accelshard.bazel.driver import (
 from accelshard.bazel.driver.cancel import cancellable
 from accelshard.bazel.driver.client import BUILD_FAILED, Client
 from accelshard.bazel.driver.events import WARNINGS, Events
-from accelshard.bazel.driver.keeping import description, follower
+from accelshard.bazel.driver.results_entries import description, follower
 from accelshard.bazel.driver.survey import Survey, take_survey
 from accelshard.bazel.host import Host
 from accelshard.pool.capacity import cores
 from accelshard.results.bazel_warnings import RETRIED
 from accelshard.results.estimates import learn
-from accelshard.results.folder import folder_from, keeping
+from accelshard.results.folder import folder_from, with_results_file
 from accelshard.results.job import Job
 from accelshard.results.journal import (
     BAZEL_DRIVER,
@@ -57,7 +57,7 @@ def run_suite(
     with run_folder() as folder:
         client = Client(host.settings.bazel, arguments, environ, folder)
         run = partial(_run, host, client, folder, entry)
-        return entry.around(lambda: keeping(results, header, run))
+        return entry.around(lambda: with_results_file(results, header, run))
 
 
 @cancellable()

@@ -210,7 +210,7 @@ class Outcomes:
     def _record(self, node: Node, case: SuiteCase, outcome: Outcome) -> None:
         name, fingerprint = node_id_of(case.name), case.collected.fingerprint or ""
         outcome = outcome.replace(test=name, fingerprint=fingerprint, lease=node.name)
-        if self._run.keeping and (lack := self._lack(node, case, outcome)):
+        if self._run.provenance and (lack := self._lack(node, case, outcome)):
             self._run.journaling.add(Underserved(tests=(name,), reason=lack))
         node.outcomes.append(outcome)
         self._run.journaling.conclude(outcome)
@@ -256,6 +256,8 @@ class Outcomes:
             queue.sent.popleft()
         self._report(case, [*(r for r in reports if not hasattr(r, WANTS)), report], is_final)
         measures = _measures(node, time.monotonic() - queue.free_at)
+        has_failed = any(each.failed for each in reports)
+        measures = measures.replace(was_stopped=self._run.journaling.is_stopped and not has_failed)
         self._record(node, case, measures.replace(result=ERROR, message=text, is_final=is_final))
         self.settle(case)
 

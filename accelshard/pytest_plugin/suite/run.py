@@ -21,7 +21,7 @@ from accelshard.pytest_plugin.suite.terminal import reason_for_turns
 from accelshard.wrapper.settings import Settings
 
 if TYPE_CHECKING:
-    from accelshard.pytest_plugin.keeping import Keeping
+    from accelshard.pytest_plugin.provenance import Provenance
 
 _XDISTS_VARIABLE = "PYTEST_XDIST_AUTO_NUM_WORKERS"
 
@@ -59,10 +59,10 @@ class Run:
         self.folder, self.estimates = Path(suite.folder), Path(suite.estimates)
         self.runner, self.journaling = session.begin(config)
         self.is_shard = self.runner.total_shards > 1 and not self.runner.is_taken
-        self.keeping: Keeping | None = config.pluginmanager.get_plugin(session.KEEPING)
-        if self.keeping:
-            self.keeping.note_settings(settings.need(), settings.strict_memory)
-        self.resumes = bool(self.keeping) and "resume" in suite.options
+        self.provenance: Provenance | None = config.pluginmanager.get_plugin(session.PROVENANCE)
+        if self.provenance:
+            self.provenance.note_settings(settings.need(), settings.strict_memory)
+        self.resumes = bool(self.provenance) and "resume" in suite.options
         self.is_part = self.is_shard or self.resumes  # of the suite, which it must first see whole
         reason = reason_for_turns(config.option)
         self.takes_turns = bool(reason)

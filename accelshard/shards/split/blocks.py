@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from accelshard.results.generated_ids import function_of, generated_functions
+from accelshard.results.generated_ids import generated_functions, without_parameters
 
 _TICKS_A_SECOND = 10_000
 
@@ -50,8 +50,8 @@ def smallest_blocks(cases: Iterable[Case], durations: dict[str, float]) -> list[
         yield from case.keep_together
         if case.file in with_snapshots:
             yield case.file
-        if generated and function_of(case.name) in generated:
-            yield function_of(case.name)
+        if generated and without_parameters(case.name) in generated:
+            yield without_parameters(case.name)
 
     return linked(_weighed(ordered, durations), links_of)
 

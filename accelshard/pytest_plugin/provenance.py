@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from accelshard.base.values import for_shard
+from accelshard.devices.masks import mask_variables
 from accelshard.needs import Need
 from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.reporting import reported
@@ -25,24 +26,37 @@ _NEUTRAL_GROUPS = (
     "accelshard,cov,jsonreport,pytest-metadata,reporting,rerunfailures,terminal reporting,timeout,"
     "xdist"
 )
-_NEUTRAL_NAMES = (
-    *("assertmode", "basetemp", "cache_dir", "cacheclear", "capture", "console_output_style"),
-    *("debug", "disable_plugin_autoload", "failedfirst", "file_or_dir", "junit_", "log_cli"),
-    *("log_file", "maxfail", "newfirst", "rootdir", "stepwise", "tmp_path_", "trace", "usepdb"),
+_NEUTRAL_NAMES = (  # how they begin
+    *("assertmode", "basetemp", "benchmark_autosave", "benchmark_json", "benchmark_save"),
+    *("cache_dir", "cacheclear", "capture", "console_output_style", "debug"),
+    *("disable_plugin_autoload", "failedfirst", "file_or_dir", "include_snapshot_details"),
+    *("junit_", "log_", "maxfail", "newfirst", "quiet", "rootdir", "stepwise", "tmp_path_"),
+    *("trace", "usepdb"),
 )
 _NEUTRAL_PLUGINS = ("accelshard", "xdist", "no:cacheprovider")
 _SHOWN = {"keyword": "-k", "markexpr": "-m", "deselect": "--deselect", "ignore": "--ignore"}
-_FRAMEWORKS = ("JAX_", "PYTORCH_", "TF_", "TORCH_", "TRITON_", "VLLM_", "XLA_")
+_FRAMEWORKS = (
+    "CUDA_",
+    "HIP_",
+    "JAX_",
+    "NCCL_",
+    "PYTORCH_",
+    "TF_",
+    "TORCH_",
+    "TRITON_",
+    "VLLM_",
+    "XLA_",
+)
 
 
-class Keeping:
+class Provenance:
     def __init__(self, journaling: Journaling, runner: Runner, lease: InheritedLease) -> None:
         """Made before any conftest has changed the environment."""
         self._journaling, self._runner, self._lease = journaling, runner, lease
         variables = (
             f"{name}={value}"
             for name, value in lease.undo(dict(os.environ)).items()
-            if name.startswith(_FRAMEWORKS) and name not in SETTING_VARIABLES
+            if name.startswith(_FRAMEWORKS) and name not in (*SETTING_VARIABLES, *mask_variables())
         )
         self.origin = Origin(variables=digest(variables))
         self.note_settings(lease.need(), bool(lease.strict_memory))
@@ -86,8 +100,9 @@ class Keeping:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         installed = tuple(f"{os.path.realpath(each)}/lib" for each in (sys.prefix, sys.base_prefix))
         with reported():
-            found = sources.origin_of(session.config.rootpath)
-            packages = digest(sources.importable(sys.path, installed))
+            found = sources.origin_of(root := session.config.rootpath)
+            # pytest puts these two on the path only as it imports the tests.
+            packages = digest(sources.importable([*sys.path, str(root), f"{root}/src"], installed))
         self.origin = self.origin.replace(**vars(found), packages=packages)
         self._journaling.add(self.origin)
         if not self._journaling.in_suite:
