@@ -101,7 +101,7 @@ def test_an_array_is_green_only_when_its_jobs_have_run_the_whole_suite(cluster):
     # The other tasks' journals are merged with a last task that goes wrong in each way.
     others = list(map(str, kept.glob("shard-[01]-*")))
     assert_red("shard 2/3 is missing", *others)
-    durations = {f"test_x.py::test_it[{n}]": 7.5 if n == 4 else 1 for n in range(9)}
+    durations = {f"test_x.py::test_it[{n}]": 7.5 if n == 8 else 1 for n in range(9)}
     (project / "other.json").write_text(json.dumps(durations | {"test_x.py::test_wide": 3}))
     faults = {
         "nobody ran": {"arguments": ["--accelshard-durations=other.json"]},
