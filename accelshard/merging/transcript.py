@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import deque
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from accelshard.results.outcome import Outcome
@@ -14,23 +16,40 @@ _OUTCOMES = {"OK": "passed", "FAILED": "failed", "SKIPPED": "skipped"}
 _LONGEST_LINE, _LINES_KEPT = 4096, 50
 
 
+class Transcript:
+    def __init__(self) -> None:
+        self.running = ""
+        self._unfinished = b""
+        self._recent: deque[str] = deque(maxlen=_LINES_KEPT)
+
+    def feed(self, output: bytes) -> list[Outcome]:
+        """Read more of the output, and give the cases that it shows as finished."""
+        *lines, unfinished = (self._unfinished + output).split(b"\n")
+        self._unfinished = unfinished[-_LONGEST_LINE:]
+        texts = (line[-_LONGEST_LINE:].decode(errors="replace") for line in lines)
+        return list(filter(None, map(self._read_line, texts)))
+
+    def _read_line(self, line: str) -> Outcome | None:
+        match, running = _LINE.search(_COLOUR.sub("", line)), self.running
+        word, rest = (match[1].strip(), match[2].rstrip()) if match else ("", "")
+        # What comes between is the case's own output, even if it starts another suite.
+        if word == "RUN" and not running:
+            self.running = rest
+            self._recent.clear()
+        elif running and word in _OUTCOMES and re.match(rf"{re.escape(running)}($|[ ,])", rest):
+            self.running, details = "", "".join(self._recent)
+            return Outcome(
+                test=running, result=_OUTCOMES[word], message=word.lower(), details=details
+            )
+        else:
+            self._recent.append(f"{line}\n")
+        return None
+
+
 def read(log: Path) -> tuple[dict[str, Outcome], set[str]]:
     """Give the cases that a log shows as finished, and the one that was running."""
-    results, running = {}, ""
-    recent: deque[str] = deque(maxlen=_LINES_KEPT)
-    with log.open(errors="replace") as file:
-        while line := file.readline(_LONGEST_LINE):
-            match = _LINE.search(_COLOUR.sub("", line))
-            word, rest = (match[1].strip(), match[2].rstrip()) if match else ("", "")
-            # What comes between is the case's own output, even if it starts another suite.
-            if word == "RUN" and not running:
-                running = rest
-                recent.clear()
-            elif running and word in _OUTCOMES and re.match(rf"{re.escape(running)}($|[ ,])", rest):
-                results[running] = Outcome(
-                    result=_OUTCOMES[word], message=word.lower(), details="".join(recent)
-                )
-                running = ""
-            else:
-                recent.append(line)
-    return results, {running} if running else set()
+    transcript = Transcript()
+    with log.open("rb") as file:
+        chunks = chain(iter(partial(file.read, 1 << 16), b""), [b"\n"])
+        results = {each.test: each for chunk in chunks for each in transcript.feed(chunk)}
+    return results, {transcript.running} - {""}

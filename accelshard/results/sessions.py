@@ -110,11 +110,14 @@ class Session:
 
     def _outcomes(self) -> Iterator[tuple[str, Outcome]]:
         journal, status = self.journal, self.job.status
+        listed = self.collected if journal.header.writer == EXEC else None
         attempts: dict[str, list[Outcome]] = defaultdict(list)
         for attempt in journal.attempts if journal is self.job.command else ():
             attempts[attempt.test].append(attempt)
         for test, last in journal.results.items():
-            if not test or last.was_stopped:
+            # A program's XML may name a case otherwise than its output did.
+            is_unlisted = listed is not None and last.is_case and test not in listed
+            if not test or last.was_stopped or is_unlisted:
                 continue
             if not last.ended and (its := attempts.get(test) or attempts.get("")):
                 # Bazel, or a program's XML, gives the result, and only a wrapper knows the place.

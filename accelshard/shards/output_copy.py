@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import select
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,8 +13,8 @@ from accelshard.base.errors import Error, write_whole
 
 
 @contextmanager
-def copying_output(log: Path) -> Iterator[None]:
-    """What is written to stdout and stderr, unless it is for a terminal, also goes to `log`."""
+def copying_output(log: Path, follow: Callable[[bytes], None] | None) -> Iterator[None]:
+    """What is written to stdout and stderr, unless it is for a terminal, also goes to these."""
     streams = [stream for stream in (1, 2) if not os.isatty(stream)]
     originals = {stream: os.dup(stream) for stream in streams}
     # One pipe for two streams that lead to one place, so that their order is kept.
@@ -24,7 +24,7 @@ def copying_output(log: Path) -> Iterator[None]:
     def copy() -> None:
         for _, inlet in pipes.values():
             os.close(inlet)
-        _copy({outlet: stream for stream, (outlet, _) in pipes.items()}, log)
+        _copy({outlet: stream for stream, (outlet, _) in pipes.items()}, log, follow)
 
     copier = processes.fork_helper(copy)
     for stream in streams:
@@ -44,7 +44,7 @@ def copying_output(log: Path) -> Iterator[None]:
         raise Error("the shard's output could not be written whole", "free some disk space")
 
 
-def _copy(streams: dict[int, int], log: Path) -> None:
+def _copy(streams: dict[int, int], log: Path, follow: Callable[[bytes], None] | None) -> None:
     failure = None
     with log.open("ab", buffering=0) as file:
         while streams:
@@ -54,6 +54,8 @@ def _copy(streams: dict[int, int], log: Path) -> None:
                     continue
                 with suppress(OSError):
                     file.write(chunk)
+                if follow:
+                    follow(chunk)
                 try:
                     write_whole(streams[outlet], chunk)
                 except BrokenPipeError:

@@ -21,7 +21,7 @@ from accelshard.results.folder import folder_from, shard_words, with_results_fil
 from accelshard.results.journal import EXEC
 from accelshard.results.verdict import verdict
 from accelshard.shards import slurm
-from accelshard.shards.other_programs import keep_cases
+from accelshard.shards.other_programs import OtherProgram
 from accelshard.shards.output_copy import copying_output
 from accelshard.shards.runner import ShardRunner, end_shard, environment_of, settings_of
 from accelshard.wrapper import launch, run_test
@@ -89,8 +89,13 @@ def _run_one(
     with_xml = bool(junit_xml or settings.results_file)
     environ = environment_of(shard, environ, with_xml)
     status: int | None = None
+    other = OtherProgram(settings.results_file, command, environ) if settings.results_file else None
     try:
-        with copying_output(shard.file("log")) if with_xml else nullcontext():
+        with (
+            copying_output(shard.file("log"), other.follow if other else None)
+            if with_xml
+            else nullcontext()
+        ):
             status = run_test(command, settings_of(shard, settings), environ)
     except Error as error:
         status = status or error.status
@@ -98,8 +103,8 @@ def _run_one(
     finally:
         shard.read_journals()
         # A script may have been stopped before it came to its pytest.
-        if settings.results_file and shard.file("status").exists() and not shard.job.pytests:
-            keep_cases(settings.results_file, shard, command, environ, status)
+        if other and shard.file("status").exists() and not shard.job.pytests:
+            other.finish(shard, status)
         end_shard(shard, EXEC, settings, status)
         is_written = merge([shard], junit_xml)
     return verdict([shard.job]).announce() or (0 if is_written else FAILED)

@@ -10,4 +10,4 @@
 
 # The number of shards is fixed here, and not taken from the array, so that
 # `sbatch --array=1` repeats one shard of the same split.
-exec accelshard pytest --shard "$SLURM_ARRAY_TASK_ID/3" --resume --results "$@"
+accelshard pytest --shard "$SLURM_ARRAY_TASK_ID/3" --resume --results "$@"

@@ -1,14 +1,16 @@
 """`exec --shard --results`, and the example workflow."""
 
+import os
 import re
 import shutil
+import signal
 
 import pytest
 import yaml
 
 from support import suites
 from support.junit_schema import parse_valid
-from support.machine import ROOT
+from support.machine import ROOT, eventually
 from support.suites import outcomes_in
 
 
@@ -82,6 +84,21 @@ def test_googletests_cases_are_kept_after_a_crash_and_replaced_by_a_retry(machin
     parse_valid(machine.cwd / "all.xml")
     run_shard(machine, 0, *command, "--gtest_filter=Scan*")
     assert "different selections" in machine.run("merge", "r").stderr
+
+
+def test_absltests_finished_cases_outlive_a_sigkill(machine):
+    machine.write(
+        "suite.py",
+        suites.ABSLTEST_SUITE.replace("test_radix(self): pass", "test_radix(self): input()"),
+    )
+    run = machine.start("exec", "--shard=0/1", "--results=r", "--", "python", "suite.py")
+    eventually(lambda: any("test_merge" in f.read_text() for f in machine.cwd.glob("r/*.journal")))
+    os.killpg(run.pid, signal.SIGKILL)
+    result = machine.run("merge", "r")
+    assert (result.returncode, result.stderr.endswith(": 2 passed\n")) == (125, True)
+    machine.ok("exec", "--shard=0/1", "--results=r", "--", "python", "suite.py", input="\n")
+    machine.ok("merge", "r", "--junit-xml=all.xml")
+    assert [name for name, _ in outcomes_in(machine.cwd / "all.xml")] == suites.ABSLTEST_CASES
 
 
 def test_shards_of_different_builds_are_not_merged(machine):
