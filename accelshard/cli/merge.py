@@ -88,5 +88,5 @@ def _row(job: Job, merged: Merged) -> tuple[object, ...]:
     kinds = sessions[0].hardware.devices if sessions[0].hardware else ()
     devices = ", ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds))
     ending = "not at all" if job.status is None else job.problem or "passed"
-    shard = (job.header.shard or "all") + ", resumed" * job.beginning.resumes
-    return shard, job.header.host, devices or "-", sum(len(s.results) for s in sessions), ending
+    cases = sum(len(session.results) for session in sessions)
+    return job.header.shard or "all", job.header.host, devices or "-", cases, ending

@@ -19,17 +19,12 @@ def history_of(jobs: list[Job]) -> History:
     leases: list[PastLease] = []
     runs: dict[Job, PastRun] = {}
     cases: dict[str, list[PastCases]] = {}
-    # Hosts' clocks may differ by any amount. So each host's first job is drawn from the same
-    # moment, or from the end of the attempts that it repeats.
-    origin, shifts = jobs[0].header.started, dict[str, float]()
+    # Clocks may differ by any amount. So all jobs are drawn from the same moment, but for those
+    # that came after another on their host, or after an earlier attempt.
     for job in jobs:
-        repeated = (
-            run.ended
-            for other, run in runs.items()
-            if job.follows(other) and (job.position == other.position or job.position[1] == 1)
-        )
-        shift = shifts.setdefault(job.header.host, max([origin, *repeated]) - job.header.started)
-        lead, started = shift + job.beginning.wall_clocks_lead, shift + job.header.started
+        before = (run.ended for other, run in runs.items() if _came_after(job, other))
+        started = max([jobs[0].header.started, *before])
+        lead = started - job.header.started + job.beginning.wall_clocks_lead
         ended = started
         for name, outcomes in _by_lease(job).items():
             lease = _lease(job, name, outcomes, lead)
@@ -39,7 +34,7 @@ def history_of(jobs: list[Job]) -> History:
                 cases[name] = [notable_cases(name, outcomes, lead)] if outcomes[0].lease else []
         review = job.command.last(Review)
         runs[job] = PastRun(
-            label=str(job),
+            label=str(job) if job.header.shard else f"the suite on {job.header.host}",
             started=started,
             ended=ended,
             run=job.header.run,
@@ -52,6 +47,12 @@ def history_of(jobs: list[Job]) -> History:
         waits=[],
         runs=sorted(runs.values(), key=lambda run: run.started),
         case_records=cases,
+    )
+
+
+def _came_after(job: Job, other: Job) -> bool:
+    return job.follows(other) and (
+        job.header.host == other.header.host or job.overlaps(other.position)
     )
 
 

@@ -47,6 +47,10 @@ class Job:
         index, _, total = self.header.shard.partition("/")
         return int(index or 0), int(total or 1)
 
+    def overlaps(self, position: tuple[int, int]) -> bool:
+        """Say whether it may have cases in common with that shard."""
+        return self.position == position or self.position[1] != position[1]
+
     def follows(self, other: Job) -> bool:
         """Say whether the other had written all that it ever did before this one began."""
         return self.beginning.seen.get(other.beginning.id, -1) >= other.size

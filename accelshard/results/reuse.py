@@ -16,7 +16,7 @@ class Reuse:
     def __init__(
         self, jobs: list[Job], origin: Origin, hardware: Hardware, position: tuple[int, int]
     ) -> None:
-        self._origin, self._hardware = origin, hardware
+        self._origin, self._hardware, self._position = origin, hardware, position
         self._foreign = {job: why for job in jobs if (why := _difference(job, origin))}
         self._merged = merged = Merged([job for job in jobs if job not in self._foreign])
         self._faults = JobFaults(merged)
@@ -58,7 +58,7 @@ class Reuse:
             )
         for why in filter(None, dict.fromkeys(self._unlike.values())):
             yield f"--resume reuses nothing from a run with {why}"
-        for job in self._faults.owed:
+        for job in (job for job in self._faults.owed if job.overlaps(self._position)):
             yield f"--resume reuses nothing from {job}, which failed outside any case"
 
 
