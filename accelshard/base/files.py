@@ -54,7 +54,7 @@ def copy(source: str, destination: str) -> None:
 def is_stream(path: Path) -> bool:
     """Say whether a path is a pipe, a device, or an open descriptor (which may lead to a file)."""
     is_descriptor = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
-    return is_descriptor or (path.exists() and not path.is_file())
+    return is_descriptor or (os.path.exists(path) and not os.path.isfile(path))
 
 
 def _replace(file: Path, content: bytes) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -23,16 +24,15 @@ from accelshard.wrapper.settings import SETTING_VARIABLES
 # Any option may be the suite's own way to choose a backend. So every one is part of the selection,
 # but for those that are known to say only how to report, how to schedule or when to stop.
 _NEUTRAL_GROUPS = (
-    "accelshard,cov,jsonreport,pytest-metadata,reporting,rerunfailures,terminal reporting,timeout,"
-    "xdist"
+    "accelshard,cov,jsonreport,logging,pytest-metadata,reporting,rerunfailures,terminal reporting,"
+    "timeout,xdist"
 )
-_NEUTRAL_NAMES = (  # how they begin
-    *("assertmode", "basetemp", "benchmark_autosave", "benchmark_json", "benchmark_save"),
-    *("cache_dir", "cacheclear", "capture", "console_output_style", "debug"),
-    *("disable_plugin_autoload", "failedfirst", "file_or_dir", "include_snapshot_details"),
-    *("junit_", "log_", "maxfail", "newfirst", "quiet", "rootdir", "stepwise", "tmp_path_"),
-    *("trace", "usepdb"),
+_NEUTRAL_OPTIONS = (
+    "assertmode basetemp benchmark_autosave benchmark_json benchmark_save cacheclear capture debug "
+    "disable_plugin_autoload failedfirst file_or_dir include_snapshot_details maxfail newfirst "
+    "quiet rootdir stepwise stepwise_reset stepwise_skip trace traceconfig usepdb usepdb_cls"
 )
+_NEUTRAL_SETTINGS = ("cache_dir=", "console_output_style=", "junit_", "log_cli", "log_file")
 _NEUTRAL_PLUGINS = ("accelshard", "xdist", "no:cacheprovider")
 _SHOWN = {"keyword": "-k", "markexpr": "-m", "deselect": "--deselect", "ignore": "--ignore"}
 _FRAMEWORKS = (
@@ -86,27 +86,37 @@ class Provenance:
     def _chosen_options(self, config: pytest.Config) -> dict[str, Any]:
         groups = map(self._parser.getgroup, _NEUTRAL_GROUPS.split(","))
         neutral = {option.dest for group in groups for option in group.options}
+        neutral.update(_NEUTRAL_OPTIONS.split())
         defaults, given = vars(self._parser.parse_known_args([])), dict(vars(config.option))
-        for name, starts in (("override_ini", _NEUTRAL_NAMES), ("plugins", _NEUTRAL_PLUGINS)):
+        for name, starts in (("override_ini", _NEUTRAL_SETTINGS), ("plugins", _NEUTRAL_PLUGINS)):
             given[name] = [each for each in given.get(name) or () if not each.startswith(starts)]
         return {
             name: value
             for name, value in given.items()
-            if not (name in neutral or name.startswith(_NEUTRAL_NAMES))
-            and _words_of(value) != _words_of(defaults.get(name))
+            if name not in neutral and _words_of(value) != _words_of(defaults.get(name))
         }
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         installed = tuple(f"{os.path.realpath(each)}/lib" for each in (sys.prefix, sys.base_prefix))
         with reported():
-            found = sources.origin_of(root := session.config.rootpath)
+            found = sources.origin_of(
+                root := session.config.rootpath, others=_beyond_root(session.config)
+            )
             # pytest puts these two on the path only as it imports the tests.
             packages = digest(sources.importable([*sys.path, str(root), f"{root}/src"], installed))
         self.origin = self.origin.replace(**vars(found), packages=packages)
         self._journaling.add(self.origin)
         if not self._journaling.in_suite:
             self._journaling.add(hardware_of(self._lease.need(), self._lease.leased_devices()))
+
+
+def _beyond_root(config: pytest.Config) -> list[Path]:
+    """Give where the tests are, if not under the root directory, as with `-c ci/pytest.ini`."""
+    here = config.invocation_params.dir
+    paths = (Path(os.path.abspath(here / each.partition("::")[0])) for each in config.args)
+    outside = [each for each in paths if each.exists() and not each.is_relative_to(config.rootpath)]
+    return sorted({here if each.is_relative_to(here) else each for each in outside})
 
 
 def _words_of(value: object) -> list[str]:

@@ -17,6 +17,7 @@ from accelshard.pytest_plugin import leases, outputs, protocol
 from accelshard.pytest_plugin.journaling import Journaling, runs_cases
 from accelshard.pytest_plugin.recording import Recording, Stopwatch
 from accelshard.pytest_plugin.runner import Runner
+from accelshard.pytest_plugin.session_failures import SessionFailures, SharedTeardowns
 from accelshard.pytest_plugin.sharding import Sharding
 from accelshard.pytest_plugin.shortfalls import ShortfallWarnings
 from accelshard.pytest_plugin.skipping import Excluding, Reasons, Shortfalls
@@ -50,9 +51,8 @@ def begin(config: pytest.Config) -> tuple[Runner, Journaling]:
         config.add_cleanup(journaling.close)
         if lease and runner.keeps_results and journaling.runs_cases:
             from accelshard.pytest_plugin.provenance import Provenance
-            from accelshard.pytest_plugin.session_failures import SessionFailures
 
-            config.pluginmanager.register(SessionFailures(journaling))
+            config.pluginmanager.register(SessionFailures(config, journaling))
             config.pluginmanager.register(Provenance(journaling, runner, lease), PROVENANCE)
         if lease:
             runner.hide_from_children(config)
@@ -124,7 +124,7 @@ def activate(config: pytest.Config, is_suites_worker: bool) -> None:
         devices = inherited.leased_devices()
         if exclusions := list(settings.rules.exclusions_for(settings.target, devices)):
             parts.append(Excluding(exclusions))
-        parts.append(Reasons())
+        parts += [Reasons(), SharedTeardowns() if runner.keeps_results else None]
         if journaling and settings.under_bazel and settings.warnings_file:
             parts.append(ShortfallWarnings(settings.warnings_file, len(devices)))
         if not in_suite:

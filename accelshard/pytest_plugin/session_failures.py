@@ -6,6 +6,8 @@ pytest exits with 1 for both. --resume must know, or it would run the failed cas
 from __future__ import annotations
 
 from collections.abc import Generator
+from traceback import walk_tb
+from types import TracebackType
 from typing import Any
 
 import pytest
@@ -13,7 +15,34 @@ import pytest
 from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.results.journal import SessionFailure
 
-OWN_TEARDOWN = "accelshard_own_teardown"  # on a report: no fixture that cases share has failed
+_IS_SHARED = "accelshard_shared_teardown"  # on a report: it may be of a fixture that cases share
+
+
+class SharedTeardowns:
+    """Where cases run. A shared fixture also ends in a set-up, when its parameter changes."""
+
+    def __init__(self) -> None:
+        self._has_ended_one = False
+
+    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
+        self._has_ended_one |= fixturedef.scope != "function"
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if call.excinfo:
+            setattr(report, _IS_SHARED, self._has_ended_one and not _is_own(item, call.excinfo.tb))
+        self._has_ended_one = False
+
+
+def _is_own(item: pytest.Item, traceback: TracebackType) -> bool:
+    """Say whether an exception came from one of the fixtures that are the case's alone."""
+    by_name = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    own = (each.func for its in by_name.values() for each in its if each.scope == "function")
+    codes = {getattr(function, "__code__", None) for function in own}
+    return any(frame.f_code in codes for frame, _ in walk_tb(traceback))
 
 
 class _Untouched(int):
@@ -27,8 +56,13 @@ class _Untouched(int):
 
 
 class SessionFailures:
-    def __init__(self, journaling: Journaling) -> None:
+    """In the main process."""
+
+    def __init__(self, config: pytest.Config, journaling: Journaling) -> None:
         self._journaling, self._failed_reports = journaling, 0
+        self._status = _Untouched(pytest.ExitCode.TESTS_FAILED)
+        # Unlike a hook's wrapper, this can change its arguments, and is outside all the others.
+        config.pluginmanager.add_hookcall_monitoring(self._before, self._after)
 
     def _note(self, text: str) -> None:
         if not self._journaling.is_stopped:
@@ -39,19 +73,21 @@ class SessionFailures:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._failed_reports += report.failed
-        if report.failed and report.when == "teardown" and not hasattr(report, OWN_TEARDOWN):
-            self._note(f"a teardown failed after {report.nodeid}, perhaps for an earlier case")
+        if report.failed and getattr(report, _IS_SHARED, report.when == "teardown"):
+            self._note(f"a shared fixture failed as it ended, in {report.nodeid}")
 
-    @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
-        if session.testsfailed > self._failed_reports:
-            self._note("a plugin counted a failure of its own, as --cov-fail-under does")
-        if session.exitstatus != pytest.ExitCode.TESTS_FAILED:
-            yield
-            return
-        session.exitstatus = untouched = _Untouched(session.exitstatus)
-        yield
-        if session.exitstatus is untouched:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        elif session.exitstatus:
-            self._note(f"a hook set the exit status to {int(session.exitstatus)}")
+    def _before(self, hook: str, _implementations: Any, arguments: Any) -> None:
+        if hook == "pytest_sessionfinish":
+            session = arguments["session"]
+            if session.testsfailed > self._failed_reports:
+                self._note("a plugin counted a failure of its own, as --cov-fail-under does")
+            if session.exitstatus == self._status:
+                session.exitstatus = arguments["exitstatus"] = self._status
+
+    def _after(self, _result: Any, hook: str, _implementations: Any, arguments: Any) -> None:
+        if hook == "pytest_sessionfinish" and arguments["exitstatus"] is self._status:
+            session = arguments["session"]
+            if session.exitstatus is self._status:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            elif session.exitstatus:
+                self._note(f"a hook set the exit status to {int(session.exitstatus)}")

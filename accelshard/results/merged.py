@@ -145,10 +145,8 @@ def _standing(results: list[Result]) -> Result:
     """A failure stands until a later attempt passes. Otherwise the fullest run of the case does."""
     if len(results) == 1:
         return results[0]
-    passes = [result for result in results if result.has_passed]
     for failure in reversed([result for result in results if result.is_failure]):
-        as_good = (each for each in passes if failure.lack or not each.lack)
-        if not any(each.session.retries(failure.session) for each in as_good):
+        if not any(result.mends(failure) for result in results):
             return failure
     return max(reversed([result for result in results if not result.is_failure]), key=_fullness)
 

@@ -48,14 +48,14 @@ def _mismatches(sessions: list[Session]) -> Iterator[Problem]:
 def _lacking(merged: Merged) -> dict[str, list[str]]:
     by_reason = defaultdict(list)
     for key, case in merged.cases.items():
-        if case.standing.lack and not case.standing.is_failure:
+        if case.standing.lack and not case.standing.outcome.has_failed:
             by_reason[case.standing.lack].append(key.test)
     return {reason: sorted(names) for reason, names in by_reason.items()}
 
 
 def word_for(case: Case) -> str:
     standing, outcome = case.standing, case.standing.outcome
-    if standing.left_out and standing.lack:
+    if standing.left_out and standing.lack and not outcome.has_failed:
         return _LACKING
     if (
         outcome.result == FLAKY

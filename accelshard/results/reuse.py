@@ -22,7 +22,14 @@ class Reuse:
         self._faults = JobFaults(merged)
         self._owed = {key for keys in self._faults.owed.values() for key in keys}
         self._unlike = {session: self._difference_of(session) for session in merged.sessions}
-        self.failures = {key.test for key, case in merged.cases.items() if case.standing.is_failure}
+        self.failures = {
+            key.test
+            for key, case in merged.cases.items()
+            if case.standing.is_failure and not key.turn
+        }
+        self.must_pass = {
+            t for t in self.failures if not merged.cases[Key(0, t)].standing.is_unexpected_pass
+        }
         # The split may have changed since, with the durations file or the hardware.
         own = [session for session in merged.sessions if session.job.position == position]
         self.selected_before = {test for session in own for test in session.journal.selected or ()}

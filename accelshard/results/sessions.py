@@ -17,7 +17,7 @@ from accelshard.pool.fit import FAULT, HARDWARE
 from accelshard.results.job import Job, is_retry
 from accelshard.results.journal import EXEC, Journal, Underserved, Warned
 from accelshard.results.origin import Hardware, Origin
-from accelshard.results.outcome import ERROR, SKIPPED, Outcome
+from accelshard.results.outcome import ERROR, EXPECTED_FAILURE, SKIPPED, Outcome
 
 STOPS = (-signal.SIGHUP, -signal.SIGINT, -signal.SIGKILL, -signal.SIGTERM)  # as statuses
 
@@ -62,6 +62,15 @@ class Result(NamedTuple):
     def is_failure(self) -> bool:
         """An error for lack of hardware is none, since another host may make it good."""
         return self.outcome.has_failed and self.left_out != HARDWARE
+
+    @property
+    def is_unexpected_pass(self) -> bool:
+        return self.outcome.has_failed and self.outcome.message.startswith("[XPASS(strict)]")
+
+    def mends(self, failure: Result) -> bool:
+        is_expected = failure.is_unexpected_pass and self.outcome.message == EXPECTED_FAILURE
+        is_as_good = (self.has_passed or is_expected) and bool(failure.lack or not self.lack)
+        return is_as_good and self.session.retries(failure.session)
 
     @property
     def place(self) -> str:

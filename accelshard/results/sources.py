@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -23,18 +23,28 @@ CODE = tuple(f".{end}" for end in "py pyx pxd c cc cpp cu cuh h hpp hip toml ini
 CODE_AND_SCRIPTS = (*CODE, ".sh", ".bzl", ".bazel", "BUILD", "WORKSPACE")
 # A run may rewrite these, and they change no result.
 _REWRITTEN = (durations.FILE_NAME, durations.PYTEST_SPLIT_FILE_NAME, "MODULE.bazel.lock")
-_BUILT = ("__pycache__", "build", "dist", "node_modules", "site-packages")
+_BUILT = ("__pycache__", "build", "node_modules", "site-packages")
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta", "CMakeCache.txt"}
 _LIBRARYS_START = 1 << 20  # bytes, which hold its build id; it may have gigabytes
 
 
-def origin_of(folder: Path, suffixes: tuple[str, ...] = CODE, program: str = "") -> Origin:
-    """Give the commit of the checkout around `folder`, and how its files differ from that."""
+def origin_of(
+    folder: Path, suffixes: tuple[str, ...] = CODE, others: Iterable[Path] = ()
+) -> Origin:
+    """Give the commit of the checkout around `folder`, and how its files differ from that.
+
+    The `others` count too, wherever they are.
+    """
     commit, files = _checkout(folder, suffixes)
-    if program:  # which may have been built from anything
-        files[program] = _content(Path(program))
+    for path in others:
+        files |= _of_part(path, os.path.relpath(path, folder), suffixes)
     listed = tuple(f"{content} {name}" for name, content in sorted(files.items()))
     return Origin(commit=commit, sources=digest(listed), files=listed[:_MOST_LISTED])
+
+
+def _of_part(path: Path, name: str, suffixes: tuple[str, ...]) -> dict[str, str]:
+    commit, files = _checkout(path, suffixes) if path.is_dir() else (_content(path), {})
+    return {name: commit or "none"} | {f"{name}/{each}": text for each, text in files.items()}
 
 
 def _checkout(folder: Path, suffixes: tuple[str, ...]) -> tuple[str, dict[str, str]]:
@@ -50,8 +60,7 @@ def _checkout(folder: Path, suffixes: tuple[str, ...]) -> tuple[str, dict[str, s
         is_tracked, name = not line.startswith("?"), line[3:]
         path = Path(top, name)
         if is_tracked and (path / ".git").exists():  # a submodule
-            files[name], inner = _checkout(path, suffixes)
-            files |= {f"{name}/{each}": content for each, content in inner.items()}
+            files |= _of_part(path, name, suffixes)
         elif name.endswith("/"):
             files |= _digests(Path(top), _walk(path, suffixes)) if _may_hold_sources(path) else {}
         elif (is_tracked or name.endswith(suffixes)) and path.name not in _REWRITTEN:
@@ -77,7 +86,7 @@ def _git(folder: Path, *arguments: str) -> str | None:
 
 
 def _may_hold_sources(folder: Path) -> bool:
-    if os.path.exists(folder / "__init__.py"):
+    if folder.name == "build" and any(folder.glob("*.py")):  # a package, or tests of building
         return True
     is_environment = any(os.path.exists(folder / mark) for mark in _ENVIRONMENT_MARKS)
     is_built = folder.name in _BUILT or (folder.name.startswith("bazel-") and folder.is_symlink())

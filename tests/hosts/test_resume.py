@@ -76,10 +76,10 @@ def test_after_a_flaky_failure_and_then_on_a_larger_host(suite, machine):
 
 
 def test_an_option_of_the_suites_own_is_part_of_the_selection(suite, machine):
-    suite.conftest("def pytest_addoption(parser): parser.addoption('--backend')")
+    suite.conftest("def pytest_addoption(parser): parser.addoption('--capture-graphs')")
     suite.write("def test_a(): assert 'ACCELSHARD_RESULTS' not in os.environ")
-    suite.run("--backend=secret", "-n1", ACCELSHARD_RESULTS="r")
-    output = suite.run(*RESUME, "--backend=other")
+    suite.run("--capture-graphs=secret", "-n1", ACCELSHARD_RESULTS="r")
+    output = suite.run(*RESUME, "--capture-graphs=other")
     assert ("different selections" in output, list(suite.ran())) == (True, ["test_a"])
     assert not any("secret" in file.read_text() for file in (machine.cwd / "r").iterdir())
 
@@ -111,7 +111,9 @@ def test_after_a_kill_only_the_rest_runs_with_the_cases_that_it_depends_on(suite
 
 WHOLE_RUN_FAULTS = {
     "a hook": """
+        @pytest.hookimpl(hookwrapper=True, tryfirst=True)
         def pytest_sessionfinish(session):
+            yield
             if not WORKER and os.path.exists("marked"):
                 os.remove("marked")
                 session.exitstatus = 1
@@ -132,13 +134,20 @@ WHOLE_RUN_FAULTS = {
                 os.remove("marked")
                 raise AssertionError
         """,
+    "a shared fixture's change of parameter": """
+        @pytest.fixture(scope="module", autouse=True, params=["first", "second"])
+        def shared(request):
+            yield
+            assert request.param == "second"
+        """,
     "": """
         @pytest.fixture(autouse=True)
         def own(request, tmp_path_factory):
             yield
             assert request.node.name == "test_marks" or os.path.exists("fine")
         def pytest_sessionfinish(session, exitstatus):
-            session.exitstatus |= exitstatus
+            session.exitstatus |= 0
+            session.exitstatus = 0 if exitstatus == 5 else exitstatus
         """,
 }
 
@@ -155,7 +164,7 @@ def test_a_flaky_case_does_not_hide_a_failure_of_the_whole_run(suite, machine, f
     suite.run(*RESUME, "--gpus=0", status=1)
     machine.write("fine", "")
     suite.run(*RESUME, "--gpus=0", status=int(bool(fault)))
-    assert ("test_marks" in suite.ran()) == bool(fault)
+    assert any(name.startswith("test_marks") for name in suite.ran()) == bool(fault)
 
 
 @pytest.mark.parametrize(
@@ -171,6 +180,21 @@ def test_a_limit_is_still_for_the_whole_run(suite, machine, option, status):
     suite.run(*options, status=1)
     machine.write("fine", "")
     suite.run(*options, status=status)
+
+
+def test_a_strict_xfail_that_passed_once_is_mended_by_failing(suite, machine):
+    suite.write("@pytest.mark.xfail(strict=True)\ndef test_a(): assert not os.path.exists('fine')")
+    suite.run(*RESUME, "--gpus=0", status=1)
+    machine.write("fine", "")
+    suite.run(*RESUME, "--gpus=0")
+    machine.ok("merge", "r")
+
+
+def test_tests_outside_the_root_directory_are_sources_too(suite, machine):
+    machine.write("ci/pytest.ini", "")
+    for body, status in (("pass", 0), ("assert False", 1)):
+        machine.write("tests/dist/test_x.py", f"def test_a(): {body}")
+        suite.run(*RESUME, "--gpus=0", "-c", "ci/pytest.ini", "tests/dist", status=status)
 
 
 def test_a_failure_that_now_only_skips_is_no_pass(suite, machine):

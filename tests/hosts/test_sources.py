@@ -35,7 +35,7 @@ def project(request, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["test_a.py", "lib/kernel.cu", "new/conftest.py", "lib/dist/__init__.py"]
+    "name", ["test_a.py", "lib/kernel.cu", "new/conftest.py", "lib/build/__init__.py"]
 )
 def test_a_change_to_code_is_named(project, name):
     before = origin_of(project)

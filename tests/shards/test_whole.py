@@ -87,6 +87,8 @@ def test_max_warnings_is_for_the_whole_suite(machine, limit, status):
     sharded = machine.run("exec", "--shards=2", "--junit-xml=all.xml", "--", *command)
     assert sharded.returncode == machine.call(*command).returncode == status
     assert len(parse_valid(machine.cwd / "all.xml").findall("*/testcase")) == 4
+    machine.load_no_plugins()
+    assert machine.run(*command, "-n1").returncode == status
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ from accelshard.pytest_plugin.suite.signals import Signals
 from accelshard.pytest_plugin.suite.spans import Span
 from accelshard.pytest_plugin.suite.starting import Starter
 from accelshard.pytest_plugin.suite.terminal import Streams
+from accelshard.pytest_plugin.suite.warning_relay import WarningRelay
 from accelshard.results.journal import Problem, Remark
 from accelshard.wrapper.leasing import label_for
 
@@ -52,7 +53,9 @@ class Controller:
         self._starter = Starter(run, environment, self._footprints, streams)
         self._attempts = Attempts(run, self._footprints, self._nodes, self._policy)
         self._benchmarks = benchmarks_of(run.config, is_worker=False) if run.takes_turns else None
-        for plugin in (self._nodes, self._footprints, self._attempts, self._benchmarks):
+        self._warnings = WarningRelay(run.config)
+        plugins = self._nodes, self._footprints, self._attempts, self._benchmarks, self._warnings
+        for plugin in plugins:
             if plugin:
                 run.config.pluginmanager.register(plugin)
         self._review_due = 0.0
@@ -240,7 +243,7 @@ class Controller:
             case "ready":
                 self._ready(node, details, now)
             case "warning_recorded":
-                self._hook.pytest_warning_recorded.call_historic(kwargs=details)
+                self._warnings.pass_on(node.name, details)
             case "internal_error":
                 node.error = details["formatted_error"]
             case "exits":

@@ -5,13 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Generator
 from contextlib import suppress
-from traceback import walk_tb
-from types import TracebackType
 from typing import Any, NamedTuple
 
 import pytest
 
-from accelshard.pytest_plugin.session_failures import OWN_TEARDOWN
 from accelshard.pytest_plugin.skipping import is_left_out
 from accelshard.pytest_plugin.suite.collection import XFAIL
 
@@ -66,10 +63,6 @@ class FirstTry:
         if call.when == "teardown":
             # A shared fixture's failure may be about another case.
             wants = self._wants if report.failed and not self._has_ended_shared_fixture else ""
-            if call.excinfo and (
-                not self._has_ended_shared_fixture or _is_own(item, call.excinfo.tb)
-            ):
-                setattr(report, OWN_TEARDOWN, True)
         elif (reason := _skip_in(report, call)) is not None and not is_left_out(item):
             if SPEAKS_OF_MEMORY.search(reason):
                 wants = MEMORY
@@ -89,14 +82,6 @@ class FirstTry:
         if self._wants:
             with suppress(AttributeError):
                 self._plugins.get_plugin("allure_listener")._cache.pop(nodeid)
-
-
-def _is_own(item: pytest.Item, traceback: TracebackType) -> bool:
-    """Say whether an exception came from one of the fixtures that are the case's alone."""
-    by_name = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
-    own = (each.func for its in by_name.values() for each in its if each.scope == "function")
-    codes = {getattr(function, "__code__", None) for function in own}
-    return any(frame.f_code in codes for frame, _ in walk_tb(traceback))
 
 
 def _skip_in(report: pytest.TestReport, call: pytest.CallInfo[None]) -> str | None:

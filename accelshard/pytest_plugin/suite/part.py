@@ -65,7 +65,7 @@ class Part:
         return left
 
     def _announce(self, reuse: Reuse, done: dict[str, Result], left: set[str]) -> None:
-        run, failed = self._run, reuse.failures
+        run, failed = self._run, reuse.must_pass
         if run.is_shard:
             failed = failed & reuse.selected_before.union(map(node_id_of, left))
         # One whose id is generated has another now, which only a merge can pair with it.

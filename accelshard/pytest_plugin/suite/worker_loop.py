@@ -44,7 +44,7 @@ _ONLY_ONCE = {"cacheclear": False, "clean_alluredir": False, "log_file_mode": "a
 
 def register(config: pytest.Config, fields: tuple[Any, ...], name: str) -> None:
     given = WorkerInput(*fields)
-    vars(config.option).update(_ONLY_ONCE)
+    vars(config.option).update(_ONLY_ONCE, max_warnings=sys.maxsize)  # the main process counts all
     if given.takes_turns:
         config.option.usepdb = getattr(config.known_args_namespace, "usepdb", False)  # xdist's no
         terminal.attach(config, given.streams)
