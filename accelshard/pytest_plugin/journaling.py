@@ -30,6 +30,7 @@ LEFT_OUT = "accelshard_left_out"  # on the report of a case that we left out: it
 SHORTFALL = "accelshard_shortfall"  # on that of a case that needs more than its lease has
 ONLY_COLLECTS = ("collectonly", "showfixtures", "show_fixtures_per_test")
 _ONLY_INFORMS = ("help", "markers", "cacheshow", "version")
+_HAD_ONE_DEVICE = "it is for several devices, and had one"
 _LONGEST_DETAILS = 20_000
 _MOST_SECONDS = 10**6  # a case that freezes the clock may seem to take years
 # Taken before any suite is imported, since one may mock the clocks or travel in time.
@@ -114,13 +115,15 @@ class Journaling:
             pytest.exit(f"accelshard: {error}", error.status)
 
     def conclude(self, outcome: Outcome) -> None:
-        for report in self.running.pop(outcome.test, [])[-1:]:
-            if pairs := report.user_properties:
-                outcome = outcome.replace(properties=tuple(f"{k}={v}" for k, v in pairs))
-            if self._keeps_output and report.sections:
-                output = "\n".join(f"--- {title} ---\n{text}" for title, text in report.sections)
-                outcome = outcome.replace(output=output[-_LONGEST_DETAILS:])
-        self.add(outcome)
+        reports = self.running.pop(outcome.test, None)
+        is_for_merge = self.writer and self.writer.keeps_results
+        self.add(self._for_junit(outcome, reports[-1]) if reports and is_for_merge else outcome)
+
+    def _for_junit(self, outcome: Outcome, report: pytest.TestReport) -> Outcome:
+        sections = report.sections if self._keeps_output else ()
+        output = "\n".join(f"--- {title} ---\n{text}" for title, text in sections)
+        properties = tuple(f"{name}={value}" for name, value in report.user_properties)
+        return outcome.replace(properties=properties, output=output[-_LONGEST_DETAILS:])
 
     def note_stop(self) -> None:
         """After a signal, what fails outside a case has failed because of that."""
@@ -165,14 +168,11 @@ class Journaling:
         self.add(Start(test=nodeid))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        shortfall = getattr(report, SHORTFALL, "")
         if left_out := getattr(report, LEFT_OUT, None):
             self.add(LeftOut(tests=(report.nodeid,), cause=left_out[0], reason=left_out[1]))
-        elif (shortfall := getattr(report, SHORTFALL, "")) and not Shortfall.decode(
-            shortfall
-        ).is_optional:
-            self.add(
-                Underserved(tests=(report.nodeid,), reason="it is for several devices, and had one")
-            )
+        elif shortfall and not Shortfall.decode(shortfall).is_optional:
+            self.add(Underserved(tests=(report.nodeid,), reason=_HAD_ONE_DEVICE))
         reports = self.running.setdefault(report.nodeid, [])
         reports.append(report)
         if report.when in ("setup", "call"):

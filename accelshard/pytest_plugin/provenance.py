@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -35,18 +36,7 @@ _NEUTRAL_OPTIONS = (
 _NEUTRAL_SETTINGS = ("cache_dir=", "console_output_style=", "junit_", "log_cli", "log_file")
 _NEUTRAL_PLUGINS = ("accelshard", "xdist", "no:cacheprovider")
 _SHOWN = {"keyword": "-k", "markexpr": "-m", "deselect": "--deselect", "ignore": "--ignore"}
-_FRAMEWORKS = (
-    "CUDA_",
-    "HIP_",
-    "JAX_",
-    "NCCL_",
-    "PYTORCH_",
-    "TF_",
-    "TORCH_",
-    "TRITON_",
-    "VLLM_",
-    "XLA_",
-)
+_FRAMEWORKS = re.compile(r"(CUDA|HIP|JAX|NCCL|PYTORCH|TF|TORCH|TRITON|VLLM|XLA)_")
 
 
 class Provenance:
@@ -56,7 +46,7 @@ class Provenance:
         variables = (
             f"{name}={value}"
             for name, value in lease.undo(dict(os.environ)).items()
-            if name.startswith(_FRAMEWORKS) and name not in (*SETTING_VARIABLES, *mask_variables())
+            if _FRAMEWORKS.match(name) and name not in (*SETTING_VARIABLES, *mask_variables())
         )
         self.origin = Origin(variables=digest(variables))
         self.note_settings(lease.need(), bool(lease.strict_memory))
@@ -99,10 +89,9 @@ class Provenance:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         installed = tuple(f"{os.path.realpath(each)}/lib" for each in (sys.prefix, sys.base_prefix))
+        root = session.config.rootpath
         with reported():
-            found = sources.origin_of(
-                root := session.config.rootpath, others=_beyond_root(session.config)
-            )
+            found = sources.origin_of(root, others=_beyond_root(session.config))
             # pytest puts these two on the path only as it imports the tests.
             packages = digest(sources.importable([*sys.path, str(root), f"{root}/src"], installed))
         self.origin = self.origin.replace(**vars(found), packages=packages)

@@ -196,7 +196,7 @@ class JournalWriter:
     """Starts a new journal in `folder`, which holds those of one job, and in its results file."""
 
     def __init__(self, folder: str, header: Header, results_file: str = "") -> None:
-        self._folder, self.number = folder, 0
+        self._folder, self.number, self.keeps_results = folder, 0, bool(results_file)
         try:
             os.makedirs(folder, 0o700, exist_ok=True)
             while not self._create():

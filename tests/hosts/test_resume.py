@@ -1,5 +1,7 @@
 """--resume runs only what has not passed."""
 
+from xml.etree import ElementTree
+
 import pytest
 
 from accelshard.pool.fit import HARDWARE
@@ -73,6 +75,17 @@ def test_after_a_flaky_failure_and_then_on_a_larger_host(suite, machine):
         0,
         True,
     )
+
+
+def test_a_cases_properties_and_output_reach_the_merged_file_as_pytest_is_asked(suite, machine):
+    suite.write("def test_a(record_property): record_property('key', 'a=b'); print('said')")
+    suite.run(*RESUME, "--gpus=0", "-o", "junit_logging=all")
+    machine.ok("merge", "r", "--junit-xml=all.xml")
+    case = ElementTree.parse(machine.cwd / "all.xml").find(".//testcase")
+    assert case.find("*/property").attrib == {"name": "key", "value": "a=b"}
+    assert "said" in case.findtext("system-out")
+    machine.write("r/damaged.journal", "")
+    assert "damaged.journal is empty" in suite.run(*RESUME, "--gpus=0", status=4)
 
 
 def test_an_option_of_the_suites_own_is_part_of_the_selection(suite, machine):
