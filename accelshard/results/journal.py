@@ -306,6 +306,10 @@ class Journal:
         return {*(self.selected or ()), *self.running}.difference(self.finished, left_out)
 
     @property
+    def retried(self) -> set[str]:
+        return {test for entry in self.entries(Retried) for test in entry.tests}
+
+    @property
     def failures(self) -> set[str]:
         return {test for test, outcome in self.results.items() if outcome.has_failed}
 

@@ -7,7 +7,7 @@ from accelshard.memory import advice
 from accelshard.pool.fit import HARDWARE
 from accelshard.results import failures
 from accelshard.results.job import Job
-from accelshard.results.journal import BAZEL_DRIVER, PYTEST_DRIVER, SHARDS, Journal, Remark, Retried
+from accelshard.results.journal import BAZEL_DRIVER, PYTEST_DRIVER, SHARDS, Journal, Remark
 from accelshard.results.outcome import PASSED, SKIPPED, TIMEOUT, Outcome
 
 TYPE_CHECKING = False
@@ -26,10 +26,8 @@ def counts(jobs: list[Job]) -> Iterator[str]:
         for pytest in job.pytests if job.header.writer == PYTEST_DRIVER else ():
             yield from failures.by_device(pytest)
             yield from failures.gathering(pytest)
-            retried = {test for entry in pytest.entries(Retried) for test in entry.tests}
-            if mended := [
-                t for t in retried & pytest.finished if pytest.results[t].result == PASSED
-            ]:
+            finished = pytest.retried & pytest.finished
+            if mended := [test for test in finished if pytest.results[test].result == PASSED]:
                 yield f"{LATER}: {some(sorted(mended))}"
         if job.header.writer == BAZEL_DRIVER:
             yield from failures.gathering(job.command)

@@ -7,7 +7,7 @@ from accelshard.base.record import Record
 from accelshard.pool.fit import FAULT, HARDWARE
 from accelshard.results import summary
 from accelshard.results.job import IGNORES_SHARDING, Job
-from accelshard.results.journal import PYTEST_DRIVER, Journal, Problem, Retried
+from accelshard.results.journal import PYTEST_DRIVER, Journal, Problem
 from accelshard.results.outcome import SKIPPED
 
 TYPE_CHECKING = False
@@ -57,9 +57,8 @@ def _problems_of(job: Job) -> Iterator[Problem]:
         yield Problem(text=f"Bazel reported no pass for {some(sorted(unproven))}")
     yield from (each for journal in (command, *job.pytests) for each in journal.entries(Problem))
     for pytest in job.pytests:
-        retried = {test for entry in pytest.entries(Retried) for test in entry.tests}
         ran = {test for test, outcome in pytest.results.items() if outcome.result != SKIPPED}
-        if job.status == 0 and (unproven := retried - ran):
+        if job.status == 0 and (unproven := pytest.retried - ran):
             text = f"{some(sorted(unproven))} failed earlier, and has not passed here"
             yield Problem(text=text, status=TESTS_FAILED)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import pytest
 
+from accelshard.results.generated_ids import without_parameters
 from accelshard.results.journal import Parameters
 from accelshard.results.origin import digest
 
@@ -47,7 +48,7 @@ def entries(text_of: Callable[[str], str], shards: dict[str, int]) -> list[Param
     """Digest each function that is split over several shards. `text_of` describes a case."""
     functions = defaultdict(list)
     for name in shards:
-        functions[name.partition("[")[0]].append(name)
+        functions[without_parameters(name)].append(name)
     return [
         Parameters(
             function=function,
