@@ -24,8 +24,6 @@ def replay(
 ) -> None:
     """`unwritten` has results that a shard had no time to report. Raise ValueError on failure."""
     requests = {each: request for each in pytests if (request := each.last(Reports))}
-    if not requests:
-        raise ValueError("every shard ended before it collected its cases")
     # The first shard's counts are used, so it must be one that has collected.
     pytests = sorted(requests, key=lambda each: each.selected is None)
     request, setup = requests[pytests[0]], json.loads(requests[pytests[0]].setup)

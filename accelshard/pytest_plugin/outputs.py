@@ -75,9 +75,9 @@ def keep_apart(
     if _is_under_coverage_run(config, runner):
         shared.append("`coverage run` (without -p)")
     if journal:
-        journal.add(*outputs)
         if any(each.format in replay.FLAGS for each in outputs):
             config.pluginmanager.register(ReportLog(config, journal, runner.shard_folder))
+        journal.add(*outputs)  # last, so that a merge which finds these finds the log too
     if shared and not is_worker:
         say(
             f"warning: {', '.join(shared)} will hold only this shard's cases; where shards share "

@@ -41,6 +41,7 @@ class ReportLog:
         self._path = journal.file_beside(shard_folder, "reports")
         self._file = self._path.open("w", buffering=1)
         config.add_cleanup(self._file.close)
+        self._note_setup()  # so that even a crash before collection replaces an earlier report
 
     def _write(self, **event: object) -> None:
         if not self._file.closed:
@@ -48,6 +49,10 @@ class ReportLog:
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_collection(self) -> Generator[None, None, None]:
+        self._note_setup()  # conftests have added their metadata by now
+        yield
+
+    def _note_setup(self) -> None:
         config, plugins = self._config, self._config.pluginmanager.get_plugins()
         loaded = [name for name in _PLUGINS if sys.modules.get(name, self) in plugins - {self}]
         metadata = getattr(sys.modules.get(_METADATA), "metadata_key", None)
@@ -68,7 +73,6 @@ class ReportLog:
             "hooks": {each.__file__: each.__name__ for each in hooked if hasattr(each, "__file__")},
         }
         self._journal.add(Reports(path=str(self._path), setup=_encode(setup), **own_python()))
-        yield
 
     def _write_report(
         self, report: pytest.TestReport | pytest.CollectReport, **more: object

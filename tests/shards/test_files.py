@@ -204,6 +204,17 @@ def test_a_shard_that_crashed_is_in_every_report(machine, plugins):
     assert dict(outcomes_in(machine.cwd / "r.xml"))["test_x.test_d"] == "error"
 
 
+def test_shards_that_die_before_collecting_leave_no_earlier_report(machine, plugins):
+    plugins(*REPORTERS)
+    machine.write("test_x.py", "def test_a(): pass\ndef test_b(): pass")
+    assert machine.run(*IN_TURN, "pytest", *REPORTS).returncode == 0
+    machine.write("conftest.py", "import os\ndef pytest_sessionstart(): os._exit(3)")
+    assert machine.run(*IN_TURN, "pytest", *REPORTS).returncode == 3
+    report = json.loads((machine.cwd / ".report.json").read_text())
+    assert (report["exitcode"], {test["outcome"] for test in report["tests"]}) == (1, {"error"})
+    assert set(html_report(machine)[0].values()) == {"Error"}
+
+
 def test_an_interrupted_case_is_no_pass_in_the_json_report(machine, plugins):
     plugins(*REPORTERS)
     machine.write("test_x.py", MIXED.format(last="raise KeyboardInterrupt"))
