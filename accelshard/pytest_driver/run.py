@@ -20,7 +20,7 @@ from accelshard.results.estimates import learn, path_for
 from accelshard.results.folder import folder_from, shard_words, with_results_file
 from accelshard.results.forecast import Forecast
 from accelshard.results.job import Job, end_job
-from accelshard.results.journal import PYTEST_DRIVER, End, read_journals
+from accelshard.results.journal import PYTEST_DRIVER, End, Header, read_journals
 from accelshard.results.review import review
 from accelshard.results.run_entry import RunEntry
 from accelshard.results.verdict import verdict
@@ -49,12 +49,13 @@ def run_suite(
     settings = suite.settings(environ)
     fill_closed_streams()
     entry = RunEntry("accelshard pytest", settings.pool)
-    shard = "{}/{}".format(*position) if position else settings.shard
-    header = header_for(PYTEST_DRIVER, settings).replace(shard=shard)
+    header = _header(settings, position)
 
     def run(results_file: str) -> int:
-        kept = suite.replace(results_file=results_file)
-        return _run(arguments, kept, kept.settings(environ), position, environ, entry)
+        kept = settings.replace(results_file=results_file or settings.results_file)
+        return _run(
+            arguments, suite.replace(results_file=results_file), kept, position, environ, entry
+        )
 
     results = results if _INFORMING_FLAGS.isdisjoint(arguments) else ""
     return entry.around(lambda: with_results_file(results, header, run, resumes))
@@ -106,10 +107,8 @@ def _run_pytest(
     """Run pytest to its end. Give its journals, and the estimates file."""
     program = _find_pytest(environ)
     environ = {name: value for name, value in environ.items() if name != PYTEST_VARIABLE}
-    shard = settings.shard
     if position:
         index, total = position
-        shard = f"{index}/{total}"
         environ |= {"TEST_SHARD_INDEX": str(index), "TEST_TOTAL_SHARDS": str(total)}
         settings = settings.replace(shard_words=shard_words(arguments))
         arguments = [for_shard(word, index) for word in arguments]
@@ -142,10 +141,14 @@ def _run_pytest(
         journals = read_journals(settings.journals)
         pytests = [journal for journal in journals if journal.header.run == suite.run]
         is_early = not pytests and _VERSION_FLAGS.isdisjoint(arguments)
-        header = header_for(PYTEST_DRIVER, settings).replace(shard=shard)
         end = End(status=status, is_early=is_early)
-        own = end_job(str(folder / "driver"), header, end, suite.results_file)
+        own = end_job(str(folder / "driver"), _header(settings, position), end, suite.results_file)
         return Job([*pytests, own.command]), estimates
+
+
+def _header(settings: Settings, position: tuple[int, int] | None) -> Header:
+    shard = "{}/{}".format(*position) if position else settings.shard
+    return header_for(PYTEST_DRIVER, settings).replace(shard=shard)
 
 
 def _find_pytest(environ: dict[str, str]) -> str:

@@ -43,10 +43,11 @@ class Provenance:
     def __init__(self, journaling: Journaling, runner: Runner, lease: InheritedLease) -> None:
         """Made before any conftest has changed the environment."""
         self._journaling, self._runner, self._lease = journaling, runner, lease
+        ours = {*SETTING_VARIABLES, *mask_variables()}
         variables = (
             f"{name}={value}"
             for name, value in lease.undo(dict(os.environ)).items()
-            if _FRAMEWORKS.match(name) and name not in (*SETTING_VARIABLES, *mask_variables())
+            if _FRAMEWORKS.match(name) and name not in ours
         )
         self.origin = Origin(variables=digest(variables))
         self.note_settings(lease.need(), bool(lease.strict_memory))

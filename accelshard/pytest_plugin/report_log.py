@@ -54,7 +54,7 @@ class ReportLog:
 
     def _note_setup(self) -> None:
         config, plugins = self._config, self._config.pluginmanager.get_plugins()
-        loaded = [name for name in _PLUGINS if sys.modules.get(name, self) in plugins - {self}]
+        loaded = [name for name in _PLUGINS if name in sys.modules and sys.modules[name] in plugins]
         metadata = getattr(sys.modules.get(_METADATA), "metadata_key", None)
         callers = [
             hook for name, hook in vars(config.hook).items() if name.startswith(REPORT_HOOKS)

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from accelshard.needs import WHOLE
 from accelshard.report.past import History
+from accelshard.results.changes import decode_allocation
 from accelshard.results.history import PastCases, PastLease, PastRun
 from accelshard.results.job import Job
 from accelshard.results.notable_cases import notable_cases
@@ -67,7 +68,7 @@ def _by_lease(job: Job) -> dict[str, list[Outcome]]:
 def _lease(job: Job, name: str, outcomes: list[Outcome], lead: float) -> PastLease:
     first, allocation = outcomes[0], Allocation()
     with suppress(ValueError):
-        allocation = Allocation.decode(first.allocation)
+        allocation = decode_allocation(first.allocation)
     titles = tuple(f"{job.header.host}/{title}" for title in first.devices)
     label = first.test + (first.shard and f" (shard {first.shard})")
     has_failed = any(each.has_failed for each in outcomes) or not (first.test or job.status == 0)

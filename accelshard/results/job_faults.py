@@ -77,8 +77,8 @@ class JobFaults:
     def gaps(self) -> Iterator[Problem]:
         """Name the shards that are missing, and the jobs that were cut short."""
         if not self._complete_totals:
-            for total in sorted({job.position[1] for job in self._jobs}):
-                present = {job.position for job in self._jobs}
+            present = {job.position for job in self._jobs}
+            for total in sorted({total for _, total in present}):
                 if missing := [f"{n}/{total}" for n in range(total) if (n, total) not in present]:
                     noun, verb = ("shards", "are") if missing[1:] else ("shard", "is")
                     yield Problem(text=f"{noun} {some(missing)} {verb} missing from the results")

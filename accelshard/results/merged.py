@@ -16,7 +16,7 @@ from accelshard.results.durations import figure_for
 from accelshard.results.generated_ids import without_generated
 from accelshard.results.job import Job
 from accelshard.results.journal import PYTEST, Parameters, Problem, WarningLimit
-from accelshard.results.sessions import Result, Session, sessions_of
+from accelshard.results.sessions import Result, sessions_of
 
 MOST_NAMED = 5
 _TOO_MANY_WARNINGS = 6  # pytest's exit status
@@ -44,13 +44,15 @@ class Merged:
         self.jobs = jobs
         self.sessions_of = {job: sessions_of(job) for job in jobs}
         self.sessions = [session for job in jobs for session in self.sessions_of[job]]
-        self._collections: dict[int, dict[frozenset[str], list[Session]]] = defaultdict(dict)
+        self._collections: dict[int, list[frozenset[str]]] = defaultdict(list)  # by turn
         results: dict[Key, list[Result]] = defaultdict(list)
         for session in self.sessions:
             for test, result in session.results.items():
                 results[Key(session.turn, test)].append(result)
             if session.collected is not None and not session.is_retry:
-                self._collections[session.turn].setdefault(session.collected, []).append(session)
+                known = self._collections[session.turn]
+                if session.collected not in known:
+                    known.append(session.collected)
         collected = {
             Key(turn, test)
             for turn, collections in self._collections.items()

@@ -56,9 +56,9 @@ def _problems_of(job: Job) -> Iterator[Problem]:
     if not _has_failed(job) and (unproven := command.unfinished | command.failures):
         yield Problem(text=f"Bazel reported no pass for {some(sorted(unproven))}")
     yield from (each for journal in (command, *job.pytests) for each in journal.entries(Problem))
-    for pytest in job.pytests:
+    for pytest in (each for each in job.pytests if job.status == 0 and each.retried):
         ran = {test for test, outcome in pytest.results.items() if outcome.result != SKIPPED}
-        if job.status == 0 and (unproven := pytest.retried - ran):
+        if unproven := pytest.retried - ran:
             text = f"{some(sorted(unproven))} failed earlier, and has not passed here"
             yield Problem(text=text, status=TESTS_FAILED)
 

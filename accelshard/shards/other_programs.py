@@ -29,9 +29,8 @@ class OtherProgram:
         words = [word.replace(f"{os.getcwd()}/", "").removeprefix("./") for word in command]
         filters = [f"{name}={environ[name]}" for name in _FILTERS if environ.get(name)]
         is_built = "/" in command[0] and not os.path.basename(command[0]).startswith("python")
-        program = (
-            [Path(command[0]).absolute()] if is_built else []
-        )  # which may be built from anything
+        # A built program counts as a source, since it may be built from any file.
+        program = [Path(command[0]).absolute()] if is_built else []
         return sources.origin_of(Path.cwd(), sources.CODE_AND_SCRIPTS, program).replace(
             selection=digest([ascii(words), *filters]),
             arguments=" ".join([*filters, words[0], "..."]),

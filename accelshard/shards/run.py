@@ -90,21 +90,19 @@ def _run_one(
     environ = environment_of(shard, environ, with_xml)
     status: int | None = None
     other = OtherProgram(settings.results_file, command, environ) if settings.results_file else None
+    follow = other.follow if other else None
     try:
-        with (
-            copying_output(shard.file("log"), other.follow if other else None)
-            if with_xml
-            else nullcontext()
-        ):
+        with copying_output(shard.file("log"), follow) if with_xml else nullcontext():
             status = run_test(command, settings_of(shard, settings), environ)
     except Error as error:
         status = status or error.status
         raise
     finally:
-        shard.read_journals()
         # A script may have been stopped before it came to its pytest.
-        if other and shard.file("status").exists() and not shard.job.pytests:
-            other.finish(shard, status)
+        if other and shard.file("status").exists():
+            shard.read_journals()
+            if not shard.job.pytests:
+                other.finish(shard, status)
         end_shard(shard, EXEC, settings, status)
         is_written = merge([shard], junit_xml)
     return verdict([shard.job]).announce() or (0 if is_written else FAILED)

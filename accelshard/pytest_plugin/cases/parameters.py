@@ -49,15 +49,15 @@ def entries(text_of: Callable[[str], str], shards: dict[str, int]) -> list[Param
     functions = defaultdict(list)
     for name in shards:
         functions[without_parameters(name)].append(name)
-    return [
-        Parameters(
-            function=function,
-            values=digest(text_of(name) for name in names),
-            pairing=digest(name + text_of(name) for name in names),
-        )
-        for function, names in functions.items()
-        if len({shards[name] for name in names}) > 1
-    ]
+    found = []
+    for function, names in functions.items():
+        if len({shards[name] for name in names}) > 1:
+            texts = {name: text_of(name) for name in names}
+            pairing = digest(name + text for name, text in texts.items())
+            found.append(
+                Parameters(function=function, values=digest(texts.values()), pairing=pairing)
+            )
+    return found
 
 
 def described(item: pytest.Item) -> str:

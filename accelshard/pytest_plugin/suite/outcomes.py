@@ -218,9 +218,11 @@ class Outcomes:
     def _lack(self, node: Node, case: SuiteCase, outcome: Outcome) -> str:
         if case in self.missed and outcome.result == SKIPPED:
             return "it skipped without a device that another job held"
+        if node.devices:
+            return ""
         settings = self._run.settings
         need, _ = case.collected.requirements.need(settings.rules.case_needs, settings.need())
-        return ON_THE_CPU if need.count and not node.devices else ""
+        return ON_THE_CPU if need.count else ""
 
     def refuse(self, case: SuiteCase, misfit: Misfit) -> None:
         """Report a case that no worker can be sent."""
