@@ -39,29 +39,40 @@ def readme_blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 
 
-def test_the_readme_installs_and_runs_with_one_command(machine, checkout):
+def test_the_readme_installs_and_shows_what_its_example_prints(machine, checkout):
+    _, install = readme_blocks("sh")
+    [transcript] = readme_blocks("console")
+    framework = checkout / "examples/pytest/framework.py"
+    framework.write_text(framework.read_text().replace("KERNEL_SECONDS = 1", "KERNEL_SECONDS = 0"))
     machine.cwd = checkout
     machine.use_package_index()
-    result = machine.call("sh", "-c", readme_blocks("sh")[0], PIP_COMPILE="0")
-    assert (result.returncode, result.stdout.splitlines()[-1:]) == (0, ["0,1"]), result.stderr
+    # The commands must come from the README's environment, and not from ours.
+    machine.write("bin/python3", f'#!/bin/sh\nexec {sys.executable} "$@"', 0o755)
+    machine.env["PATH"] = f"{checkout}/bin:/usr/bin:/bin"
+    commands = re.findall(r"^\$ (.*)", transcript, re.MULTILINE)
+    result = machine.call("sh", "-ec", "\n".join([install, *commands]), PIP_COMPILE="0")
+    assert result.returncode == 0, result.stdout + result.stderr
+    summary = re.compile(r"^(\d+ \w+.*) in [\d.]+s", re.MULTILINE)
+    plain, ours = summary.findall(result.stdout)
+    assert summary.findall(transcript) == [plain, ours] == [plain, plain]
+    assert "2 cases needed more devices" in result.stderr
 
 
-def test_the_readme_shows_real_output(machine):
-    transcript = re.split(r"^\$ (.*)\n", "".join(readme_blocks("console")), flags=re.MULTILINE)
-    assert transcript[1:]
-    for command, shown in zip(transcript[1::2], transcript[2::2], strict=True):
-        output = machine.call("sh", "-c", f"{command} 2>&1").stdout
-        assert [line.rstrip() for line in output.splitlines()] == shown.splitlines()
-
-
-def test_the_readmes_bazel_and_pytest_commands(workspace, machine):
-    _, bazel, pytest_commands, tests = readme_blocks("sh")
+def test_the_readmes_one_command_forms(workspace, machine):
+    commands, _ = readme_blocks("sh")
     workspace.copy_example()
     machine.simulate("4xh100").write("test_suite.py", suites.PYTEST_SUITE)
     machine.write("pytest.ini", "[pytest]\ntestpaths = test_suite.py")
-    result = machine.call("sh", "-ec", bazel + pytest_commands)
+    result = machine.call("sh", "-ec", commands)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert tests.strip() in (ROOT / ".ci/run").read_text()
+    # The Bazel page opens with this run.
+    shown = re.search(r"```console\n(.*?)```", (ROOT / "docs/bazel.md").read_text(), re.DOTALL)[1]
+    assert set(re.findall(r"^accelshard: .*", shown, re.MULTILINE)) <= {*result.stderr.splitlines()}
+
+
+def test_the_readmes_test_command_is_the_one_that_ci_runs():
+    assert "`./run-tests`" in (ROOT / "README.md").read_text()
+    assert "./run-tests" in (ROOT / ".ci/run").read_text()
 
 
 def test_every_configuration_in_the_docs_is_valid(machine):

@@ -1,6 +1,7 @@
-"""The manual agrees with the macro, with the commands' options, and with its own headings."""
+"""The manual agrees with the macros, the options, the variables, the JSON and its own headings."""
 
 import ast
+import json
 import re
 from itertools import chain
 
@@ -9,16 +10,24 @@ import pytest
 
 from accelshard import pytest_plugin
 from accelshard.cli import accelshard
+from accelshard.wrapper.settings import SETTING_VARIABLES, variable_for
 
 from support.machine import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("benchmarks/*.md")]
+REFERENCE = ROOT / "docs/reference.md"
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 PLUGIN = "the pytest plugin"
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 INLINE_CODE = re.compile(r"`([^`]+)`")
 OPTION = re.compile(r"(?:^|[ \[])(--[a-z][\w-]*|-[a-z]\b)")
+VARIABLE = re.compile(r"\bACCELSHARD_[A-Z_]*[A-Z]\b")
+# By these, accelshard's processes talk to each other.
+PRIVATE_VARIABLES = {
+    f"ACCELSHARD_{name}"
+    for name in ("CALLS_BAZEL", "CONFIG", "FOLDER", "LEASE", "PYTEST", "RULES", "SUITE")
+}
 
 
 def prose_of(page):
@@ -37,31 +46,27 @@ def code_in(page):
     return lines + [span.replace("\n", " ") for span in INLINE_CODE.findall(prose_of(page))]
 
 
-def defaults_of(function, file):
-    """By argument, as the manual writes them. Starlark parses as Python."""
-    source = (ROOT / "bazel/private" / file).read_text()
-    module = ast.parse(source)
-    [macro] = [node for node in module.body if getattr(node, "name", "") == function]
-    names = [argument.arg for argument in macro.args.args]
-    defaults = [f"`{ast.get_source_segment(source, value)}`" for value in macro.args.defaults]
-    required = ["required"] * (len(names) - len(defaults))
-    rest = [(f"**{macro.args.kwarg.arg}", "")] if macro.args.kwarg else []
-    return [*zip(names, required + defaults, strict=True), *rest]
+def section_of(page, heading):
+    return page.read_text().partition(f"# {heading}\n")[2].partition("\n#")[0]
 
 
 def rows_under(heading):
-    after_heading = prose_of(ROOT / "docs/bazel.md").partition(f"\n### {heading}\n")[2]
-    section = after_heading.partition("\n#")[0]
-    return re.findall(r"^\| `(.+?)` \| *(.*?) *\|", section, re.MULTILINE)
+    """The cells of the reference's tables in that section, but for their headings."""
+    rows = re.findall(r"^\| (\[?`.*) \|$", section_of(REFERENCE, heading), re.MULTILINE)
+    return [row.split(" | ") for row in rows]
 
 
-def test_the_macros_table_has_its_arguments_and_defaults():
-    assert rows_under("accelerator_test") == defaults_of("accelerator_test", "accelerator_test.bzl")
-
-
-def test_accelerator_attrs_takes_the_macros_need_and_the_two_attributes():
-    own = set(defaults_of("accelerator_attrs", "need.bzl")) - set(rows_under("accelerator_test"))
-    assert own == {("env", "`None`"), ("tags", "`None`")}
+@pytest.mark.parametrize(
+    ("macro", "file"),
+    [("accelerator_test", "accelerator_test.bzl"), ("accelerator_attrs", "need.bzl")],
+)
+def test_the_manual_has_each_macros_signature(macro, file):
+    module = ast.parse((ROOT / "bazel/private" / file).read_text())  # Starlark parses as Python
+    [real] = [node for node in module.body if getattr(node, "name", "") == macro]
+    blocks = FENCED.findall(section_of(ROOT / "docs/bazel.md", macro))
+    [signature] = [block for _, block in blocks if block.startswith(macro)]
+    [shown] = ast.parse(f"def {signature.strip()}: pass").body
+    assert ast.unparse(shown.args) == ast.unparse(real.args)
 
 
 def anchors_of(page):
@@ -89,34 +94,80 @@ def test_every_relative_link_resolves(page):
 
 
 def options_by_owner():
-    """For each command, and for the pytest plugin: each option's spellings, as -o and --output."""
+    """For each command, and for the pytest plugin: every spelling of its options."""
     context = click.Context(accelshard)
     options = {}
     for name in accelshard.list_commands(context):
         parameters = accelshard.get_command(context, name).params
-        options[name] = [each.opts for each in parameters if isinstance(each, click.Option)]
+        options[name] = {
+            spelling
+            for each in parameters
+            if isinstance(each, click.Option)
+            for spelling in each.opts + each.secondary_opts
+        }
     parser = pytest.Parser(_ispytest=True)
     pytest_plugin.pytest_addoption(parser)
-    options[PLUGIN] = [option.names() for option in parser.getgroup("accelshard").options]
+    group = parser.getgroup("accelshard")
+    options[PLUGIN] = set(chain.from_iterable(option.names() for option in group.options))
     return options
 
 
-def spellings_by_owner():
-    return {
-        owner: {"--help", *chain.from_iterable(options)}
-        for owner, options in options_by_owner().items()
+def test_the_reference_gives_each_command_its_own_options():
+    listed = {
+        INLINE_CODE.search(command)[1]: set(options.strip("`").split())
+        for command, options in rows_under("Commands")
     }
+    [of_plugin] = re.findall(r"plugin adds\s+`(.+?)`", section_of(REFERENCE, "Commands"), re.DOTALL)
+    assert listed | {PLUGIN: set(of_plugin.split())} == options_by_owner()
 
 
-def test_every_option_is_in_the_manual():
-    mentioned = {word for page in PAGES for code in code_in(page) for word in OPTION.findall(code)}
-    missing = [
-        (owner, spellings)
-        for owner, options in options_by_owner().items()
-        for spellings in options
-        if mentioned.isdisjoint(spellings)
-    ]
-    assert missing == []
+def variables_in_the_code():
+    """Those that it spells out, and those that it makes from the name of a setting."""
+    paths = [*ROOT.glob("accelshard/**/*.py"), *ROOT.glob("bazel/**/*.bzl")]
+    source = "".join(path.read_text() for path in paths)
+    settings = re.findall(r'(?<![\w.])(?:variable_for|is_on)\("([\w-]+)"', source)
+    spelt = VARIABLE.findall(" ".join([source, *SETTING_VARIABLES]))
+    return {*spelt, *map(variable_for, settings)}
+
+
+def test_the_reference_pairs_each_option_with_its_variable():
+    rows = [[cell.strip("`") for cell in row] for row in rows_under("Run options")]
+    listed = {row[0]: row[1] for row in rows if row[0].startswith("--")}
+    options = set().union(*options_by_owner().values())
+    candidates = {option: variable_for(option.removeprefix("--")) for option in options}
+    public = variables_in_the_code() - PRIVATE_VARIABLES
+    assert listed == {option: name for option, name in candidates.items() if name in public}
+
+
+def test_the_manual_has_every_public_variable_and_none_that_the_code_lacks():
+    mentioned = {name for page in PAGES for name in VARIABLE.findall(page.read_text())}
+    assert mentioned - PRIVATE_VARIABLES == variables_in_the_code() - PRIVATE_VARIABLES
+
+
+def test_the_reference_has_the_keys_of_each_json_document(machine):
+    machine.simulate("1xh100")
+    machine.write("accelshard.toml", '[[exclude]]\ncases = ["A.b"]\nreason = "it hangs"')
+    machine.write("test_one.py", "def test_one(): pass")
+    documents = {
+        "devices": machine.ok("devices", "--json"),
+        "exclusions": machine.ok("exclusions", "--json"),
+        "plan": machine.ok("plan", "--json", "pytest"),
+    }
+    machine.hold("--exclusive")
+    machine.request().queued()
+    documents["status"] = machine.ok("status", "--json")
+    real = {
+        (command, name): set(items[0])
+        for command, text in documents.items()
+        for name, items in json.loads(text).items()
+        if name != "version"
+    }
+    listed = {
+        (command.strip("`"), name): set(INLINE_CODE.findall(keys))
+        for command, names, keys in rows_under("JSON")
+        for name in INLINE_CODE.findall(names)
+    }
+    assert listed == real
 
 
 def is_passed_on(command, option):
@@ -126,7 +177,7 @@ def is_passed_on(command, option):
 
 def options_given_in(code, commands):
     """Each option that the code gives to a command of ours or to the plugin, with that owner."""
-    # The reference's table leaves out the word `accelshard`.
+    # Prose may leave out the word `accelshard`.
     command = rf"(?:^|accelshard (?:-- )?)({'|'.join(commands)})(?= )"
     its_arguments = r"(?=(.*?)(?: -- | \| | # |[;&)]|$))"
     without_quotes = re.sub(r"'[^']*'", "", code)
@@ -142,12 +193,6 @@ def options_given_in(code, commands):
 
 @each_page
 def test_every_option_in_an_example_exists(page):
-    known = spellings_by_owner()
+    known = {owner: {"--help", *options} for owner, options in options_by_owner().items()}
     given = [pair for code in code_in(page) for pair in options_given_in(code, known)]
     assert [(owner, option) for owner, option in given if option not in known[owner]] == []
-
-
-def test_every_option_in_the_references_tables_exists():
-    listed = re.findall(r"^\| `(--[\w-]+)", prose_of(ROOT / "docs/reference.md"), re.MULTILINE)
-    assert listed
-    assert set(listed) <= set().union(*spellings_by_owner().values())
