@@ -25,7 +25,9 @@ from accelshard.pool.placement import ticket_for
 from accelshard.rules import encode_rules
 from accelshard.wrapper.settings import SETTING_VARIABLES, Settings
 
-_OTHER_VARIABLES = "BAZEL CONFIG ESTIMATES LEASE MEASURE PYTEST REQUIRE_ALL RULES SLOT"
+_OTHER_VARIABLES = (
+    "BAZEL CONFIG ESTIMATES LEASE MAX_GPUS MEASURE PYTEST REQUIRE_ALL RESULTS RULES SLOT"
+)
 _LOW_SPACE = 16 << 20
 
 

@@ -143,6 +143,11 @@ def test_problems_of_the_host(machine, gpus, driver, variables, status, words):
     assert words in text
 
 
+def test_the_variables_of_a_whole_run_are_not_taken_for_typos(machine):
+    _, text = findings(machine, ACCELSHARD_MAX_GPUS="2", ACCELSHARD_RESULTS="results")
+    assert "is not read" not in text
+
+
 @pytest.mark.parametrize(
     ("gpu", "fix"),
     [
