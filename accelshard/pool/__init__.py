@@ -158,15 +158,17 @@ class Pool:
 
     def lease_if_free(self, need: Need, label: str, devices: list[Device]) -> HeldLease | None:
         """Take a lease without waiting, for a process that has yet to start, or give None."""
+        waiter = Waiter(self, need, label, for_worker=True)
         try:
-            return Waiter(self, need, label, for_worker=True).attempt(devices, only_if_free=True)
+            return waiter.attempt(devices, only_if_free=True)
         except OSError as error:
             raise self.ledger.state.unusable(error) from None
+        finally:
+            waiter.leave()
 
-    def ticket(self, need: Need, devices: list[Device], reserve: int = 0) -> Ticket:
+    def ticket(self, need: Need, devices: list[Device]) -> Ticket:
         """Give a need's ticket. Raise Error if it can never fit the host or the lease around us."""
-        scope = self.scope(devices)
-        return raised(_ticket_in(scope, need, devices), devices, reserve, scope.parent.shares)
+        return _ticket_in(self.scope(devices), need, devices)
 
     def scope(self, devices: list[Device]) -> Scope:
         """Give the innermost lease around this process that has not ended, or else the host."""
@@ -208,7 +210,7 @@ class Waiter:
         is_sized = self._need.states_size or bool(self._pool.settings.takes_share)
         return Request(self._pool.ledger, scope, self.label, is_sized, self._for_worker)
 
-    def look(self, devices: list[Device]) -> None:
+    def _look(self, devices: list[Device]) -> None:
         """Take note of the devices, and of the leases around this process, as they are now."""
         if (scope := self._pool.scope(devices)).within != self._request.scope.within:
             self._request.leave()
@@ -224,7 +226,7 @@ class Waiter:
         )
 
     def attempt(self, devices: list[Device], *, only_if_free: bool = False) -> HeldLease | None:
-        self.look(devices)
+        self._look(devices)
         request, ticket, candidates = self._request, self._ticket, self._candidates
         if not request.is_queued:  # a mask that cannot be written fails now, not after the wait
             self._pool.mask_for(best_of(ticket.count, candidates, {}))

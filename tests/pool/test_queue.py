@@ -166,3 +166,19 @@ def test_a_wait_that_runs_out_is_75(machine, limit):
     assert (result.returncode, result.stdout) == (75, "")
     assert "gave up after 0.5 s" in result.stderr
     assert machine.status()["waiting"] == []
+
+
+def test_a_request_that_does_not_wait_leaves_no_descriptor_open(machine):
+    machine.simulate("1xh100", slots=1).hold()
+    script = """
+import os
+from accelshard.pool import Pool
+from accelshard.wrapper.settings import read_settings
+settings = read_settings({}, dict(os.environ))
+pool = Pool(settings.pool)
+before = os.listdir("/proc/self/fd")
+assert not pool.lease_if_free(settings.need(), "refused", pool.devices())
+assert os.listdir("/proc/self/fd") == before
+"""
+    result = machine.call("python", "-c", script)
+    assert result.returncode == 0, result.stderr
