@@ -12,7 +12,7 @@ from accelshard.base import files
 from accelshard.base.errors import Error, say
 from accelshard.base.values import for_shard
 from accelshard.merging import cache, junit, replay, transcript
-from accelshard.merging.requests import DurationsFile, OutputFile
+from accelshard.merging.requests import REPLAY_FLAGS, DurationsFile, OutputFile
 from accelshard.merging.shard import Shard
 from accelshard.results import durations
 from accelshard.results.journal import Journal
@@ -100,12 +100,12 @@ def _suites(shard: Shard) -> list[Element]:
         results, running = transcript.read(log)
         suites.append(junit.suite_of(str(shard), results | _as_ended(shard, running)))
     if shard.job.problem and not shard.was_stopped and not junit.shows_failure(suites):
-        suites.append(
-            junit.suite_of(
-                str(shard), {str(shard): Outcome(result=ERROR, message=shard.job.problem)}
-            )
-        )
+        suites.append(_error_suite(shard, shard.job.problem))
     return suites
+
+
+def _error_suite(shard: Shard, message: str) -> Element:
+    return junit.suite_of(str(shard), {str(shard): Outcome(result=ERROR, message=message)})
 
 
 def _identity(suite: Element) -> object:
@@ -123,9 +123,7 @@ def _read(shard: Shard, xml: Path) -> list[Element]:
     if damage:
         problem = f"its XML does not parse ({damage}), so cases may be missing from the report"
         say(f"warning: {shard}: {problem}")
-        suites.append(
-            junit.suite_of(str(shard), {str(shard): Outcome(result=ERROR, message=problem)})
-        )
+        suites.append(_error_suite(shard, problem))
     return suites
 
 
@@ -167,7 +165,7 @@ def _write(kind: str, path: Path, sources: Sources, has_passed: bool, is_final: 
     if parts in ([], [path]) and not any(each.is_cut_short for _, each, _ in sources.values()):
         return  # one shard had the file to itself
     try:
-        if kind in replay.FLAGS:
+        if kind in REPLAY_FLAGS:
             pytests = [session for _, session, _ in sources.values()]
             statuses = (each.end.status for each in pytests if each.end and each.end.status)
             status = 0 if has_passed else min(statuses, default=1)

@@ -11,12 +11,10 @@ from accelshard.base import children
 from accelshard.base.errors import say
 from accelshard.devices.masks import write_masks
 from accelshard.merging import bare_pytest
-from accelshard.merging.requests import Reports
+from accelshard.merging.requests import REPLAY_FLAGS, Reports
 from accelshard.results.journal import Journal
 from accelshard.results.outcome import Outcome
 from accelshard.results.sessions import collected_by
-
-FLAGS = {"html": ["--html"], "json": ["--json-report", "--json-report-file"]}
 
 
 def replay(
@@ -34,7 +32,7 @@ def replay(
             n: [o.result, o.details or o.message, o.seconds] for n, o in unwritten.items()
         },
     }
-    *switches, flag = FLAGS[kind]
+    *switches, flag = REPLAY_FLAGS[kind]
     arguments = [f"-p{name}" for name in (*setup["plugins"], "accelshard.pytest_plugin.replay")]
     arguments += [f"-o{name}={value}" for name, value in setup["settings"].items()]
     arguments += [*switches, f"{flag}={path}", f"--rootdir={setup['root']}"]

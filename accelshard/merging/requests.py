@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import sys
+from typing import Any
+
 from accelshard.base.record import Record
 
+# By each format that is merged by replaying reports, the flags that ask for it.
+REPLAY_FLAGS = {"html": ["--html"], "json": ["--json-report", "--json-report-file"]}
 REPORT_HOOKS = ("pytest_html_", "pytest_json_")  # how the names begin of those that shape a report
 
 
@@ -77,3 +83,10 @@ class Coverage(Record):
     def is_shared(self) -> bool:
         """Whether the shards share the data file, rather than each having one from the user."""
         return self.part != self.destination
+
+
+def own_python() -> dict[str, Any]:
+    """Give the fields of a request by which the top process starts a pytest like this one."""
+    variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    variables |= {name: value for name, value in os.environ.items() if name == "COVERAGE_RCFILE"}
+    return {"python": sys.executable, "folder": os.getcwd(), "variables": variables}

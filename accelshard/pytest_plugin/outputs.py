@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -13,11 +12,10 @@ import pytest
 
 from accelshard.base import files
 from accelshard.base.errors import say
-from accelshard.merging import replay
-from accelshard.merging.requests import Coverage, OutputFile
+from accelshard.merging.requests import REPLAY_FLAGS, Coverage, OutputFile, own_python
+from accelshard.pytest_plugin.ini import ini_value
 from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.leases import set_environment
-from accelshard.pytest_plugin.report_log import ReportLog, own_python, setting
 from accelshard.pytest_plugin.runner import Runner
 
 # By the option's name in pytest: its flag, and how its parts are merged.
@@ -35,16 +33,6 @@ _CANNOT_BE_KEPT_APART = {
 }
 
 
-def is_own(path: str, runner: Runner) -> bool:
-    """Say whether the user, or Bazel, seems to have given this shard a path of its own."""
-    folders = filter(None, [runner.outputs_folder, runner.tmpdir])
-    if any(path.startswith(f"{folder}/") for folder in folders):
-        return True
-    # The start of an absolute path often holds a job's or a runner's number.
-    steps = Path(path).parts[-2:] if os.path.isabs(path) else Path(path).parts
-    return bool(re.search(rf"(?<!\d){runner.shard_index}(?!\d)", "/".join(steps)))
-
-
 def keep_apart(
     config: pytest.Config, runner: Runner, journal: Journaling | None, users_xml: str
 ) -> None:
@@ -56,26 +44,28 @@ def keep_apart(
     if users_xml and not files.is_stream(Path(users_xml)):
         destination = config.invocation_params.dir / users_xml
         outputs.append(OutputFile(format="junit", destination=str(destination)))
-        if not (runner.has_siblings or is_own(users_xml, runner)):
+        if not (runner.has_siblings or runner.has_to_itself(users_xml)):
             shared.append("--junitxml")
     for option, (flag, kind) in _OUTPUTS.items():
         if not (typed := _path_in(config, option)):
             continue
         destination = part = config.invocation_params.dir / typed
         if runner.has_siblings:
-            if not is_own(typed, runner):
+            if not runner.has_to_itself(typed):
                 part = part.with_name(f"{part.stem}.shard-{runner.shard_index}{part.suffix}")
                 setattr(config.option, option, str(part))
             if not is_worker:
                 part.unlink(missing_ok=True)  # an earlier run's would be merged after a crash
             outputs.append(OutputFile(format=kind, part=str(part), destination=str(destination)))
-        elif not is_own(typed, runner):
+        elif not runner.has_to_itself(typed):
             shared.append(flag)
     shared += [flag for name, flag in _CANNOT_BE_KEPT_APART.items() if config.getoption(name, None)]
     if _is_under_coverage_run(config, runner):
         shared.append("`coverage run` (without -p)")
     if journal:
-        if any(each.format in replay.FLAGS for each in outputs):
+        if any(each.format in REPLAY_FLAGS for each in outputs):
+            from accelshard.pytest_plugin.report_log import ReportLog
+
             config.pluginmanager.register(ReportLog(config, journal, runner.shard_folder))
         journal.add(*outputs)  # last, so that a merge which finds these finds the log too
     if shared and not is_worker:
@@ -94,7 +84,8 @@ def turn_off(config: pytest.Config) -> None:
 
 
 def _keep_temporary_folders_apart(config: pytest.Config, runner: Runner) -> None:
-    policy, count = (setting(config, f"tmp_path_retention_{name}") for name in ("policy", "count"))
+    policy = ini_value(config, "tmp_path_retention_policy")
+    count = ini_value(config, "tmp_path_retention_count")
     if config.option.basetemp:  # pytest empties it
         Path(config.option.basetemp).mkdir(parents=True, exist_ok=True)
         config.option.basetemp = os.path.join(config.option.basetemp, f"shard-{runner.shard_index}")
@@ -109,8 +100,8 @@ def _path_in(config: pytest.Config, option: str) -> str:
     if option == "json_report_file" and not config.getoption("json_report", False):
         return ""
     if option == "log_file" and config.pluginmanager.has_plugin("logging"):
-        appends = "a" in (config.getoption("log_file_mode", None), setting(config, "log_file_mode"))
-        typed = None if appends else typed or config.getini(option)
+        modes = config.getoption("log_file_mode", None), ini_value(config, "log_file_mode")
+        typed = None if "a" in modes else typed or config.getini(option)
     path = os.path.expanduser(os.path.expandvars(str(typed or "")))
     return "" if not path or files.is_stream(Path(path)) else path
 
@@ -120,7 +111,7 @@ def _is_under_coverage_run(config: pytest.Config, runner: Runner) -> bool:
     current = module and hasattr(module, "Coverage") and module.Coverage.current()
     if not current or config.pluginmanager.has_plugin("_cov") or current.get_option("run:parallel"):
         return False
-    return not is_own(current.get_option("run:data_file"), runner)
+    return not runner.has_to_itself(current.get_option("run:data_file"))
 
 
 def divert_coverage(config: pytest.Config, runner: Runner, journal: Journaling | None) -> None:
@@ -133,7 +124,7 @@ def divert_coverage(config: pytest.Config, runner: Runner, journal: Journaling |
 
     data_file = str(coverage.Coverage(config_file=options.cov_config).get_option("run:data_file"))
     if not (journal and runner.has_siblings):
-        if options.cov_fail_under or not is_own(data_file, runner):
+        if options.cov_fail_under or not runner.has_to_itself(data_file):
             say(
                 "warning: --cov and --cov-fail-under see only this shard's cases; give each shard "
                 "a COVERAGE_FILE, and judge them all with `coverage combine` and `coverage report`"
@@ -141,7 +132,7 @@ def divert_coverage(config: pytest.Config, runner: Runner, journal: Journaling |
         return
     destination = os.path.abspath(data_file)
     beside_journal = str(journal.file_beside(runner.shard_folder, "coverage"))
-    part = destination if is_own(data_file, runner) else beside_journal
+    part = destination if runner.has_to_itself(data_file) else beside_journal
     request = Coverage(
         part=part,
         destination=destination,

@@ -12,7 +12,6 @@ import pytest
 from accelshard.base import children, files
 from accelshard.pytest_plugin.cases.names import Names, node_id_as_typed
 from accelshard.pytest_plugin.journaling import Journaling
-from accelshard.pytest_plugin.outputs import is_own
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
 
@@ -58,8 +57,8 @@ def _direct_xml(config: pytest.Config, runner: Runner, journal: Journaling | Non
     config.option.xmlpath = xml
     if journal and runner.xml_file:
         config.add_cleanup(lambda: _offer_to_script(journal, xml, runner.xml_file))
-    is_merged = runner.has_siblings and not (is_own(users, runner) or files.is_stream(Path(users)))
-    if users and not is_merged:
+    is_shared = not (runner.has_to_itself(users) or files.is_stream(Path(users)))
+    if users and not (runner.has_siblings and is_shared):  # which the wrapper merges
         config.add_cleanup(lambda: _copy(Path(xml), config.invocation_params.dir / users))
 
 

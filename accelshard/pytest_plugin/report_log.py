@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 import warnings
 from collections.abc import Generator
-from typing import Any
 
 import pytest
 
-from accelshard.merging.requests import REPORT_HOOKS, Reports
+from accelshard.merging.requests import REPORT_HOOKS, Reports, own_python
+from accelshard.pytest_plugin.ini import ini_value
 from accelshard.pytest_plugin.journaling import Journaling
 
 _METADATA = "pytest_metadata.plugin"
@@ -19,20 +18,6 @@ _PLUGINS = (_METADATA, "pytest_html.plugin", "pytest_jsonreport.plugin")
 _OPTIONS = ("css", "self_contained_html", "tbstyle", "json_report_")  # how their names begin
 _SETTINGS = ("initial_sort", "max_asset_filename_length", "render_collapsed")  # pytest-html's
 _encode = json.JSONEncoder(default=str, skipkeys=True).encode  # a suite may mock json.dumps
-
-
-def own_python() -> dict[str, Any]:
-    """Give the fields of a request by which the top process starts a pytest like this one."""
-    variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    variables |= {name: value for name, value in os.environ.items() if name == "COVERAGE_RCFILE"}
-    return {"python": sys.executable, "folder": os.getcwd(), "variables": variables}
-
-
-def setting(config: pytest.Config, name: str) -> Any:
-    try:
-        return config.getini(name)
-    except ValueError:  # its plugin is not there, or is too old to have it
-        return None
 
 
 class ReportLog:
@@ -68,7 +53,9 @@ class ReportLog:
                 for k, v in vars(config.option).items()
                 if k.startswith(_OPTIONS) and k != "json_report_file"
             },
-            "settings": {k: value for k in _SETTINGS if (value := setting(config, k)) is not None},
+            "settings": {
+                k: value for k in _SETTINGS if (value := ini_value(config, k)) is not None
+            },
             "metadata": config.stash.get(metadata, {}) if metadata else {},
             "hooks": {each.__file__: each.__name__ for each in hooked if hasattr(each, "__file__")},
         }

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -64,6 +66,15 @@ class Runner:
             outputs_folder=environ.get("TEST_UNDECLARED_OUTPUTS_DIR", ""),
             tmpdir=environ.get("TEST_TMPDIR", ""),
         )
+
+    def has_to_itself(self, path: str) -> bool:
+        """Say whether the user, or Bazel, seems to have given this shard a path of its own."""
+        folders = filter(None, [self.outputs_folder, self.tmpdir])
+        if any(path.startswith(f"{folder}/") for folder in folders):
+            return True
+        # The start of an absolute path often holds a job's or a runner's number.
+        steps = Path(path).parts[-2:] if os.path.isabs(path) else Path(path).parts
+        return bool(re.search(rf"(?<!\d){self.shard_index}(?!\d)", "/".join(steps)))
 
     def hide_from_children(self, config: pytest.Config) -> None:
         """Hide the runner's variables from any suite that a case starts: it would drop cases."""

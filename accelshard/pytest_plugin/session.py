@@ -13,7 +13,7 @@ import pytest
 from accelshard.base import processes
 from accelshard.base.errors import Error, say
 from accelshard.pool import PoolSettings
-from accelshard.pytest_plugin import leases, outputs, protocol
+from accelshard.pytest_plugin import leases, protocol
 from accelshard.pytest_plugin.journaling import Journaling, runs_cases
 from accelshard.pytest_plugin.recording import Recording, Stopwatch
 from accelshard.pytest_plugin.runner import Runner
@@ -57,7 +57,9 @@ def begin(config: pytest.Config) -> tuple[Runner, Journaling]:
         if lease:
             runner.hide_from_children(config)
             if runner.total_shards > 1:
-                outputs.divert_coverage(config, runner, journaling if runner.shard_folder else None)
+                from accelshard.pytest_plugin.outputs import divert_coverage
+
+                divert_coverage(config, runner, journaling if runner.shard_folder else None)
         config.stash[_BEGUN] = runner, journaling
     return config.stash[_BEGUN]
 
@@ -136,7 +138,9 @@ def activate(config: pytest.Config, is_suites_worker: bool) -> None:
         parts += protocol.follow(config, runner, journal)
         parts.append(Sharding(config, runner, journal, in_suite))
         if runner.total_shards > 1:
-            outputs.keep_apart(config, runner, journal, users_xml)
+            from accelshard.pytest_plugin.outputs import keep_apart
+
+            keep_apart(config, runner, journal, users_xml)
         if runner.shard_folder and config.pluginmanager.has_plugin("cacheprovider"):
             from accelshard.pytest_plugin.last_failed import LastFailed
 

@@ -109,3 +109,19 @@ def test_the_options_exit_statuses_are_those_in_the_reference(machine, variable,
     machine.simulate("1xh100").hold("--exclusive")
     result = machine.call("pytest", "--accelshard", **{f"ACCELSHARD_{variable}": value})
     assert (result.returncode, "Traceback" in result.stderr) == (status, False)
+
+
+@pytest.mark.parametrize("options", [[], ["--shards", "2"]])
+def test_without_a_report_to_replay_those_modules_are_not_imported(machine, options):
+    machine.simulate("1xh100").load_plugins()
+    machine.write(
+        "test_it.py",
+        """
+        import sys
+        def test_it():
+            assert "accelshard.pytest_plugin.session" in sys.modules
+            assert "accelshard.pytest_plugin.report_log" not in sys.modules
+            assert "accelshard.merging.replay" not in sys.modules
+        """,
+    )
+    machine.ok("exec", *options, "--", "pytest")
