@@ -17,7 +17,7 @@ from accelshard.needs.spelling import parse_need
 from accelshard.needs.tags import TagMeaning
 from accelshard.pool import Pool, check_min_devices
 from accelshard.pool.capacity import job_count, most_at_once
-from accelshard.pool.placement import Ticket, ticket_for, widest
+from accelshard.pool.placement import Ticket, grouped, ticket_for, widest
 from accelshard.rules import Exclusion, Rules, encode_rules, project_rules
 from accelshard.rules.file import parse_tags
 from accelshard.wrapper.settings import SETTING_VARIABLES, read_settings, variable_for
@@ -139,8 +139,7 @@ class Host:
     @property
     def main_devices(self) -> list[Device]:
         """The commonest vendor's devices: a config has one filter, and the wrapper sees no tags."""
-        groups = [[d for d in self.devices if d.vendor == one.vendor] for one in self.devices]
-        return max(groups, key=len, default=[])
+        return max(grouped(self.devices, "vendor"), key=len, default=[])
 
     def devices_for(self, config: str | None) -> list[Device]:
         return [] if config == "cpu" else self.main_devices

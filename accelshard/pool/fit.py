@@ -27,6 +27,11 @@ class Misfit(Record):
     shortfall: str = ""  # of a pytest case, encoded: what a Bazel target would have to state
 
 
+def fails_the_run(cause: str, require_all: bool) -> bool:
+    """Say whether leaving a test out for this cause is a failure."""
+    return cause == FAULT or (cause == HARDWARE and require_all)
+
+
 def lack_of_accelerator(devices: list[Device]) -> str:
     if not devices:
         return "no accelerator (none found)"

@@ -37,7 +37,7 @@ class HeldLease:
         self.candidates = candidates  # what the same need might have got
         self.waited = waited
         self.is_nested = bool(scope.within)
-        self.could_be_alone = min(scope.parent.shares.values(), default=WHOLE) == WHOLE
+        self.could_be_alone = scope.has_whole_devices
         # What a run inside this one draws on. A guest has no share of its own to offer.
         self.is_guest = self.is_nested and not own.entry.sized
         self.within = scope.within if self.is_guest else (own.name, *scope.within)

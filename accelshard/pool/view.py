@@ -41,6 +41,10 @@ class Scope(Record):
         return self.within[0] if self.within else ""
 
     @property
+    def has_whole_devices(self) -> bool:
+        return min(self.parent.shares.values(), default=WHOLE) == WHOLE
+
+    @property
     def lease_kind(self) -> str:
         return NESTED if self.within else LEASE
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Generator
 from pathlib import Path
@@ -12,7 +11,7 @@ import pytest
 
 from accelshard.base import children
 from accelshard.merging.requests import DurationsFile
-from accelshard.pytest_plugin.journaling import Journaling
+from accelshard.pytest_plugin.journaling import Journaling, now
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.results import durations
@@ -41,13 +40,12 @@ class Stopwatch:
     """Times each phase by a clock that freezegun and time-machine leave alone."""
 
     def __init__(self) -> None:
-        self._clock = time.clock_gettime
         self._seconds: float | None = None
 
     def _time(self) -> Generator[None, None, None]:
-        began = self._clock(time.CLOCK_MONOTONIC)
+        began = now()
         yield
-        self._seconds = self._clock(time.CLOCK_MONOTONIC) - began
+        self._seconds = now() - began
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_setup(self) -> Generator[None, None, None]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import pytest
 
+from accelshard.pytest_plugin.cases.fixtures import definitions_of
 from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.results.journal import SessionFailure
 
@@ -39,7 +40,7 @@ class SharedTeardowns:
 
 def _is_own(item: pytest.Item, traceback: TracebackType) -> bool:
     """Say whether an exception came from one of the fixtures that are the case's alone."""
-    by_name = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    by_name = definitions_of(item)
     own = (each.func for its in by_name.values() for each in its if each.scope == "function")
     codes = {getattr(function, "__code__", None) for function in own}
     return any(frame.f_code in codes for frame, _ in walk_tb(traceback))

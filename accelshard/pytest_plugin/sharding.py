@@ -39,9 +39,8 @@ class Sharding:
         self._journal = journal
         self._is_worker = hasattr(config, "workerinput")
         self._is_splitting = runner.total_shards > 1
-        self._splits_here = (
-            self._is_splitting and not in_suite
-        )  # which is split by its main process
+        # Under `accelshard pytest`, the main process splits the suite instead.
+        self._splits_here = self._is_splitting and not in_suite
         self._known = recorded_durations(config) if self._splits_here else {}
         self._split: list[str] = []  # encoded, so that a worker can send it
         self._noted: list[str] = []

@@ -20,7 +20,7 @@ def place_of(outcomes: list[Outcome], journal: Journal) -> str:
 
 
 def _attempts(journal: Journal) -> list[Outcome]:
-    left_out = {test for entry in journal.left_out for test in entry.tests}
+    left_out = journal.tests_left_out
     return [outcome for outcome in journal.attempts if outcome.test not in left_out]
 
 

@@ -301,9 +301,12 @@ class Journal:
         return {test for test, outcome in self.results.items() if outcome.is_final} - self.running
 
     @property
+    def tests_left_out(self) -> set[str]:
+        return {test for entry in self.left_out for test in entry.tests}
+
+    @property
     def unfinished(self) -> set[str]:
-        left_out = (test for entry in self.left_out for test in entry.tests)
-        return {*(self.selected or ()), *self.running}.difference(self.finished, left_out)
+        return {*(self.selected or ()), *self.running} - self.finished - self.tests_left_out
 
     @property
     def retried(self) -> set[str]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from accelshard.base.errors import outcome
 from accelshard.base.record import Record
-from accelshard.pool.fit import FAULT, HARDWARE
+from accelshard.pool.fit import HARDWARE, fails_the_run
 from accelshard.results.job import Job, is_retry
 from accelshard.results.journal import EXEC, Journal, Underserved, Warned
 from accelshard.results.origin import Hardware, Origin
@@ -108,7 +108,7 @@ class Session:
             found[test] = Result(last, self, lacks.get(test, lack))
         for entry in journal.left_out:
             is_lack = entry.cause == HARDWARE
-            is_error = entry.cause == FAULT or (is_lack and journal.header.require_all)
+            is_error = fails_the_run(entry.cause, journal.header.require_all)
             for test in entry.tests:
                 own = Outcome(
                     test=test, result=ERROR if is_error else SKIPPED, message=entry.reason

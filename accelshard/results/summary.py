@@ -48,7 +48,7 @@ def counts(jobs: list[Job]) -> Iterator[str]:
 
 def _words(journal: Journal) -> dict[str, str]:
     """Give the result of each test that was not left out, in the order of the selection."""
-    left_out = {test for entry in journal.left_out for test in entry.tests}
+    left_out = journal.tests_left_out
     words = {test: _NOT_RUN for test in journal.selected or () if test not in left_out}
     for test in words.keys() & journal.finished:
         outcome = journal.results[test]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from accelshard.base.errors import FAILED, TESTS_FAILED, say, some
 from accelshard.base.record import Record
-from accelshard.pool.fit import FAULT, HARDWARE
+from accelshard.pool.fit import HARDWARE, fails_the_run
 from accelshard.results import summary
 from accelshard.results.job import IGNORES_SHARDING, Job
 from accelshard.results.journal import PYTEST_DRIVER, Journal, Problem
@@ -86,7 +86,7 @@ def _left_out(jobs: list[Job]) -> Iterator[Problem]:
     tests: dict[tuple[str, str], dict[str, None]] = {}
     for journal in (journal for job in jobs for journal in (job.command, *job.pytests)):
         for entry in journal.left_out:
-            if entry.cause == FAULT or (entry.cause == HARDWARE and journal.header.require_all):
+            if fails_the_run(entry.cause, journal.header.require_all):
                 tests.setdefault((entry.cause, entry.reason), {}).update(dict.fromkeys(entry.tests))
     for (cause, reason), names in tests.items():
         why = "--require-all is set, and " if cause == HARDWARE else ""

@@ -105,7 +105,7 @@ class Settings(Record):
     def shard(self) -> str:
         return self.total_shards and f"{self.shard_index}/{self.total_shards}"
 
-    def for_pytest(self, root: str = "") -> Settings:
+    def for_pytest(self, root: str) -> Settings:
         """Take the rules of the project at pytest's `root`. An outer accelshard's name no cases."""
         rules = Rules() if self.under_bazel else project_rules(root)
         return self.replace(rules=rules) if rules.path else self

@@ -132,10 +132,8 @@ def make_plan(
             verdict = exclusion(test.label, host.devices) or verdict
         if isinstance(verdict, Fit):
             archs = archs_of(verdict)
-            seconds, peaks = (
-                estimates.seconds(test.label, archs),
-                estimates.peaks(test.label, archs),
-            )
+            seconds = estimates.seconds(test.label, archs)
+            peaks = estimates.peaks(test.label, archs)
             steps.append(Step(test, verdict, seconds, peaks, may_reserve=not on_bazels_clock))
         else:
             left_out.setdefault(verdict.replace(devices=()), []).append(test.label)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from accelshard.pytest_plugin.cases.fixtures import definitions_of
 from accelshard.pytest_plugin.cases.keep_together import keep_together_keys
 from accelshard.shards.split import Case
 
@@ -86,7 +87,7 @@ def _variant(item: pytest.Item) -> str:
 
 def _shared_fixtures(item: pytest.Item) -> list[tuple[str, str]]:
     """List the scope and name of a case's module and class fixtures, widest first."""
-    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    definitions = definitions_of(item)
     used = [(each[-1].scope, name) for name, each in definitions.items() if each]
     return sorted(((scope, name) for scope, name in used if scope in _SHARED_SCOPES), reverse=True)
 

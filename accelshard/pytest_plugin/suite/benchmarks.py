@@ -37,10 +37,8 @@ class Benchmarks:
         option = config.option
         self._is_only = option.benchmark_only  # which it refuses under xdist
         self._is_off = option.benchmark_disable and not option.benchmark_enable
-        option.benchmark_only, option.benchmark_skip = (
-            False,
-            option.benchmark_skip and not self._is_only,
-        )
+        option.benchmark_only = False
+        option.benchmark_skip = option.benchmark_skip and not self._is_only
         for name in _REPORTING if is_worker else ():
             setattr(option, f"benchmark_{name}", None if name != "histogram" else [])
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from accelshard.pytest_plugin.cases.fixtures import definitions_of
+
 _CAUSE = "accelshard_cause"  # on the report, since the case may be running in a fork
 
 
@@ -58,7 +60,7 @@ def _describe(error: BaseException) -> str:
 
 def wider_fixtures(item: pytest.Item | None) -> list[Any]:
     """List the definitions of a case's class, module, package and session fixtures."""
-    by_name = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    by_name = definitions_of(item)
     return [each for defs in by_name.values() for each in defs if each.scope != "function"]
 
 

@@ -32,9 +32,7 @@ class CollectedCase(NamedTuple):
     path: str
     repeat: int  # among the cases of one path and node id, as with --keep-duplicates
     fingerprint: str | None  # tells it from another case of the same name; None if nothing can
-    skips: tuple[
-        str, ...
-    ]  # the reasons of the skip marks that hold here, and XFAIL if one of those does
+    skips: tuple[str, ...]  # the reasons of the skip marks that hold here, and XFAIL for an xfail
     is_dropped: bool  # by a hook, perhaps for want of the devices that it states
 
 

@@ -194,7 +194,7 @@ class Groups:
 
     def for_out_of_memory(self, base: Group) -> Group | None:
         """Give None inside a lease that has no whole devices to offer."""
-        if min(self._pool.scope(self.devices).parent.shares.values(), default=WHOLE) < WHOLE:
+        if not self._pool.scope(self.devices).has_whole_devices:
             return None
         return self._part(base, EVERYTHING, Role.OUT_OF_MEMORY)
 

@@ -24,10 +24,8 @@ class Preview:
     @pytest.hookimpl(tryfirst=True)  # before pytest prints them
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         config, runner = session.config, self._runner
-        collection, unit = (
-            self._collector.describe(session.items, with_dropped=False),
-            config.option.accelshard_shard_by,
-        )
+        collection = self._collector.describe(session.items, with_dropped=False)
+        unit = config.option.accelshard_shard_by
         if runner.total_shards > 1 and not collection.is_retry:
             with reported():
                 known = recorded_durations(config)
