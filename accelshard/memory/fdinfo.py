@@ -1,4 +1,8 @@
-"""What each process holds on AMD and Intel GPUs, from the kernel's DRM client statistics."""
+"""What each process holds on AMD and Intel GPUs, from the kernel's DRM client statistics.
+
+AMD's driver gives them from about Linux 5.19. They leave out managed memory, and count a buffer
+that processes share in each of them.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What a process has itself allocated on an AMD GPU, without its peers' buffers, from KFD."""
+"""What a process has itself allocated on an AMD GPU, without its peers' buffers, from KFD.
+
+KFD's figure leaves out page tables and, on Linux 6.1, managed memory.
+"""
 
 from __future__ import annotations
 

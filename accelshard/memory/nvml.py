@@ -1,4 +1,9 @@
-"""What each process holds on NVIDIA GPUs."""
+"""What each process holds on NVIDIA GPUs.
+
+NVML leaves out managed memory, and memory from `malloc` that a GH200 moves to its GPU. Drivers 565
+to 570.144, and 575.51, go on listing the thread that started CUDA after it has ended. If it was
+never seen alive, the peak of every test that was then on that GPU is unknown.
+"""
 
 from __future__ import annotations
 
