@@ -14,14 +14,16 @@ from accelshard.base.values import for_shard
 from accelshard.needs import Need
 from accelshard.pool.held import HeldLease
 from accelshard.pytest_driver.first_lease import hold_until_started, take_first_lease
-from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, Capacity, SuiteSettings
+from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, SuiteSettings
 from accelshard.results import history
+from accelshard.results.changes import Overhead
 from accelshard.results.estimates import learn, path_for
 from accelshard.results.folder import folder_from, shard_words, with_results_file
 from accelshard.results.forecast import Forecast
 from accelshard.results.job import Job, end_job
-from accelshard.results.journal import PYTEST_DRIVER, End, Header, read_journals
-from accelshard.results.review import review
+from accelshard.results.journal import PYTEST_DRIVER, End, Header, Journal, read_journals
+from accelshard.results.periods import CLOSING, OTHER_RUNS, STARTING, Capacity, Period
+from accelshard.results.review import Review, review
 from accelshard.results.run_entry import RunEntry
 from accelshard.results.verdict import verdict
 from accelshard.wrapper import launch
@@ -70,7 +72,7 @@ def forecast(
     """Collect the suite, and give what each case would get."""
     suite = suite.replace(run=history.new_run_name(), only_plans=True)
     fill_closed_streams()
-    job, _ = _run_pytest(
+    job, _, _ = _run_pytest(
         ["--collect-only", *arguments], suite, suite.settings(environ), position, environ
     )
     if job.status not in (0, _NO_TESTS) or job.end.is_early or job.cut_short:
@@ -87,14 +89,30 @@ def _run(
     environ: dict[str, str],
     entry: RunEntry,
 ) -> int:
-    job, estimates = _run_pytest(arguments, suite, settings, position, environ)
+    job, estimates, waited = _run_pytest(arguments, suite, settings, position, environ)
+    ended = host_time()
+    entry.note_omissions(job)
     for journal in job.pytests:
         if (capacity := journal.last(Capacity)) and (attempts := journal.attempts):
-            seconds = entry.seconds
             learn(estimates, attempts)
-            found = review(attempts, seconds, capacity.devices, capacity.jobs)
+            found = _review(journal, capacity, entry.began, waited, ended)
             entry.close_with(found, suite.results_file)
     return verdict([job]).announce()
+
+
+def _review(
+    journal: Journal, capacity: Capacity, began: float, waited: float, ended: float
+) -> Review:
+    """Review the whole command. pytest's journal has only the periods of its main loop."""
+    of_loop = journal.entries(Period)
+    periods = [
+        Period(cause=OTHER_RUNS, began=began, ended=began + waited),
+        Period(cause=STARTING, began=began + waited, ended=of_loop[0].began),
+        *of_loop,
+        Period(cause=CLOSING, began=of_loop[-1].ended, ended=ended),
+    ]
+    overhead = Overhead(capacity.start_seconds)
+    return review(journal.attempts, periods, capacity, PYTEST_DRIVER, lambda _: overhead)
 
 
 def _run_pytest(
@@ -103,8 +121,8 @@ def _run_pytest(
     settings: Settings,
     position: tuple[int, int] | None,
     environ: dict[str, str],
-) -> tuple[Job, Path]:
-    """Run pytest to its end. Give its journals, and the estimates file."""
+) -> tuple[Job, Path, float]:
+    """Run pytest to its end. Give its journals, the estimates file, and its wait to start."""
     program = _find_pytest(environ)
     environ = {name: value for name, value in environ.items() if name != PYTEST_VARIABLE}
     if position:
@@ -143,7 +161,7 @@ def _run_pytest(
         is_early = not pytests and _VERSION_FLAGS.isdisjoint(arguments)
         end = End(status=status, is_early=is_early)
         own = end_job(str(folder / "driver"), _header(settings, position), end, suite.results_file)
-        return Job([*pytests, own.command]), estimates
+        return Job([*pytests, own.command]), estimates, lease.waited if lease else 0
 
 
 def _header(settings: Settings, position: tuple[int, int] | None) -> Header:

@@ -38,12 +38,3 @@ class SuiteSettings(Record):
             journals=settings.journals or self.folder,
             results_file=self.results_file or settings.results_file,
         )
-
-
-class Capacity(Record):
-    """The journal entry from which, with the outcomes, the run is reviewed."""
-
-    KIND = "capacity"
-
-    devices: int = 0  # that its cases could have got
-    jobs: int = 0

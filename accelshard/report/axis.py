@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from datetime import datetime
 
-from accelshard.report.bars import WIDTH, ZOOMS, Window
+from accelshard.report.bars import WIDTH, Window
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 _STEPS = (
@@ -15,18 +15,9 @@ _STEPS = (
 )
 _LEAST_GAP = 110  # pixels
 
-STYLE = """
-.axis { position: relative; height: 20px; font-size: 11px; display: none; }
-.axis span { position: absolute; padding-left: 3px; border-left: 1px solid #888;
-  white-space: nowrap; }
-"""
 
-
-def render(window: Window) -> str:
-    return "".join(f'<div class="axis at{zoom}">{_ticks(window, zoom)}</div>' for zoom in ZOOMS)
-
-
-def _ticks(window: Window, zoom: int) -> str:
+def ticks(window: Window, zoom: int) -> list[tuple[float, str]]:
+    """Give each tick's position in the window, and its text."""
     gap = window.span * _LEAST_GAP / (WIDTH * zoom)  # in seconds
     step = next((step for step in _STEPS if step >= gap), math.ceil(gap / _DAY) * _DAY)
     midnight = datetime.fromtimestamp(window.start).replace(
@@ -36,10 +27,7 @@ def _ticks(window: Window, zoom: int) -> str:
     first = math.ceil((window.start - origin) / step)
     last = math.floor((window.start + window.span - 0.7 * gap - origin) / step)  # room for its text
     moments = [origin + number * step for number in range(first, last + 1)]
-    return "".join(
-        f'<span style="left:{window.part(moment):.4%}">{_text(moment, step, window)}</span>'
-        for moment in moments or [window.start]
-    )
+    return [(window.part(each), _text(each, step, window)) for each in moments or [window.start]]
 
 
 def _text(moment: float, step: float, window: Window) -> str:

@@ -9,6 +9,7 @@ from accelshard.pool.ledger import user_name
 from accelshard.report.latest_review import latest_review
 from accelshard.report.usage import Interval, Summary, top
 from accelshard.results.history import PastWait
+from accelshard.results.omissions import Listed
 
 
 def render(summary: Summary) -> str:
@@ -22,6 +23,8 @@ def render(summary: Summary) -> str:
     document = {
         "version": 1,
         "review": _review(summary),
+        "left_out": list(map(_listed, summary.past.omissions.left_out)),
+        "needed_more_devices": list(map(_listed, summary.past.omissions.needed_more)),
         "start": summary.start,
         "end": summary.end,
         "failures": summary.failures,
@@ -42,8 +45,14 @@ def _review(summary: Summary) -> dict[str, object] | None:
         "seconds": review.seconds,
         "lower_bound_seconds": review.bound,
         "limit": review.limit,
+        "lost_seconds": review.lost,
+        "remedy": review.remedy or None,
         "changes": review.changes,
     }
+
+
+def _listed(group: Listed) -> dict[str, object]:
+    return {"reason": group.reason, "count": group.count, "tests": group.tests}
 
 
 def _lease(whole: Interval) -> dict[str, object]:

@@ -11,6 +11,7 @@ from accelshard.results.changes import decode_allocation
 from accelshard.results.history import PastCases, PastLease, PastRun
 from accelshard.results.job import Job
 from accelshard.results.notable_cases import notable_cases
+from accelshard.results.omissions import omissions_of
 from accelshard.results.outcome import Allocation, Outcome
 from accelshard.results.review import Review
 
@@ -48,6 +49,8 @@ def history_of(jobs: list[Job]) -> History:
         waits=[],
         runs=sorted(runs.values(), key=lambda run: run.started),
         case_records=cases,
+        all_leases=[],
+        of_jobs=omissions_of(jobs),
     )
 
 

@@ -11,6 +11,7 @@ from accelshard.base.errors import Error
 from accelshard.base.statedir import StateDir
 from accelshard.results import history
 from accelshard.results.history import PastCases, PastLease, PastRun, PastWait
+from accelshard.results.omissions import Omissions, stored_in
 
 Event = PastLease | PastWait | PastRun
 
@@ -27,6 +28,8 @@ class History:
     waits: list[PastWait]
     runs: list[PastRun]
     case_records: dict[str, list[PastCases]]  # by lease
+    all_leases: list[PastLease]  # with those that the report is not about
+    of_jobs: Omissions | None = None  # in a results folder, whose runs are parts of one
 
     @staticmethod
     def read(state: StateDir) -> History:
@@ -35,8 +38,10 @@ class History:
             case_records[case_record.lease].append(case_record)
         ends_last = sorted(history.read(state, PastRun), key=lambda run: run.status is not None)
         latest = {(run.uid, run.run): run for run in ends_last}
+        leases = sorted(history.read(state, PastLease), key=_start)
         return History(
-            leases=sorted(history.read(state, PastLease), key=_start),
+            leases=leases,
+            all_leases=leases,
             waits=sorted(history.read(state, PastWait), key=_start),
             runs=sorted(latest.values(), key=_start),
             case_records=dict(case_records),
@@ -46,6 +51,13 @@ class History:
     def events(self) -> list[Event]:
         events: list[Event] = [*self.runs, *self.leases, *self.waits]
         return sorted(events, key=_start)
+
+    @property
+    def omissions(self) -> Omissions:
+        """Those of a results folder, or else of the run that ended last."""
+        ended = [run for run in self.runs if run.status is not None]
+        last = max(ended, key=lambda run: run.ended, default=PastRun())
+        return self.of_jobs or stored_in(last)
 
     def only(self, is_wanted: Callable[[Event], bool]) -> History:
         return replace(

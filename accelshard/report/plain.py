@@ -10,17 +10,29 @@ from rich.text import Text
 
 from accelshard.base.errors import printable
 from accelshard.report import display
-from accelshard.report.tables import Row, headline, tables, what_to_change
+from accelshard.report.opening import lists, names_in, what_to_change
+from accelshard.report.tables import Row, headline, tables
 from accelshard.report.usage import Summary
 
 
 def show(summary: Summary, console: Console | None = None) -> None:
     console = console or display.console()
+
+    def write(line: str) -> None:
+        console.print(Text(printable(line)), soft_wrap=True)
+
     if opening := what_to_change(summary):
         console.print("What to change", style="bold")
-        for line in (opening.verdict, *(f"- {change}" for change in opening.changes), ""):
-            console.print(Text(printable(line)), soft_wrap=True)
-    console.print(Text(printable(headline(summary))), soft_wrap=True)
+        for line in (opening.verdict, *(f"- {each}" for each in opening.lines), ""):
+            write(line)
+    for title, groups in lists(summary):
+        console.print(Text(printable(title)), style="bold")
+        for group in groups:
+            write(f"- {group.count}: {group.reason}")
+            for name in names_in(group):
+                write(f"    {name}")
+        write("")
+    write(headline(summary))
     for title, headings, rows in tables(summary):
         console.print(f"\n{title}", style="bold")
         console.print(display.table(headings, rows))
@@ -36,9 +48,14 @@ def markdown(summary: Summary) -> str:
     lines = ["## accelshard report", ""]
     if opening := what_to_change(summary):
         lines += ["### What to change", "", _escaped(opening.verdict), ""]
-        lines += [f"- {_escaped(change)}" for change in opening.changes]
-        lines += ["", "### Where the time went", ""]
-    lines.append(_escaped(headline(summary)))
+        lines += [*(f"- {_escaped(each)}" for each in opening.lines), ""]
+    for title, groups in lists(summary):
+        lines += [f"### {_escaped(title)}", ""]
+        for group in groups:
+            lines.append(f"- {group.count}: {_escaped(group.reason)}")
+            lines += [f"  - {_escaped(name)}" for name in names_in(group)]
+        lines.append("")
+    lines += ["### Leases", "", _escaped(headline(summary))]
     for title, headings, rows in tables(summary):
         lines += ["", f"### {title}", "", _table_line(headings), "|---" * len(headings) + "|"]
         lines += map(_table_line, rows)

@@ -5,39 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
-from typing import NamedTuple
 
 from accelshard.base.errors import counted, duration, outcome
 from accelshard.memory.advice import size
 from accelshard.pool.ledger import user_name
-from accelshard.report.latest_review import latest_review
+from accelshard.report.latest_review import stored_review
 from accelshard.report.past import Event
 from accelshard.report.usage import TOP, Interval, Summary, Use, top
 from accelshard.results.history import PastRun, PastWait
+from accelshard.results.review import PART_NAMES
 
 Row = tuple[object, ...]
 Table = tuple[str, tuple[str, ...], list[Row]]
 _WAIT_HEADINGS = ("Test", "User", "Waited", "Devices", "Gave up at")
-_RUN_HEADINGS = ("Command", "User", "Run", "Started", "Took", "Leases", "Result")
-
-
-class Opening(NamedTuple):
-    verdict: str
-    changes: tuple[str, ...]
-
-
-def what_to_change(summary: Summary) -> Opening | None:
-    if not (latest := latest_review(summary)):
-        return None
-    run, review = latest
-    if run:
-        subject = f"The tests of run {run.run} ({run.label}, by {user_name(run.uid)})"
-    elif summary.past.runs:
-        subject = "The tests outside `accelshard bazel` and `accelshard pytest`"
-    else:
-        subject = "These tests"
-    changes = review.changes or ("Nothing to shard, resize or declare.",)
-    return Opening(f"{subject} {review.headline()}.", changes)
+_RUN_HEADINGS = ("Command", "User", "Run", "Started", "Took", "Lost", "Leases", "Result")
 
 
 def clock(moment: float) -> str:
@@ -143,7 +124,15 @@ def _run_rows(summary: Summary) -> list[Row]:
         took = duration(max(event.ended for event in events) - first.started)
         who, when = user_name(first.uid), clock(first.started)
         result = "failed" if name in failed else "no lease failed"
+        lost = ""
         if isinstance(first, PastRun):
-            result = _ending(first)
-        rows.append((first.label, who, name, when, took, leases[name], result))
+            result, lost = _ending(first), _lost(first)
+        rows.append((first.label, who, name, when, took, lost, leases[name], result))
     return rows
+
+
+def _lost(run: PastRun) -> str:
+    if not ((review := stored_review(run)) and review.remedy):
+        return ""
+    largest = max(review.lost, key=review.lost.__getitem__)
+    return f"{duration(sum(review.lost.values()))}, most to {PART_NAMES[largest]}"

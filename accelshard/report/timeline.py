@@ -5,13 +5,14 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from accelshard.base.errors import counted, duration
 from accelshard.memory.advice import size
 from accelshard.needs import WHOLE, percentage
 from accelshard.pool.ledger import user_name
-from accelshard.report import axis, bars
-from accelshard.report.bars import LINE_HEIGHT, WIDTH, ZOOMS, Bar, Window, as_html, caption_for
+from accelshard.report import axis
+from accelshard.report.bars import LINE_HEIGHT, ZOOMS, Bar, Window, caption_for
 from accelshard.report.stacking import Band, stack
 from accelshard.report.tables import clock
 from accelshard.report.usage import Interval, Summary
@@ -21,35 +22,24 @@ MOST_DRAWN = 5000  # of leases, and as many of cases
 _MOST_WAITS, _MOST_WAITS_AT_ONCE = 500, 16
 _LEAST_HEIGHT, _MOST_HEIGHT = 8 * (LINE_HEIGHT + 1), 32 * (LINE_HEIGHT + 1)
 _HEIGHT_BETWEEN_AXES = 300
-_KEYS = {
-    "passed": "passed",
-    "several": "passed, on several devices",
-    "failed": "failed",
-    "worker": "pytest starting, or in short cases",
-    "over": "used more than it leased",
-}
 
 
-def _zoom_style(zoom: int) -> str:
-    chosen = f"#zoom{zoom}:checked ~ .timeline"
-    return f"{chosen} > div {{ width: {zoom * WIDTH}px; }} {chosen} .at{zoom} {{ display: block; }}"
+@dataclass
+class Track:
+    name: str
+    bars: list[Bar]
+    height: int  # pixels
+    has_axis: bool = False  # below it
 
 
-STYLE = f"""{bars.STYLE}{axis.STYLE}
-.key {{ padding: 1px .5rem; color: #111; background: var(--leased); white-space: nowrap; }}
-.key.worker {{ color: inherit; }}
-.key.over {{ background: var(--used); }}
-.timeline {{ overflow: auto; }}
-/* Its scroll bar must be in reach. */
-#zoom1:not(:checked) ~ .timeline {{ max-height: 90vh; }}
-.timeline h3 {{ font-size: 13px; margin: .6rem 0 .1rem; position: sticky; left: 0;
-  width: fit-content; }}
-.track {{ position: relative; outline: 1px solid var(--line); outline-offset: -1px; }}
-{" ".join(map(_zoom_style, ZOOMS))}
-"""
+@dataclass(frozen=True)
+class Timeline:
+    tracks: list[Track]
+    ticks: dict[int, list[tuple[float, str]]]  # by zoom
+    cut_to: int  # the number of leases that are drawn, if that is not all
 
 
-def render(summary: Summary) -> str:
+def lay_out(summary: Summary) -> Timeline:
     leases, waits = summary.leases[-MOST_DRAWN:], summary.past.waits[-_MOST_WAITS:]
     is_cut = len(leases) < len(summary.leases)
     start = max(summary.start, leases[0].started) if is_cut else summary.start
@@ -59,38 +49,20 @@ def render(summary: Summary) -> str:
     drawn = {id(case) for case in notable}
     devices = [(use.name, list(_bars_on(use.id, leases, drawn, window))) for use in summary.uses]
     height = _track_height([bar for _, on_device in devices for bar in on_device])
-    tracks = [(name, on_device, height) for name, on_device in devices]
+    tracks = [Track(name, on_device, height) for name, on_device in devices]
     if waits := [wait for wait in waits if wait.ended >= start]:
         tracks.append(_track_of_waits(waits, window))
-    return _legend(is_cut) + f'<div class="timeline"><div>{_with_axes(tracks, window)}</div></div>'
+    _place_axes(tracks)
+    ticks = {zoom: axis.ticks(window, zoom) for zoom in ZOOMS}
+    return Timeline(tracks, ticks, cut_to=MOST_DRAWN * is_cut)
 
 
-def _legend(is_cut: bool) -> str:
-    keys = " ".join(f'<span class="key {kind}">{text}</span>' for kind, text in _KEYS.items())
-    cut = f" Only the last {MOST_DRAWN} leases are drawn." if is_cut else ""
-    zooms = " ".join(
-        f'<input type="radio" name="zoom" id="zoom{zoom}"{" checked" if zoom == 1 else ""}>'
-        f'<label for="zoom{zoom}">&times;{zoom}</label>'
-        for zoom in ZOOMS
-    )
-    return (
-        "<p>A bar is as tall as its share of the device, and its darker part is the memory that it "
-        f"used. Point at a bar for details, or zoom in for more names.{cut}</p><p>{keys}</p>"
-        f"Zoom: {zooms}"
-    )
-
-
-def _with_axes(tracks: list[tuple[str, list[Bar], int]], window: Window) -> str:
-    times, parts, since_axis = axis.render(window), [], 0
-    for name, on_track, height in tracks:
-        drawn = "".join(bar.render(height) for bar in on_track)
-        parts.append(f'<h3>{as_html(name)}</h3><div class="track" style="height:{height}px">')
-        parts.append(f"{drawn}</div>\n")
-        since_axis += height
-        if since_axis >= _HEIGHT_BETWEEN_AXES:
-            parts.append(times)
-            since_axis = 0
-    return "".join(parts) + (times if since_axis else "")
+def _place_axes(tracks: list[Track]) -> None:
+    since_axis = 0
+    for track in tracks:
+        since_axis += track.height
+        if since_axis >= _HEIGHT_BETWEEN_AXES or track is tracks[-1]:
+            track.has_axis, since_axis = True, 0
 
 
 def _track_height(all_bars: list[Bar]) -> int:
@@ -136,7 +108,7 @@ def _details(test: Interval, device: str) -> str:
     return f"{test.name}, by {user_name(lease.uid)}: {', '.join(facts)}"
 
 
-def _track_of_waits(waits: list[PastWait], window: Window) -> tuple[str, list[Bar], int]:
+def _track_of_waits(waits: list[PastWait], window: Window) -> Track:
     """Build the track of requests that gave up, with a line for each, up to a limit."""
     lines = min(len(waits), _MOST_WAITS_AT_ONCE)
     places = stack([(wait.started, wait.ended, WHOLE // lines) for wait in waits])
@@ -152,4 +124,4 @@ def _track_of_waits(waits: list[PastWait], window: Window) -> tuple[str, list[Ba
         )
         for wait, bands in zip(waits, places, strict=True)
     ]
-    return "Gave up waiting", on_track, lines * (LINE_HEIGHT + 1)
+    return Track("Gave up waiting", on_track, lines * (LINE_HEIGHT + 1))

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
 from accelshard.base.errors import duration
 from accelshard.memory.advice import bytes_to_state, size, to_write
 from accelshard.needs import WHOLE
-from accelshard.results.outcome import SKIPPED, Allocation, Outcome
+from accelshard.results.outcome import PASSED, SKIPPED, Allocation, Outcome
 
+LEAST_SECONDS = 3.0  # less than this, lost or to be saved, is not worth a reader's time
 _WORTHWHILE = 0.05  # of the bound
-_LEAST_SECONDS_SAVED = 1.0
-_MOST_PIECES = 8  # each pays for its own start, which no figure here shows
+_MOST_PIECES = 8
+_LEAST_START = 1.0  # seconds, for a test whose start was not measured
 _BAZELS_MOST_SHARDS = 50
 decode_allocation = cache(Allocation.decode)  # thousands of tests have a few between them
 
@@ -23,6 +23,13 @@ decode_allocation = cache(Allocation.decode)  # thousands of tests have a few be
 class Change(NamedTuple):
     gain: float  # seconds of all the devices' time
     text: str
+
+
+class Overhead(NamedTuple):
+    """The part of a test's time that sharding does not divide, in seconds."""
+
+    start: float  # which each shard takes again
+    longest_case: float = 0.0
 
 
 def _is_target(test: str) -> bool:
@@ -33,26 +40,58 @@ def _is_case(test: str) -> bool:
     return "::" in test and not _is_target(test)
 
 
-def to_shard(outcomes: list[Outcome], floor: float) -> Iterator[Change]:
-    """Suggest sharding the tests that outlast `floor`, the bound if all could be cut at will."""
-    too_long = [each for each in outcomes if each.seconds >= floor + _LEAST_SECONDS_SAVED]
+def to_shard(
+    outcomes: list[Outcome],
+    floor: float,
+    weight: Callable[[Outcome], float],
+    overhead_of: Callable[[Outcome], Overhead | None],
+) -> Iterator[Change]:
+    """Suggest sharding the tests that outlast `floor`, the bound if all could be cut for free.
+
+    `weight` gives the part of the run's capacity that a test takes up.
+    """
+    too_long = [each for each in outcomes if each.seconds >= floor + LEAST_SECONDS]
     slowest_shards = {each.test: each for each in sorted(too_long, key=lambda each: each.seconds)}
     for test, outcome in slowest_shards.items():
-        if outcome.has_failed:  # it may have hung
+        if outcome.has_failed or not (_is_target(test) or _is_case(test)):  # it may have hung
+            continue
+        overhead = overhead_of(outcome) or _guessed_overhead(outcome, outcomes)
+        pieces, saved = _best_cut(outcome, overhead, floor, weight(outcome))
+        if saved < max(LEAST_SECONDS, _WORTHWHILE * outcome.seconds):
             continue
         shards = outcome.shard_count
-        pieces = math.ceil(outcome.seconds / max(floor, outcome.seconds / _MOST_PIECES))
-        pieces = min(pieces, _BAZELS_MOST_SHARDS // shards)
-        saved = outcome.seconds - max(floor, outcome.seconds / max(pieces, 1))
-        if saved < _WORTHWHILE * outcome.seconds:
-            continue
         subject = "its slowest shard" if shards > 1 else "it"
         ran = f"{test}: {subject} ran for {duration(outcome.seconds)}"
-        saving = f"would save up to {duration(saved)}"
+        saving = f"would save up to {duration(saved)}, if each"
+        start = f"takes {duration(overhead.start)} to start"
         if _is_target(test):
-            yield Change(saved, f"shard {ran}; shard_count = {pieces * shards} {saving}")
-        elif _is_case(test):
-            yield Change(saved, f"split {ran}; making it {pieces} cases {saving}")
+            text = f"shard {ran}; shard_count = {pieces * shards} {saving} shard {start}"
+        else:
+            text = f"split {ran}; making it {pieces} cases {saving} worker {start}"
+        yield Change(saved, text)
+
+
+def _guessed_overhead(outcome: Outcome, outcomes: list[Outcome]) -> Overhead:
+    """A suite's quickest test does little but start, unless it is not much quicker than this."""
+    quickest = min((each.seconds for each in outcomes if each.result == PASSED), default=0)
+    return Overhead(max(_LEAST_START, min(quickest, outcome.seconds / 4)))
+
+
+def _best_cut(
+    outcome: Outcome, overhead: Overhead, floor: float, weight: float
+) -> tuple[int, float]:
+    """Give the fewest pieces that save nearly all that can be saved, and the seconds that is."""
+    start = overhead.start
+    # A target's time includes its start. A case's worker has started before the case does.
+    work = outcome.seconds - start * _is_target(outcome.test)
+    most = min(_MOST_PIECES, _BAZELS_MOST_SHARDS // outcome.shard_count)
+    saved = {1: 0.0}
+    for pieces in range(2, most + 1):
+        more_starts = (pieces - 1) * outcome.shard_count * start * weight
+        slowest = start + max(work / pieces, overhead.longest_case)
+        saved[pieces] = outcome.seconds - max(slowest, floor + more_starts)
+    enough = (1 - _WORTHWHILE) * max(saved.values())
+    return next(cut for cut in saved.items() if cut[1] >= enough)
 
 
 def to_size(outcomes: list[Outcome], devices: int, by_room: float) -> Iterator[Change]:

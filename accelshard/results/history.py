@@ -19,6 +19,7 @@ from accelshard.results.outcome import Outcome
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import TypeVar
 
     Kind = TypeVar("Kind", "PastLease", "PastWait", "PastRun", "PastCases")
@@ -108,7 +109,9 @@ class PastRun(Record):
     ended: float = 0.0
     run: str = ""
     place: str = ""
-    review: str = ""  # encoded
+    review: str = ""  # these three are encoded
+    left_out: tuple[str, ...] = ()
+    needed_more: tuple[str, ...] = ()
     status: int | None = None  # until it has ended
     id: str = ""
     uid: int = -1
@@ -193,10 +196,10 @@ def record_wait(error: GaveUpError) -> None:
 
 
 def append(state: StateDir, record: Past) -> None:
-    """Store a record. Every user sees its label, but only this one its review or its cases."""
+    """Store a record. Every user sees its label, but only this one what names any test."""
     public = record
     if isinstance(record, PastRun):
-        public = record.replace(review="")
+        public = record.replace(review="", left_out=(), needed_more=())
     elif isinstance(record, PastCases):
         public = record.replace(notable=())
     _store(state, public, record)
@@ -246,15 +249,29 @@ def read(state: StateDir, kind: type[Kind]) -> list[Kind]:
     return [whole.get((each.uid, each.id), each) for each in public]
 
 
-def _read(state: StateDir, kind: type[Kind], prefix: str) -> list[Kind]:
-    records = []
+def leases_since(state: StateDir, moment: float) -> list[PastLease]:
+    """Give the leases that ended after a moment, without reading all of a long history."""
+    return _read(state, PastLease, f"{_FILES[PastLease]}.", lambda lease: lease.ended > moment)
+
+
+def _read(
+    state: StateDir,
+    kind: type[Kind],
+    prefix: str,
+    is_recent: Callable[[Kind], bool] = lambda _: True,
+) -> list[Kind]:
+    records: list[Kind] = []
     for name in state.names():
         if name.startswith(prefix) and (file := state.stat(name)):
-            for line in state.read(name, limit=2 * MAX_FILE_BYTES).splitlines():
+            newest_first = []
+            for line in reversed(state.read(name, limit=2 * MAX_FILE_BYTES).splitlines()):
                 try:
                     record = kind.decode(line)
                     if record.format == FORMAT and record.is_sound():
-                        records.append(record.replace(uid=file.st_uid))
+                        if not is_recent(record):
+                            break
+                        newest_first.append(record.replace(uid=file.st_uid))
                 except ValueError:
                     continue
+            records += reversed(newest_first)
     return records

@@ -23,7 +23,9 @@ def _download(ctx, requirements, platform, folder):
 
 def _wheels_impl(ctx):
     pure, psutil = ctx.path(ctx.attr._requirements), ctx.path(ctx.attr._psutil)
+    markupsafe = ctx.path(ctx.attr._markupsafe)
     _download(ctx, pure, "any", ".")
+    _download(ctx, markupsafe, "manylinux2014_x86_64", ".")
     for machine in ("aarch64", "x86_64"):
         _download(ctx, psutil, "manylinux2014_" + machine, machine)
 
@@ -35,6 +37,7 @@ def _wheels_impl(ctx):
 wheels = repository_rule(
     implementation = _wheels_impl,
     attrs = {
+        "_markupsafe": attr.label(default = Label(":markupsafe.txt")),
         "_psutil": attr.label(default = Label(":psutil.txt")),
         "_requirements": attr.label(default = Label(":requirements.txt")),
     },

@@ -1,14 +1,15 @@
 """What to change: the lower bound, and the tests to shard, resize or declare."""
 
-import re
 import shlex
 
 import pytest
 
 from accelshard.needs import WHOLE
 from accelshard.results import history
+from accelshard.results.changes import Overhead
 from accelshard.results.outcome import Allocation, Outcome
-from accelshard.results.review import review
+from accelshard.results.periods import Capacity, Period
+from accelshard.results.review import review as review_of_periods
 
 from support.gpus import Gpus
 from support.past import GIB, NOON, append, record, report
@@ -20,6 +21,11 @@ def outcome(test, seconds, share=WHOLE // 4, devices=1, is_sized=False, **fields
         devices=devices, share=share, asked=share, device_bytes=80 * GIB, is_sized=is_sized
     )
     return Outcome(test=test, seconds=seconds, allocation=allocation.encode(), **fields)
+
+
+def review(outcomes, seconds, devices, jobs, overhead=None):
+    capacity = Capacity(devices=devices, jobs=jobs)
+    return review_of_periods(outcomes, [Period(ended=seconds)], capacity, "", lambda _: overhead)
 
 
 FILLER = [outcome(f"//:{number}", 10) for number in range(32)]  # 20 s of four devices
@@ -45,7 +51,8 @@ def test_the_bound_is_the_greatest_of_three(more, jobs, bound, limit):
     [
         (
             outcome("//:t", 80),
-            "shard //:t: it ran for 1 m 20 s; shard_count = 4 would save up to 55",
+            "shard //:t: it ran for 1 m 20 s; shard_count = 4 would save up to 52.5 s, if each "
+            "shard takes 10.0 s to start",
         ),
         (outcome("//:t", 80, shard="1/3"), "its slowest shard ran for 1 m 20 s; shard_count = 12 "),
         (outcome("a.py::t[1]", 80), "split a.py::t[1]: it ran for 1 m 20 s; making it 4 cases"),
@@ -68,6 +75,27 @@ def test_the_bound_is_the_greatest_of_three(more, jobs, bound, limit):
 def test_each_kind_of_change(test, change):
     [found] = review([*FILLER, test], 100, 4, 99).changes
     assert change in found
+
+
+@pytest.mark.parametrize(
+    ("test", "overhead", "advice"),
+    [
+        ("//:t", Overhead(start=0), "shard_count = 3 would save up to 53.3 s"),
+        ("//:t", Overhead(start=40), "shard_count = 6 would save up to 33.3 s"),
+        ("//:t", Overhead(start=2, longest_case=60), "shard_count = 2 would save up to 18.0 s"),
+        ("//:t", Overhead(start=78), None),
+        ("//:t", Overhead(start=1, longest_case=78), None),
+        ("a.py::t", Overhead(start=40), "making it 7 cases would save up to 28.6 s"),
+        ("a.py::t", Overhead(start=70), None),
+    ],
+)
+def test_advice_to_shard_counts_what_a_shard_costs_to_start(test, overhead, advice):
+    changes = review([*FILLER, outcome(test, 80)], 100, 4, 99, overhead).changes
+    assert [advice in change for change in changes] == ([True] if advice else [])
+
+
+def test_nor_is_it_given_for_a_few_seconds():
+    assert review([outcome("//:t", 4), outcome("//:u", 0.1)], 4, 4, 99).changes == ()
 
 
 OVERSIZED = outcome("a.py::t[0]", 20, WHOLE, is_sized=True, peak=GIB, is_measured=True)
@@ -111,11 +139,11 @@ def test_the_greatest_gains_come_first():
 
 def test_leases_of_no_front_end_are_reviewed_without_the_time_between_them(machine):
     record(machine, "//:long (shard 1/2)", 0, 60, candidates=2)
-    record(machine, "//:short", 0, 20, candidates=2)
+    record(machine, "//:short", 0, 2, candidates=2)
     record(machine, "//:late", 1000, 1020, candidates=2)
     found = report(machine)["review"]
     assert (found["run"], found["seconds"], found["lower_bound_seconds"]) == (None, 80, 60)
-    assert "shard_count = 4 would save up to 10.0 s" in found["changes"][0]
+    assert "shard_count = 4 would save up to 17.0 s" in found["changes"][0]
     assert machine.ok("report").startswith("What to change\nThese tests took 1 m 20 s, 1.33 times")
 
 
@@ -135,10 +163,16 @@ def test_a_serial_pytest_under_exec_is_sized_whole_and_not_split(machine):
     assert 'class="bar passed over"' in machine.ok("report", "--format", "html")
 
 
+def closing_review(output):
+    """Its first line and its changes. A busy host may add lines about lost time."""
+    lines = output[output.index("accelshard: the tests took ") :].splitlines()
+    return lines[0], [line for line in lines if line.split()[1] in ("declare", "resize")]
+
+
 def assert_report_agrees(machine, verdict, changes):
-    opening = machine.ok("report", "--run", "last").splitlines()
+    opening = machine.ok("report", "--run", "last").partition("\n\n")[0].splitlines()
     assert opening[1].endswith(verdict.removeprefix("accelshard: the tests") + ".")
-    assert [f"accelshard: {line[2:]}" for line in opening[2:4]] == changes
+    assert [f"accelshard: {line[2:]}" for line in opening[-2:]] == changes
 
 
 def test_accelshard_pytest_closes_with_what_its_report_opens_with(machine):
@@ -155,22 +189,12 @@ def test_accelshard_pytest_closes_with_what_its_report_opens_with(machine):
         """
     )
     for _ in range(2):  # an estimate that has raised its share is no reason to leave it undeclared
-        verdict, *changes = suite.run("-n1").splitlines()[-3:]
-        assert verdict.startswith("accelshard: the tests took ")
+        verdict, changes = closing_review(suite.run("-n1"))
         assert sorted(change.split()[1:3] for change in changes) == [
             ["declare", "test_it.py::test_greedy:"],
             ["resize", "test_it.py::test_modest:"],
         ]
     assert_report_agrees(machine, verdict, changes)
-
-
-def test_with_nothing_to_change_it_names_the_run(machine):
-    suite = Suite(machine.simulate("1xh100"))
-    suite.write("def test_it(): pass")
-    last_line = suite.run().splitlines()[-1]
-    assert "nothing to shard, resize or declare" in last_line
-    command = re.search("`accelshard (report .*)`", last_line)[1]
-    assert "test_it.py::test_it (pytest gw" in machine.ok(*command.split())
 
 
 def test_accelshard_bazel_test_does_too(workspace, machine):
@@ -182,12 +206,12 @@ def test_accelshard_bazel_test_does_too(workspace, machine):
         machine.write(f"{name}.sh", f"#!/bin/sh\nexec {program}\n", 0o755)
     machine.write("accelshard.toml", "jobs = 1\n[[need]]\ntargets = '//:modest'\nmemory = '12GiB'")
     machine.ok("exec", "--label", "another", "--", "true")
-    verdict, *changes, counts = workspace.drives("//...").output.splitlines()[-4:]
+    verdict, changes = closing_review(output := workspace.drives("//...").output)
     assert sorted(change.split()[1:3] for change in changes) == [
         ["declare", "//:greedy:"],
         ["resize", "//:modest:"],
     ]
-    assert counts == "accelshard: 2 tests: 2 passed"
+    assert output.splitlines()[-1] == "accelshard: 2 tests: 2 passed"
     assert_report_agrees(machine, verdict, changes)
     labels = {run["label"] for run in report(machine, "--run", "last")["runs"]}
     assert labels == {"//:modest", "//:greedy"}

@@ -44,6 +44,7 @@ class Events:
         self.patterns: list[str] = []
         self.targets: list[str] = []  # what the patterns and the filters select
         self.results: dict[str, str] = {}
+        self.xml_files: dict[tuple[str, int], Path] = {}  # those on this host, by test and shard
         self._exec_root = Path()
         self._output_folders: dict[str, str] = {}  # by configuration
         # By shard and run, the id of the last attempt and the address of its warnings, if any.
@@ -101,6 +102,9 @@ class Events:
             for output in outputs:
                 if output.get("name") == WARNINGS:
                     self._warned[key] = subject, output.get("uri", "")
+                elif output.get("name") == "test.xml" and (file := _local(output.get("uri", ""))):
+                    shard = subject.get("shard", 1) - 1
+                    self.xml_files[label_from_bazel(subject["label"]), shard] = file
         elif "testSummary" in event:
             self._summaries[subject["label"]] = event["testSummary"]
             self._note_result(subject, event["testSummary"].get("overallStatus", "NO_STATUS"))
@@ -115,9 +119,8 @@ class Events:
         lost = set()
         for result, address in self._warned.values():
             label = label_from_bazel(result["label"])
-            file = Path(unquote(from_bazel(address)).removeprefix("file://"))
             try:
-                file = file if address.startswith("file://") else self._logs_of(result) / WARNINGS
+                file = _local(address) or self._logs_of(result) / WARNINGS
                 texts[label] = f"{texts.get(label, '')}\n{file.read_text(errors='replace')}"
             except OSError:
                 lost.add(label)
@@ -157,6 +160,11 @@ class Events:
     def is_on(self, switch: str, *, default: bool = False) -> bool:
         given = [word for word in self.options if word in (f"--{switch}", f"--no{switch}")]
         return given[-1] == f"--{switch}" if given else default
+
+
+def _local(address: str) -> Path | None:
+    path = unquote(from_bazel(address))
+    return Path(path.removeprefix("file://")) if path.startswith("file://") else None
 
 
 def _texts(message: dict[str, list[str]], field: str) -> list[str]:

@@ -23,6 +23,7 @@ from accelshard.bazel.driver.cancel import cancellable
 from accelshard.bazel.driver.client import BUILD_FAILED, Client
 from accelshard.bazel.driver.events import WARNINGS, Events
 from accelshard.bazel.driver.results_entries import description, follower
+from accelshard.bazel.driver.reviewing import review_run
 from accelshard.bazel.driver.survey import Survey, take_survey
 from accelshard.bazel.host import Host
 from accelshard.pool.capacity import cores
@@ -40,7 +41,6 @@ from accelshard.results.journal import (
     read_journals,
 )
 from accelshard.results.outcome import FAILED, SKIPPED, TIMEOUT, Outcome
-from accelshard.results.review import Review, review, time_covered
 from accelshard.results.run_entry import RunEntry
 from accelshard.results.summary import describe_targets
 from accelshard.results.verdict import verdict
@@ -97,8 +97,9 @@ def _run(host: Host, client: Client, folder: Path, entry: RunEntry, results_file
     is_terse = request.value("test_summary").lower() in ("terse", "none")
     for line in describe_targets(job.command, only_failures=is_terse):
         say(line)
+    entry.note_omissions(job)
     if attempts:
-        entry.close_with(_review(attempts, survey), results_file)
+        entry.close_with(review_run(attempts, survey, events), results_file)
     return verdict([job]).announce()
 
 
@@ -134,14 +135,6 @@ def _results(events: Events, attempts: list[Outcome], warned: dict[str, str]) ->
     for label, result in events.reported().items():
         result = TIMEOUT if result == FAILED and label in timed_out else result
         yield Outcome(test=label, result=result, is_retry=label in retried)
-
-
-def _review(outcomes: list[Outcome], survey: Survey) -> Review:
-    """Review the time in which any test ran or waited, since the bound knows nothing of builds."""
-    spans = [(each.ended - each.seconds - each.waited, each.ended) for each in outcomes]
-    devices = {device.id for step in survey.plan.steps for device in step.fit.devices}
-    jobs = survey.limits.lower(survey.plan.jobs)
-    return review(outcomes, time_covered(spans), len(devices), jobs)
 
 
 def _incompatible_but_named(survey: Survey, events: Events) -> Iterator[Problem]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from accelshard.base.errors import counted, some
+from accelshard.base.record import Record
 from accelshard.bazel.driver.plan import Plan
 from accelshard.bazel.host import Host
 from accelshard.needs import ALL, Need
@@ -12,15 +13,14 @@ from accelshard.pool.fit import FAULT, Misfit, fit
 from accelshard.results.bazel_warnings import Shortfall, shortfalls_in
 from accelshard.results.forecast import as_typed
 from accelshard.results.journal import Problem, Remark, Underserved
+from accelshard.results.omissions import NeededMore
 
 _NAMED = 5
 
 Cases = dict[tuple[str, Shortfall], set[str]]  # by target, and by what they lacked
 
 
-def judge(
-    host: Host, plan: Plan, warnings: dict[str, str], lost: set[str]
-) -> Iterator[Problem | Remark | Underserved]:
+def judge(host: Host, plan: Plan, warnings: dict[str, str], lost: set[str]) -> Iterator[Record]:
     """`warnings` has each target's test.warnings, from all its shards, unless it is `lost`."""
     if lost:
         yield Problem(
@@ -35,9 +35,7 @@ def judge(
     yield from _unserved(host, {s.target.label for s in plan.steps if s.fit.is_hidden}, cases)
 
 
-def _unserved(
-    host: Host, hidden: set[str], found: Cases
-) -> Iterator[Problem | Remark | Underserved]:
+def _unserved(host: Host, hidden: set[str], found: Cases) -> Iterator[Record]:
     """Judge the cases that state a need. `hidden` has the targets whose env hides every device."""
     unserved: set[tuple[str, str]] = set()
     lacking: set[tuple[str, str]] = set()
@@ -67,6 +65,8 @@ def _unserved(
             yield Underserved(tests=(label,), reason=f"it skipped cases: {misfit.reason}")
             lacking.update((label, case) for case in cases)
         unserved.update((label, case) for case in cases)
+        reason = misfit.reason if misfit else f"their target must state {as_typed(need)}"
+        yield NeededMore(tests=tuple(f"{case} ({label})" for case in cases), reason=reason)
     if unserved:
         count, targets = len(unserved), counted(len({label for label, _ in unserved}), "test")
         hint = "; --require-all would fail the run" if lacking == unserved else ""
@@ -75,7 +75,7 @@ def _unserved(
         )
 
 
-def _own_skips(host: Host, found: Cases) -> Iterator[Remark]:
+def _own_skips(host: Host, found: Cases) -> Iterator[Record]:
     """Count the cases that skipped themselves on fewer devices than plain Bazel would show them."""
     skips = {
         f"{case} ({label})"
@@ -84,6 +84,8 @@ def _own_skips(host: Host, found: Cases) -> Iterator[Remark]:
         for case in cases
     }
     if skips:
+        reason = f"they skipped themselves with only some of the {host.width} devices in view"
+        yield NeededMore(tests=tuple(skips), reason=reason)
         yield Remark(
             text=f"pytest skipped {counted(len(skips), 'case')} with only some of the "
             f"{host.width} devices in view: {some(sorted(skips), _NAMED)}; if one lacked devices, "

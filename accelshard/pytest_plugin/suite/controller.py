@@ -11,7 +11,7 @@ import pytest
 
 from accelshard.base.errors import Error
 from accelshard.pytest_driver.first_lease import end_first_lease
-from accelshard.pytest_driver.suite_settings import Capacity
+from accelshard.pytest_plugin import journaling
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.suite.attempts import Attempts
 from accelshard.pytest_plugin.suite.benchmarks import benchmarks_of
@@ -36,6 +36,7 @@ from accelshard.pytest_plugin.suite.starting import Starter
 from accelshard.pytest_plugin.suite.terminal import Streams
 from accelshard.pytest_plugin.suite.warning_relay import WarningRelay
 from accelshard.results.journal import Problem, Remark
+from accelshard.results.periods import Capacity, PeriodLog
 from accelshard.wrapper.leasing import label_for
 
 _REVIEW_SECONDS, _COLLECTING_REVIEW_SECONDS = 0.25, 0.05
@@ -59,6 +60,7 @@ class Controller:
             if plugin:
                 run.config.pluginmanager.register(plugin)
         self._review_due = 0.0
+        self._periods = PeriodLog(journaling.now)
         self._signals: list[int] = []  # that have yet to be acted on
         self._stop: BaseException | None = None  # raised once the workers have gone
 
@@ -126,6 +128,7 @@ class Controller:
             self._stop_with(self._session.Interrupted(self._session.shouldstop))
         if time.monotonic() >= self._review_due:
             self._review()
+        self._periods.note(self._policy.hindrance)
 
     def _review(self) -> None:
         policy, now = self._policy, time.monotonic()
@@ -333,10 +336,18 @@ class Controller:
         parts = self._outcomes, self._discovery, self._containment
         remarks = [text for part in parts for text in part.remarks()]
         devices = {device.id for group in self._registry.sizes() for device in group.candidates}
+        cost = self._policy.cost
         run.journaling.add(
             *(Problem(text=text) for text in self._health.problems),
             *(Remark(text=text) for text in remarks),
-            Capacity(devices=len(devices), jobs=run.cap.number),
+            *self._outcomes.needed_more(),
+            *self._periods.close(),
+            Capacity(
+                devices=len(devices),
+                jobs=run.cap.number,
+                start_seconds=cost.fixed,
+                collect_seconds=cost.of_files(cost.by_file),
+            ),
         )
         run.journaling.is_early = False
         if self._stop:

@@ -25,6 +25,7 @@ from accelshard.pytest_plugin.suite.registry import Attempt, Registry, SuiteCase
 from accelshard.pytest_plugin.suite.run import Run
 from accelshard.pytest_plugin.suite.spans import Span
 from accelshard.results.journal import Underserved
+from accelshard.results.omissions import NeededMore
 from accelshard.results.outcome import ERROR, FAILED, PASSED, SKIPPED, Outcome, arch_of
 from accelshard.wrapper.results_entries import ON_THE_CPU
 
@@ -296,6 +297,11 @@ class Outcomes:
             self._run.say(f"{counted(len(unrun), 'case')} did not run: {names}")
         for case in () if was_stopped else unrun:
             self.refuse(case, Misfit(cause=ERROR, reason="no worker ran it"))
+
+    def needed_more(self) -> Iterator[NeededMore]:
+        for wants, names in self._needed_more.items():
+            reason = f"they needed more {wants}, and ran one at a time with every device"
+            yield NeededMore(tests=tuple(names), reason=reason)
 
     def remarks(self) -> Iterator[str]:
         for wants, setting in ((DEVICES, "gpus=N"), (MEMORY, 'memory="SIZE"')):

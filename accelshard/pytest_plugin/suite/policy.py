@@ -17,8 +17,20 @@ from accelshard.pool.placement import place
 from accelshard.pool.schedule import Lease, loads_of, precedence
 from accelshard.pytest_plugin.suite.groups import Group, Role
 from accelshard.pytest_plugin.suite.queues import QueuedCase, WorkerQueue
+from accelshard.results import periods
 
 _SECONDS_FOR_SPARE_FILES = 1.0  # which a worker collects so that it can steal their cases
+_NEARLY_FULL = 0.99  # since slots are rounded down
+# Where groups are hindered in different ways, the first of these counts.
+_CAUSES = (
+    periods.OTHER_RUNS,
+    periods.DEVICES_FULL,
+    periods.JOB_LIMIT,
+    periods.NO_ROOM,
+    periods.SERIAL,
+    periods.TIED,
+    periods.STARTING,
+)
 
 
 @dataclass(eq=False)
@@ -68,15 +80,28 @@ class Policy:
         self.expects_more = False  # cases that have ended may yet be queued again
         self.awaits_all_workers = False  # the next case waits until those that start are ready
         self._groups, self._cap, self._host = groups, cap, host
+        self._causes: set[str] = set()  # why the last review started no more workers
 
     @property
     def has_work(self) -> bool:
         return any(group.queues or group.must_collect for group in self._groups)
 
+    @property
+    def hindrance(self) -> str:
+        """The main reason that no more cases are running, as the cause of a period."""
+        if not self.has_work:
+            return (
+                periods.LAST_TESTS if any(w.queue.sent for w in self.workers) else periods.CLOSING
+            )
+        if any(not (worker.is_ready or worker.is_leaving) for worker in self.workers):
+            return periods.STARTING
+        return next((cause for cause in _CAUSES if cause in self._causes), periods.NO_ROOM)
+
     def review(self, now: float, unasked: dict[Group, int] | None = None) -> None:
         """Start the workers that are wanted, and `unasked` ones, which have no cases yet."""
         promised: list[Worker] = []  # those whose room is being freed
         longest = max(group.longest for group in self._groups)
+        self._causes = set()
         for rank, group in enumerate(sorted(self._groups, key=lambda g: _rank(g, longest))):
             added: list[Worker] = []
             seats = self._free_seats(group, [*self._staying(), *promised])
@@ -86,10 +111,12 @@ class Policy:
                 present = [*self.workers, *promised]
                 if self._free_seats(group, present) and _room(group, present) is not None:
                     if not (worker := self._host.lease(group, rank)):
+                        self._causes.add(periods.OTHER_RUNS)
                         break
                     self.workers.append(worker)
                     added.append(worker)
                 elif (shares := _room(group, [*self._staying(), *promised])) is not None:
+                    self._causes.add(periods.STARTING)  # one worker is giving way to another
                     self._make_room(group, promised)
                     promised.append(Worker(group, shares))
             self._start(group, added, now)
@@ -109,7 +136,11 @@ class Policy:
         queues = group.queues
         if self._lacks_collector(group):
             return 1
-        if not (most and queues and _room(group, self._staying()) is not None):
+        if not queues:
+            return 0
+        staying = self._staying()
+        if not most or _room(group, staying) is None:
+            self._causes.add(_obstacle(group, staying, has_seat=bool(most)))
             return 0
         if group.is_single_use:
             return len({case.block for case in queues.unassigned})
@@ -118,6 +149,7 @@ class Policy:
         wanted = queues.helpers_wanted(start, now, most)
         if wanted and queues.has_work_for(WorkerQueue(now + start), now):
             return wanted
+        self._causes.add(periods.TIED if wanted else periods.STARTING)
         return int(queues.has_orphans())
 
     def _lacks_collector(self, group: Group) -> bool:
@@ -223,6 +255,16 @@ def _rank(group: Group, longest: float) -> tuple[int, tuple[int, float, int]]:
     # Among cases of about one length, large shares go first, since small ones fill their gaps.
     seconds = float("inf") if group.is_serial else min(2 * group.longest, longest)
     return 0, precedence(group.ticket, seconds)
+
+
+def _obstacle(group: Group, workers: list[Worker], has_seat: bool) -> str:
+    """Say what keeps a group from having another worker beside these."""
+    leased = sum(share for worker in workers for share in worker.shares.values())
+    if group.candidates and leased > _NEARLY_FULL * WHOLE * len(group.candidates):
+        return periods.DEVICES_FULL
+    if has_seat:
+        return periods.NO_ROOM
+    return periods.SERIAL if group.is_serial else periods.JOB_LIMIT
 
 
 def _room(group: Group, workers: list[Worker]) -> dict[str, int] | None:
