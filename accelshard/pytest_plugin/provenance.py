@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.results import sources
-from accelshard.results.origin import Origin, digest
+from accelshard.results.origin import Origin, digest, digest_of_variables
 from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.results_entries import hardware_of
 from accelshard.wrapper.settings import SETTING_VARIABLES
@@ -36,20 +35,16 @@ _NEUTRAL_OPTIONS = (
 _NEUTRAL_SETTINGS = ("cache_dir=", "console_output_style=", "junit_", "log_cli", "log_file")
 _NEUTRAL_PLUGINS = ("accelshard", "xdist", "no:cacheprovider")
 _SHOWN = {"keyword": "-k", "markexpr": "-m", "deselect": "--deselect", "ignore": "--ignore"}
-_FRAMEWORKS = re.compile(r"(CUDA|HIP|JAX|NCCL|PYTORCH|TF|TORCH|TRITON|VLLM|XLA)_")
 
 
 class Provenance:
     def __init__(self, journaling: Journaling, runner: Runner, lease: InheritedLease) -> None:
         """Made before any conftest has changed the environment."""
         self._journaling, self._runner, self._lease = journaling, runner, lease
-        ours = {*SETTING_VARIABLES, *mask_variables()}
-        variables = (
-            f"{name}={value}"
-            for name, value in lease.undo(dict(os.environ)).items()
-            if _FRAMEWORKS.match(name) and name not in ours
-        )
-        self.origin = Origin(variables=digest(variables))
+        # What these decide is compared as the settings, the packages and the selection.
+        apart = {*SETTING_VARIABLES, *mask_variables(), "PYTHONPATH", "PYTEST_ADDOPTS"}
+        variables = {k: v for k, v in lease.undo(dict(os.environ)).items() if k not in apart}
+        self.origin = Origin(variables=digest_of_variables(variables, os.getcwd()))
         self.note_settings(lease.need(), bool(lease.strict_memory))
 
     def note_settings(self, need: Need, strict_memory: bool) -> None:

@@ -24,19 +24,12 @@ from accelshard.results.journal import (
     line_of,
     stamped,
 )
-from accelshard.results.origin import digest
+from accelshard.results.origin import digest_of_variables
 from accelshard.results.results_file import COMMAND, FIRST_LINE, SUFFIX
 
 RESULTS_VARIABLE = "ACCELSHARD_RESULTS"
 MAX_FILE_BYTES = 1 << 30
 _ID = re.compile(r"id=(\w+)")
-# What schedulers, CI services and logins set anew for each attempt, or for each host.
-_VARYING = re.compile(
-    r"(ACCELSHARD|ACTIONS|BUILD|BUILDKITE|CI|CIRCLE|GITHUB|JENKINS|JOB)_"
-    r"|(LSB|PBS|RUNNER|SLURMD?|SSH|SYSTEMD|XDG)_"
-    r"|(_|HOSTNAME|INVOCATION_ID|JOURNAL_STREAM|NODE_NAME|OLDPWD|PWD|SHLVL|TMPDIR)$"
-    r"|(GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|\w+_VISIBLE_DEVICES)$"
-)
 _START = 200  # bytes, in which a file gives its job's id
 
 
@@ -82,7 +75,7 @@ def start_job(folder: str, header: Header, resumes: bool) -> str:
             id=name,
             resumes=resumes,
             uid=os.geteuid(),
-            environment=digest(f"{k}={v}" for k, v in os.environ.items() if not _VARYING.match(k)),
+            environment=digest_of_variables(os.environ, os.getcwd()),
             wall_clocks_lead=round(time.time() - host_time(), 3),
             seen=_sizes_in(folder),
         )

@@ -3,17 +3,41 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from accelshard.base.errors import some
 from accelshard.base.record import Record
 from accelshard.devices import GIB, Device
 
+# What is set anew for each attempt or host. Any other variable may choose what the tests do, so
+# one that is missing here costs a rerun, where one too many could give a false pass.
+_VARYING = re.compile(
+    # By CI services.
+    r"(ACTIONS|AGENT|BUILDKITE|CI|CIRCLE|GITHUB|GITLAB|HUDSON|JENKINS|RUNNER)_|Image(OS|Version)$"
+    r"|(BUILD|JOB|NODE|RUN)_(\w*(ID|NAME|NUMBER|URL)|LABELS|TAG)$|EXECUTOR_NUMBER$|\w+_TOKEN$"
+    r"|SYSTEM_(JOB|PHASE|STAGE|TASK|TIMELINE)"
+    # By schedulers.
+    r"|(KUBERNETES|LSB|PBS|PMIX?|SLURMD?|SRUN)_"
+    # By logins, terminals and shells.
+    r"|(DBUS|MEMORY_PRESSURE|SSH|SYSTEMD|TMUX|VSCODE|XDG)_|(INVOCATION_ID|JOURNAL_STREAM)$"
+    r"|(_|COLUMNS|HOSTNAME|KRB5CCNAME|LINES|OLDPWD|PWD|SHLVL|STY|TMPDIR|TMUX|WINDOW(ID)?)$"
+    # For a lease or a shard.
+    r"|ACCELSHARD_|(GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|\w+_VISIBLE_DEVICES)$"
+    r"|G?TEST_(SHARD_INDEX|SHARD_STATUS_FILE|TOTAL_SHARDS|PREMATURE_EXIT_FILE)$|XML_OUTPUT_FILE$"
+)
+
 
 def digest(lines: Iterable[str]) -> str:
     """Give a short stand-in for a set of lines, by which processes compare them."""
     return hashlib.sha256(ascii(sorted(lines)).encode()).hexdigest()
+
+
+def digest_of_variables(environ: Mapping[str, str], checkout: str) -> str:
+    """Digest those that a job's attempts share, even in checkouts at different paths."""
+    lasting = (f"{name}={value}" for name, value in environ.items() if not _VARYING.match(name))
+    return digest(line.replace(f"{checkout}/", "./") for line in lasting)
 
 
 class Origin(Record):
@@ -47,7 +71,7 @@ class Origin(Record):
     def difference_in_environment(self, other: Origin) -> str:
         differences = {
             "different Python packages": self.packages != other.packages,
-            "different variables for the frameworks": self.variables != other.variables,
+            "different environment variables": self.variables != other.variables,
             "different settings for the devices": self.settings != other.settings,
         }
         return next((words for words, differs in differences.items() if differs), "")

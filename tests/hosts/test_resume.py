@@ -97,6 +97,15 @@ def test_an_option_of_the_suites_own_is_part_of_the_selection(suite, machine):
     assert not any("secret" in file.read_text() for file in (machine.cwd / "r").iterdir())
 
 
+def test_a_variable_of_the_users_own_ends_reuse_and_one_of_a_new_attempt_does_not(suite):
+    suite.write("def test_a(): assert os.environ['BUILD_TYPE'] == 'debug'")
+    suite.run(*RESUME, "--gpus=0", BUILD_TYPE="debug")
+    attempt = dict.fromkeys(["SLURM_RESTART_COUNT", "GITHUB_RUN_ATTEMPT", "BUILD_NUMBER"], "2")
+    assert "goes on after 1 case" in suite.run(*RESUME, "--gpus=0", BUILD_TYPE="debug", **attempt)
+    output = suite.run(*RESUME, "--gpus=0", BUILD_TYPE="release", status=1)
+    assert "different environment variables" in output
+
+
 def test_after_a_kill_only_the_rest_runs_with_the_cases_that_it_depends_on(suite, machine):
     suite.load("pytest_dependency")
     suite.write(
@@ -219,13 +228,13 @@ def test_a_failure_that_now_only_skips_is_no_pass(suite, machine):
 
 def test_a_pass_on_the_cpu_is_not_one_on_a_gpu(suite, machine):
     suite.write("def test_any(): pass\n@needs(gpus=0)\ndef test_cpu(): pass")
-    suite.run(*RESUME, ACCELSHARD_SIMULATE="")
+    machine.env.pop("ACCELSHARD_SIMULATE")
+    machine.nvidia({})
+    suite.run(*RESUME, CUDA_VISIBLE_DEVICES="")
     result = machine.run("merge", "--require-all", "r")
     assert (result.returncode, "serve test_it.py::test_any: it ran on" in result.stderr) == (
         125,
         True,
     )
-    machine.env.pop("ACCELSHARD_SIMULATE")
-    machine.nvidia({})
     suite.run(*RESUME)
     assert suite.counts() == {"test_any": 1}
