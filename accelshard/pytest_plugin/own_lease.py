@@ -36,7 +36,7 @@ def lease_for_session(config: pytest.Config, settings: Settings) -> None:
     variables = attempt.prepare(environ, expects_pytest=True)
     if not _may_fork():
         config.pluginmanager.register(_InProcess(config, attempt))
-    elif (supervisor := Supervisor()).fork(has_lease=bool(attempt.lease)):
+    elif attempt.fork(supervisor := Supervisor()):
         # The parent judges the child, even after a crash.
         launch.exit_like(_status_of(lambda: attempt.supervise(supervisor)))
     set_environment(config, variables)

@@ -50,7 +50,7 @@ class Attempt:
         command = plugin_offer.with_plugin(command, environ)
         limit = self._start_clock()
         self._supervisor = Supervisor()
-        if not self._supervisor.fork(has_lease=bool(self.lease)):
+        if not self.fork(self._supervisor):
             launch.become(program, command, environ, self.lease.own.fd if self.lease else None)
         return self.supervise(self._supervisor, limit)
 
@@ -71,6 +71,10 @@ class Attempt:
 
             self._watch = MemoryWatch(self.lease, settings, environ)
         return lease_variables(need, self.lease, self._folder.settings, environ)
+
+    def fork(self, supervisor: Supervisor) -> int:
+        # The lease's name is in ACCELSHARD_LEASE, which every process of the test inherits.
+        return supervisor.fork(bool(self.lease), mark=self.lease.own.name if self.lease else "")
 
     def supervise(self, supervisor: Supervisor, limit: TimeLimit | None = None) -> Outcome:
         return self.finish(*supervisor.wait(self.lease, limit, self._folder.guard))

@@ -65,12 +65,12 @@ class Supervisor:
         self._keeper: _Keeper | None = None
         self._lease: HeldLease | None = None
 
-    def fork(self, has_lease: bool = False) -> int:
-        """Fork as os.fork does. The child is the test."""
+    def fork(self, has_lease: bool = False, mark: str = "") -> int:
+        """Fork as os.fork does. The child is the test, and only its variables contain `mark`."""
         try:
             self._test = self._relay.fork()
             if self._test and has_lease:
-                self._keeper = _Keeper(self._test)
+                self._keeper = _Keeper(self._test, mark)
         except OSError as error:
             raise Error(
                 f"cannot start the test: {error.strerror}",
@@ -179,10 +179,13 @@ def end_after_grace(find: Finder) -> None:
 
 
 class _Keeper:
-    """A child that holds our lease if we are killed, since a test may close its own descriptor."""
+    """A child that takes over if we are killed: it holds the lease, and ends the test's leaks.
 
-    def __init__(self, test: int) -> None:
-        self._test = test
+    The test has a descriptor of the lease too, but may close it, or pass it on to a leak.
+    """
+
+    def __init__(self, test: int, mark: str) -> None:
+        self._test, self._mark = test, mark
         self._watched, self._held = os.pipe()
         self.pid = processes.fork_helper(self._outlast_test)
         os.close(self._watched)
@@ -194,6 +197,14 @@ class _Keeper:
         os.read(self._watched, 1)
         while processes.is_alive(self._test):
             pause(_LOOK_INTERVAL)
+        if self._mark:
+            end_after_grace(self._leaks)
+
+    def _leaks(self) -> list[Process]:
+        """They have gone to another parent, so only their variables tell whose they are."""
+        entries = map(str, processes.all_pids())
+        marked = [each for each in entries if self._mark in processes.environment_of(each)]
+        return processes.descendants(of=marked)
 
     def dismiss(self) -> None:
         processes.send(self.pid, signal.SIGKILL)

@@ -61,3 +61,15 @@ def test_a_test_that_closed_its_descriptors_keeps_its_lease_when_the_wrapper_is_
     os.kill(test, signal.SIGKILL)
     waiter.granted()
     eventually(lambda: machine.call("pgrep", "-g", wrapper.pid, "-r", "R,S").returncode)
+
+
+def test_a_leak_is_ended_and_frees_the_lease_after_the_wrapper_was_killed(machine):
+    machine.simulate("1xh100", slots=2)
+    neighbour = machine.hold()
+    wrapper = machine.start("/bin/sh", "-c", "(setsid sleep 600 & echo $!); read _")
+    leak = int(read_line(wrapper.stdout))
+    waiter = machine.request().queued()
+    wrapper.kill()
+    wrapper.stdin.close()
+    waiter.granted()
+    assert (is_running(leak), is_running(neighbour.test_pid)) == (False, True)
