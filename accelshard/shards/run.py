@@ -32,6 +32,7 @@ from accelshard.wrapper.settings import Settings
 
 MAX_SHARDS = 1024
 _REPORT_FLAGS = ("--gtest_output", "--xml_output_file")
+_XML_FLAG = re.compile(r"(--gtest_output=xml:|--xml_output_file=)(?!.*\{shard\})(.*[^/])")
 
 
 class Display(Protocol):
@@ -120,6 +121,8 @@ def run_all(
     # Whatever would stop every shard is found here, since one error is enough.
     launch.find_program(for_shard(command[0], 0), environ)
     total = _count(total, settings)
+    if not (junit_xml or environ.get("GTEST_OUTPUT")):
+        command, junit_xml = _take_over_report(command)
     _warn_of_shared_reports(command, environ)
     slurm.warn_of_unsharded_tasks(environ)
     junit_xml = _report_file(junit_xml, environ)
@@ -169,6 +172,18 @@ def _merge_so_far(shards: list[Shard], junit_xml: Path | None) -> None:
     for shard in shards:
         shard.read_journals()
     merge(shards, junit_xml, is_final=False)
+
+
+def _take_over_report(command: list[str]) -> tuple[list[str], Path | None]:
+    """Make googletest's or absltest's XML file the merged report, or each shard would replace it.
+
+    Without the flag, each shard writes to its own XML_OUTPUT_FILE.
+    """
+    named = {word: found[2] for word in command if (found := _XML_FLAG.fullmatch(word))}
+    if len(named) != 1:
+        return command, None
+    [(flag, path)] = named.items()
+    return [word for word in command if word != flag], Path(path)
 
 
 def _warn_of_shared_reports(command: list[str], environ: dict[str, str]) -> None:

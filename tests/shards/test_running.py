@@ -31,7 +31,10 @@ def test_shards_run_each_case_once_and_give_one_junit_file(machine, googletest, 
         "absltest": (["python", "absl_suite.py"], suites.ABSLTEST_CASES),
         "pytest": (["pytest", "-s"], suites.PYTEST_CASES),
     }[framework]
-    output = machine.ok("exec", "--shards", shards, "--junit-xml", "out/all.xml", "--", *command)
+    ours = ["--junit-xml", "out/all.xml", "--", *command]
+    own = {"googletest": "--gtest_output=xml:", "absltest": "--xml_output_file="}.get(framework)
+    words = ["--", *command, f"{own}out/all.xml"] if own else ours
+    output = machine.ok("exec", "--shards", shards, *words)
     assert cases_in(output) == cases
     report = ElementTree.parse(machine.cwd / "out/all.xml").getroot()
     assert len(list(report.iter("testcase"))) == int(report.get("tests")) == len(cases)
