@@ -13,9 +13,10 @@ from accelshard.wrapper import launch
 if TYPE_CHECKING:
     from accelshard.bazel.host import Host
 
-# Bazel's options whose values are another program's options.
+# Bazel's options whose values are free text, such as another program's options.
 _PASSES_ON = re.compile(
-    r"--(test_arg|test_filter|run_under|(host_)?(c|cxx|conly|link|javac|jvm|strip)opt)"
+    r"--(test_arg|test_filter|run_under|define|(test|repo|(host_)?action)_env"
+    r"|(host_)?(c|cxx|conly|link|javac|jvm|strip)opt)"
 )
 
 

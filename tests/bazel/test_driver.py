@@ -326,7 +326,7 @@ def test_a_launcher_may_append_flags_and_startup_options_are_kept(workspace, mac
         ("", "--//:setting=b --color=yes --announce_rc"),
         ("common --ui_event_filters=-info,-stdout,-stderr", "--test_summary=NONE"),
         ("query --output=package --noimplicit_deps", "--ui_event_filters=error"),
-        ("", "--test_arg --help --test_arg //:t --test_arg -- --test_arg --tags"),
+        ("", "--test_arg --help --test_arg //:t --test_arg -- --test_env --ids"),
     ],
 )
 def test_no_flag_of_the_users_upsets_the_questions_to_bazel(workspace, machine, rc, arguments):

@@ -73,7 +73,7 @@ def test_a_stopped_test_times_out_and_its_xml_says_so(workspace, machine):
     machine.write("chain.sh", '#!/bin/sh\n"$@"; exit $?', 0o755)
     workspace.build_file('test("t")\nexports_files(["chain.sh"])', "echo '<&\1'; kill -STOP 0")
     machine.simulate("1xh100")
-    flags = ["--test_timeout=1", "--local_termination_grace_seconds=1", "//:t"]
+    flags = ["--test_timeout=1", "--local_termination_grace_seconds=0x1", "//:t"]
     assert workspace.drive(*flags).output.endswith("1 test: 1 timed out\n")
     [case] = workspace.reported_cases("t")
     assert case.find("error").get("message") == "timed out after 1 s"

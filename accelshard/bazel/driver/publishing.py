@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -23,7 +24,7 @@ from accelshard.pool.ledger import LEASE, NESTED, NESTED_TICKET, TICKET, Ledger
 from accelshard.wrapper import plan_file
 from accelshard.wrapper.shared_journal import SharedJournal
 
-_GRACE = 15
+_GRACE = "15"  # Bazel's default
 _SAMPLES = "accelshard-memory"
 
 
@@ -50,7 +51,7 @@ def published(plan: Plan, request: Events, host: Host, writes_xml: bool) -> Iter
                 run=run,
                 recorded_run=pool.run,
                 place=pool.place,
-                grace=int(request.value("local_termination_grace_seconds") or _GRACE),
+                grace=_integer(request.value("local_termination_grace_seconds") or _GRACE),
                 samples=stack.enter_context(sampling(list(devices.values()), pool, samples)),
                 retry_oom=host.settings.retry_oom,
                 variables=host.inherited(flags.inherited_variables()),
@@ -67,6 +68,11 @@ def published(plan: Plan, request: Events, host: Host, writes_xml: bool) -> Iter
             ) from None
         stack.callback(_sweep, shared)
         yield shared
+
+
+def _integer(text: str) -> int:
+    """Read a number that Bazel has found valid. As in Java, 0x10 and #10 are 16, and 010 is 8."""
+    return int(re.sub(r"^([+-]?)0(?=\d)", r"\g<1>0o", text).replace("#", "0x"), 0)
 
 
 def _sweep(shared: SharedJournal) -> None:
