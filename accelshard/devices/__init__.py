@@ -8,7 +8,8 @@ from accelshard.base.record import Record
 MIB = 1 << 20
 GIB = 1 << 30
 NO_INDEX = -1
-# By their number of chips, the blocks of a mesh that one process can have.
+# By their number of chips, the blocks of a mesh that one process can have. The shapes are those of
+# JAX's tests, and were never tried with libtpu. JAX notes that two fours suit v6e but not v5e.
 BLOCK_SHAPES = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
 _ANY_MEMORY = 1 << 50
 

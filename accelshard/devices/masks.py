@@ -64,7 +64,7 @@ def write_masks(
     groups = _by_vendor(devices)
     maker = chosen[0].vendor
     variables = vendor(maker).write_mask(chosen, groups.pop(maker), masks, ids)
-    for name in groups:
+    for name in groups:  # last, since an AMD mask may set CUDA_VISIBLE_DEVICES too
         variables |= vendor(name).EMPTY_MASK
     if chosen[0].assumed:
         # Nobody knows the vendor, so every runtime gets the indices, as under the scripts.

@@ -33,7 +33,8 @@ _OF_DEVICE = (
     r"larger than the available KV cache memory|leave no GPU memory",
     r"Not enough memory.{0,40}mem-fraction-static",
 )
-# These may quote the device's runtime, which also allocates the host's pinned memory.
+# These may quote the device's runtime, which also allocates the host's pinned memory. PyTorch and
+# CuPy word a lack of that as they do a full device, so it passes for one.
 _SURELY_OF_HOST = (
     r"(?:out of|enough) host memory|out_of_host_memory|running low on memory",
     r"alloc.{0,80}(?:on host|pinned|on device 'cpu')|pinned_host|cuda host alloc|host_bfc",

@@ -58,7 +58,10 @@ def _status_of(finish: Callable[[], Outcome]) -> int:
 
 
 class _InProcess:
-    """With no parent, the attempt is finished on each way out that Python offers."""
+    """With no parent, the attempt is finished on each way out that Python offers.
+
+    A C library's call of exit(0) is not among them, and ends the run with 0 as under plain pytest.
+    """
 
     def __init__(self, config: pytest.Config, attempt: Attempt) -> None:
         self._attempt, self._pid = attempt, os.getpid()

@@ -49,7 +49,7 @@ def become(
     """Replace this forked process with the test."""
     status = CANNOT_RUN
     try:
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores these two
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores these two, whatever it got
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         if lease is not None:
             # The test holds the lease too, so that it outlives a wrapper that is killed.

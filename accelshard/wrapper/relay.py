@@ -19,6 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+# Not passed on. So a SIGTSTP that is sent to the wrapper alone does not stop the test.
 _OURS_ALONE = "KILL STOP CHLD PIPE XFSZ TSTP TTIN TTOU CONT SEGV BUS FPE ILL"
 _RELAYED = {*range(1, 32), *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)} - {
     getattr(signal, f"SIG{name}") for name in _OURS_ALONE.split()

@@ -90,6 +90,7 @@ def _check(target, ctx, config, count_for_run):
         fail(_TOO_FEW.format(label = label, tag = tag, config = config, gets = devices, fix = fix.format(tag = tag)))
 
 def _aspect_impl(target, ctx):
+    # These lack a variable that --test_env passes by name alone.
     for_run = _given(ctx.configuration.default_shell_env | ctx.configuration.test_env)
     config = for_run.get("ACCELSHARD_CONFIG")
     if config and ctx.rule.kind.endswith("_test"):

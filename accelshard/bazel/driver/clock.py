@@ -12,7 +12,7 @@ from accelshard.bazel.driver.plan import Plan, Step
 from accelshard.pool.placement import Ticket
 
 _TIMEOUTS = {"short": 60, "moderate": 300, "long": 900, "eternal": 3600}
-_TIME_TO_WAIT = 1_000_000
+_TIME_TO_WAIT = 1_000_000  # added to Bazel's own timeout, which runs while a test waits
 
 
 def timeouts(request: Events) -> dict[str, int]:

@@ -216,6 +216,7 @@ class _Gpu:
 
 
 def read_mask(devices: list[Device], environ: dict[str, str]) -> list[Device]:
+    """Indices are read as the host numbers its GPUs, even where an MPS daemon renumbers them."""
     mask = environ.get("CUDA_VISIBLE_DEVICES")
     if mask is None:
         return devices
