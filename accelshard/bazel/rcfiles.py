@@ -31,7 +31,7 @@ class Flag:
 
     @property
     def rank(self) -> int:
-        """Bazel reads lines by their command, and only then by their order."""
+        """Its place in Bazel's reading, which goes by command and only then by line."""
         return _REACHES_TESTS.index(self.command)
 
     @property

@@ -40,6 +40,8 @@ class _Snapshot(Record):
 
 
 class Inventory:
+    """A cache of discovery in the state directory, one for each user and view of /dev."""
+
     def __init__(
         self,
         state: StateDir,

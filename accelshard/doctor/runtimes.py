@@ -21,7 +21,7 @@ _ZE_GPUS_ONLY = 1
 _ZE_DEVICE_PROPERTIES, _ZE_PCI_PROPERTIES = 0x3, 0x10008
 
 
-class Sight(Record):
+class RuntimeReport(Record):
     """The devices that a vendor's runtime reported, or why it reported none."""
 
     devices: tuple[str, ...] = ()  # in its order; for each, its identities with | between
@@ -44,13 +44,13 @@ def identity(device: Device) -> str:
     return device.address
 
 
-def look(vendor: str) -> str:
+def ask_runtime(vendor: str) -> str:
     """Give what the vendor's runtime sees, encoded. Call it in a child: the runtime may hang."""
     signal.alarm(3 * TIME_LIMIT)  # in case its parent is killed while it hangs
-    return _sight_of(RUNTIMES[vendor]).encode()
+    return _report_of(RUNTIMES[vendor]).encode()
 
 
-def _sight_of(runtime: Runtime) -> Sight:
+def _report_of(runtime: Runtime) -> RuntimeReport:
     missing = unloadable = ""
     for name in runtime.libraries():
         try:
@@ -61,8 +61,8 @@ def _sight_of(runtime: Runtime) -> Sight:
             else:
                 unloadable = str(error)
         except (_CallError, AttributeError) as error:  # the latter for a missing function
-            return Sight(failure=str(error))
-    return Sight(absence=unloadable or missing)
+            return RuntimeReport(failure=str(error))
+    return RuntimeReport(absence=unloadable or missing)
 
 
 class _CallError(Exception):
@@ -101,11 +101,11 @@ def _bus_id(library: ctypes.CDLL, function: str, device: int) -> str:
     return f"{domain.lstrip('0'):0>4}:{rest}"
 
 
-def _ask_cuda(cuda: ctypes.CDLL) -> Sight:
+def _ask_cuda(cuda: ctypes.CDLL) -> RuntimeReport:
     count = _number(cuda, "cuDeviceGetCount") if _has_devices(cuda, "cuInit") else 0
     devices = [_cuda_identities(cuda, _number(cuda, "cuDeviceGet", n)) for n in range(count)]
     major, minor = divmod(_version(cuda, "cuDriverGetVersion") // 10, 100)
-    return Sight(devices=tuple(devices), version=f"{major}.{minor}" if major else "")
+    return RuntimeReport(devices=tuple(devices), version=f"{major}.{minor}" if major else "")
 
 
 def _cuda_identities(cuda: ctypes.CDLL, device: int) -> str:
@@ -125,11 +125,11 @@ def _hip_libraries() -> list[str]:
     return [*(f"libamdhip64.so.{major}" for major in (7, 6, 5)), "libamdhip64.so", *installed]
 
 
-def _ask_hip(hip: ctypes.CDLL) -> Sight:
+def _ask_hip(hip: ctypes.CDLL) -> RuntimeReport:
     count = _number(hip, "hipGetDeviceCount") if _has_devices(hip, "hipInit") else 0
     version = _version(hip, "hipRuntimeGetVersion")
     major, minor = divmod(version // 100_000, 100)
-    return Sight(
+    return RuntimeReport(
         devices=tuple(_bus_id(hip, "hipDeviceGetPCIBusId", n) for n in range(count)),
         version=f"{major}.{minor}" if major else "",
         confuses_partitions=0 < version < _HIP_NAMES_PARTITIONS,
@@ -157,13 +157,13 @@ class _ZePci(ctypes.Structure):
     )
 
 
-def _ask_level_zero(ze: ctypes.CDLL) -> Sight:
+def _ask_level_zero(ze: ctypes.CDLL) -> RuntimeReport:
     _call(ze, "zeInit", _ZE_GPUS_ONLY)
     tiles = []
     for driver in _handles(ze, "zeDriverGet"):
         for card in _handles(ze, "zeDeviceGet", driver):
             tiles += _handles(ze, "zeDeviceGetSubDevices", card) or [card]
-    return Sight(devices=tuple(_ze_identities(ze, tile) for tile in tiles))
+    return RuntimeReport(devices=tuple(_ze_identities(ze, tile) for tile in tiles))
 
 
 def _handles(ze: ctypes.CDLL, function: str, *owner: Any) -> list[c_void_p]:
@@ -188,7 +188,7 @@ def _ze_identities(ze: ctypes.CDLL, handle: c_void_p) -> str:
 class Runtime(NamedTuple):
     title: str
     libraries: Callable[[], list[str]]  # the first that loads is asked
-    ask: Callable[[ctypes.CDLL], Sight]
+    ask: Callable[[ctypes.CDLL], RuntimeReport]
 
 
 RUNTIMES = {

@@ -27,7 +27,7 @@ def check(
     environ: dict[str, str],
     querier: Querier,
 ) -> Iterator[Finding]:
-    """`found` has the flags of the user's own rc files."""
+    """Find tests that get too few devices, or no config. `found` has the user's own rc flags."""
     wrappers = [f for f in found if f.name == "run_under" and flags.is_wrapper(f.value)]
     if not (wrappers or recipes):
         return

@@ -13,7 +13,7 @@ from accelshard.devices import Device, sysfs
 from accelshard.devices.masks import describe_masks, mask_variables
 from accelshard.doctor import runtimes
 from accelshard.doctor.finding import Finding
-from accelshard.doctor.runtimes import RUNTIMES, Sight, identity
+from accelshard.doctor.runtimes import RUNTIMES, RuntimeReport, identity
 from accelshard.needs import Need
 from accelshard.pool import Pool
 from accelshard.pool.held import HeldLease
@@ -100,7 +100,7 @@ class _Verifier:
             return self._not_checked([title], "busy", "run it again when there is a free slot")
         try:
             environ = self._environ | lease_variables(need, lease, self._settings, self._environ)
-            return self._judge(title, lease, self._look(candidates[0].vendor, environ))
+            return self._judge(title, lease, self._ask(candidates[0].vendor, environ))
         finally:
             lease.own.close()  # no test ran, so history has no use for it
 
@@ -114,33 +114,35 @@ class _Verifier:
         if device.vendor in self._hung:
             raise _NotAskableError("the runtime has hung once", "mend that first")
 
-    def _look(self, vendor: str, environ: dict[str, str]) -> Sight:
+    def _ask(self, vendor: str, environ: dict[str, str]) -> RuntimeReport:
         try:
-            sight = Sight.decode(children.run(runtimes.look, vendor, environ=environ))
+            report = RuntimeReport.decode(
+                children.run(runtimes.ask_runtime, vendor, environ=environ)
+            )
         except TimeoutError:
             self._hung.add(vendor)
-            return Sight(failure=f"no answer in {children.TIME_LIMIT} s")
+            return RuntimeReport(failure=f"no answer in {children.TIME_LIMIT} s")
         except children.CrashError as crash:
-            return Sight(failure=crash.description)
-        if sight.absence:
+            return RuntimeReport(failure=crash.description)
+        if report.absence:
             raise _NotAskableError(
-                f"there is no {RUNTIMES[vendor].title} to ask ({sight.absence})",
+                f"there is no {RUNTIMES[vendor].title} to ask ({report.absence})",
                 "install it, or put its directory on LD_LIBRARY_PATH",
             )
-        return sight
+        return report
 
-    def _judge(self, title: str, lease: HeldLease, sight: Sight) -> Finding:
+    def _judge(self, title: str, lease: HeldLease, report: RuntimeReport) -> Finding:
         leased = lease.shown
-        runtime = f"{RUNTIMES[leased[0].vendor].title} {sight.version}".strip()
+        runtime = f"{RUNTIMES[leased[0].vendor].title} {report.version}".strip()
         masks = self._settings.pool.masks | lease.mask
         under = f"under {describe_masks(tuple(mask_variables()), masks)}"
         expected = " and ".join(map(_described, leased))
-        if sight.failure:
-            text = f"{runtime} failed in a lease on {expected}, {under}: {sight.failure}"
+        if report.failure:
+            text = f"{runtime} failed in a lease on {expected}, {under}: {report.failure}"
             return self._failed(text, "tests would fail too; see what the vendor's own tool says")
-        seen = [identities.split("|") for identities in sight.devices]
-        if len(seen) == len(leased) and all(map(sight.may_be, leased, seen)):
-            if doubt := _doubt(leased, sight):
+        seen = [identities.split("|") for identities in report.devices]
+        if len(seen) == len(leased) and all(map(report.may_be, leased, seen)):
+            if doubt := _doubt(leased, report):
                 return self._not_checked([title], doubt, _BY_HAND)
             self._tally["verified"] += 1
             return Finding("ok", "verify", f"{runtime} sees just {expected}, {under}")
@@ -165,12 +167,12 @@ class _Verifier:
         return Finding("warning", "verify", f"{', '.join(titles)} not checked: {why}", fix)
 
 
-def _doubt(leased: list[Device], sight: Sight) -> str:
+def _doubt(leased: list[Device], report: RuntimeReport) -> str:
     """Say why the runtime's devices cannot be told from others for certain, or give ""."""
     if not all(map(identity, leased)):
         return "the driver gives neither a UUID nor an address"
     are_partitions = any(device.card or not device.address.endswith(".0") for device in leased)
-    if sight.confuses_partitions and are_partitions:
+    if report.confuses_partitions and are_partitions:
         return "before 6.2, HIP gives all partitions of a GPU one address"
     return ""
 

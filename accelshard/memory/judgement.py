@@ -17,7 +17,7 @@ class Judgement(Record):
 def judge(
     peak: int, is_measured: bool, lease: HeldLease, strict_need: Need | None, is_retry: bool
 ) -> Judgement:
-    """`strict_need` is the test's own need, if --strict-memory holds it to that."""
+    """Compare a peak with the lease's share and, under --strict-memory, with `strict_need`."""
     devices = lease.devices
     limit = strict_need.stated_bytes(devices) if strict_need else 0
     # A retry has whole devices, but next time the test will have only what it asks for.

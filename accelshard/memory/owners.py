@@ -25,6 +25,8 @@ def has_hosts_pids() -> bool:
 
 
 class Owner(NamedTuple):
+    """The leases to which a process's memory counts."""
+
     leases: tuple[str, ...] = ()  # those whose shares it uses, innermost first
     takers: tuple[str, ...] = ()  # the leases of the tests that took these beside their own
 
@@ -36,7 +38,7 @@ class _Process(NamedTuple):
 
 class Owners:
     def __init__(self, ledger: Ledger, main: int) -> None:
-        """`main` is the pid of pytest's main process, or 0."""
+        """Follow a ledger's leases. `main` is the pid of pytest's main process, or 0."""
         self._ledger = ledger
         self._namespace = pid_namespace()
         self._main = self._namespace, main
@@ -44,7 +46,7 @@ class Owners:
         self._leases: dict[str, Entry] = {}
         self._by_root: dict[_Identity, str] = {}
         self._owners: dict[_Process, Owner] = {}
-        # A pid may be used again, so a process is forgotten after one look that does not meet it.
+        # A pid may be used again, so a process is forgotten after one sample that does not meet it.
         self._met: dict[int, _Process] = {}
         self._met_before: dict[int, _Process] = {}
 

@@ -15,7 +15,7 @@ from accelshard.memory.snapshot import Snapshots
 from accelshard.pool.ledger import Ledger
 
 _SHORTEST_INTERVAL = 0.05
-_CORE_FOR_LOOKS, _CORE_FOR_ASKS = 0.012, 0.004
+_CORE_FOR_SAMPLES, _CORE_FOR_ASKS = 0.012, 0.004
 _BURST_FOR_ASKS = 0.1  # seconds of a core
 _PRICE_OF_WAITING = 0.1  # for a slow driver, as a part of the price of as much CPU time
 _LATENESS = 1.0  # that a busy host may cause
@@ -36,21 +36,21 @@ class _Sampler:
         self._asks = os.open(f"{folder}/{trace.ASKS}", os.O_RDWR)
         self._written = 0
         self._interval = _SHORTEST_INTERVAL
-        self._cost = 0.0  # of a look, in seconds of a core; smoothed
+        self._cost = 0.0  # of a sample, in seconds of a core; smoothed
         self._due = 0.0
-        self._next_look_by = float("inf")
+        self._next_sample_by = float("inf")
         self._for_asks = TokenBucket(_CORE_FOR_ASKS, _BURST_FOR_ASKS)
 
     def run(self) -> None:
         # What it costs to meet every process for the first time sets no pace.
-        self._look(*((trace.DOUBT, *doubt) for doubt in self._snapshots.doubts.items()))
+        self._sample(*((trace.DOUBT, *doubt) for doubt in self._snapshots.doubts.items()))
         spent = time.process_time()
         while self._written < trace.MAX_BYTES:
             askers = self._wait()
-            took = self._look()
+            took = self._sample()
             spent, before = time.process_time(), spent
             self._cost += (spent - before - self._cost) / 8
-            self._interval = max(_SHORTEST_INTERVAL, self._cost / _CORE_FOR_LOOKS)
+            self._interval = max(_SHORTEST_INTERVAL, self._cost / _CORE_FOR_SAMPLES)
             if askers:
                 self._for_asks.spend(max(self._cost, took * _PRICE_OF_WAITING))
             for asker in askers:
@@ -62,17 +62,17 @@ class _Sampler:
             return os.read(self._asks, 1 << 16).decode().split()
         return []
 
-    def _look(self, *first_lines: tuple[str, ...]) -> float:
+    def _sample(self, *first_lines: tuple[str, ...]) -> float:
         """Take a sample, and give the seconds that it took."""
         began = time.monotonic()
         changes = self._snapshots.changes()
         took = time.monotonic() - began
         self._due = began + took + self._interval
-        if (lateness := host_time() - self._next_look_by) >= 0:
+        if (lateness := host_time() - self._next_sample_by) >= 0:
             changes.append((trace.LATE, f"{lateness:.2f}"))
         # Rounded here, so that the sampler and its readers judge by the same deadline.
-        self._next_look_by = round(host_time() + self._interval + 2 * took + _LATENESS, 2)
-        lines = [*first_lines, *changes, (trace.LOOKED, str(self._next_look_by))]
+        self._next_sample_by = round(host_time() + self._interval + 2 * took + _LATENESS, 2)
+        lines = [*first_lines, *changes, (trace.LOOKED, str(self._next_sample_by))]
         text = "".join("\t".join(fields) + "\n" for fields in lines)
         self._written += os.write(self._trace, text.encode())
         return took

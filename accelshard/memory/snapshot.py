@@ -18,6 +18,8 @@ MEASURED_VENDORS = ("nvidia", *_DRM_VENDORS)
 
 
 class Gauge(Protocol):
+    """Reads from one kind of driver how much memory each process holds."""
+
     doubts: dict[str, str]  # by device, why its peaks may be unknown
 
     def read(self, devices: set[str]) -> dict[str, Amounts | None]:

@@ -1,4 +1,4 @@
-"""The trace: what each lease held on each device, look by look. Only the sampler writes it.
+"""The trace: what each lease held on each device, sample by sample. Only the sampler writes it.
 
 A moment is the file's length at that moment, so no clock that a test may freeze has a part in it.
 """
@@ -22,14 +22,16 @@ CAME = "came"  # a Holder
 WENT = "went"  # a lease
 HOLDS = "holds"  # a lease, a device and bytes
 UNKNOWN = "unknown"  # a lease, some of whose memory the driver did not tell
-LOOKED = "looked"  # ends a look: the time by which a live sampler will have looked again
-LATE = "late"  # by how many seconds this look came after that time
+LOOKED = "looked"  # ends a sample: the time by which a live sampler will have taken the next
+LATE = "late"  # by how many seconds this sample came after that time
 DOUBT = "doubt"  # a device, and why its peaks may be unknown
 _NEVER = 1 << 62
-_PATIENCE_FOR_A_LOOK = 0.5
+_PATIENCE_FOR_A_SAMPLE = 0.5
 
 
 class Holder(Record):
+    """A lease, as the trace describes it."""
+
     lease: str = ""
     label: str = ""
     user: str = ""
@@ -38,6 +40,8 @@ class Holder(Record):
 
 
 class Neighbour(Record):
+    """Another holder of a device that a test ran on."""
+
     holder: Holder = Holder()
     device: str = ""
     held: int = 0  # at most; 0: unknown
@@ -80,6 +84,8 @@ def now_in(folder: str) -> int:
 
 
 class Trace:
+    """Reads the trace from a given moment on, as it grows."""
+
     def __init__(self, folder: str, start: int = 0) -> None:
         self.end = start  # of what has been read
         self.holders: dict[str, Holder] = {name: Holder(lease=name) for name in (OUTSIDE, MAIN)}
@@ -89,8 +95,8 @@ class Trace:
         self._came: dict[str, int] = {}
         self._went: dict[str, int] = {}
         self.unknown: set[str] = set()  # leases
-        self._looks: list[int] = []
-        self._next_look_by = 0.0
+        self._samples: list[int] = []
+        self._next_sample_by = 0.0
         self._last_late = 0
 
     def catch_up(self) -> None:
@@ -110,8 +116,8 @@ class Trace:
     def _note(self, fields: list[str]) -> None:
         kind, subject, *rest = fields
         if kind == LOOKED:
-            self._looks.append(self.end)
-            self._next_look_by = float(subject)
+            self._samples.append(self.end)
+            self._next_sample_by = float(subject)
         elif kind == HOLDS:
             device, amount = rest
             series = self._series.setdefault(subject, {})
@@ -132,7 +138,7 @@ class Trace:
 
     def has_watched_since(self, moment: int) -> bool:
         """Say whether the sampler has kept its deadlines since then, and so missed no peak."""
-        return self._last_late <= moment and host_time() < self._next_look_by
+        return self._last_late <= moment and host_time() < self._next_sample_by
 
     def has_measured(self, lease: str, since: int) -> bool:
         return lease not in self.unknown and self.has_watched_since(since)
@@ -140,17 +146,17 @@ class Trace:
     def came(self, lease: str) -> int:
         return self._came.get(lease, 0)
 
-    def look_after(self, moment: int) -> int:
+    def sample_after(self, moment: int) -> int:
         """Give the moment at which the next sample ends, or _NEVER if there is none yet."""
-        later = bisect_right(self._looks, moment)
-        return self._looks[later] if later < len(self._looks) else _NEVER
+        later = bisect_right(self._samples, moment)
+        return self._samples[later] if later < len(self._samples) else _NEVER
 
-    def await_look_after(self, moment: int) -> None:
-        def has_looked() -> bool:
+    def await_sample_after(self, moment: int) -> None:
+        def has_sampled() -> bool:
             self.catch_up()
-            return self.look_after(moment) < _NEVER or not self.has_watched_since(self.end)
+            return self.sample_after(moment) < _NEVER or not self.has_watched_since(self.end)
 
-        keep_trying(has_looked, _PATIENCE_FOR_A_LOOK)
+        keep_trying(has_sampled, _PATIENCE_FOR_A_SAMPLE)
 
     def series_of(self, lease: str) -> list[Series]:
         return list(self._series.get(lease, {}).values())
@@ -161,10 +167,10 @@ class Trace:
             (max(series.between(0, self.end)) for series in self.series_of(lease)), default=0
         )
 
-    def usage(self, devices: list[Device], start: int, end: int, looks: int, own: int) -> Usage:
-        """Take the most that was in use in the last few `looks`. `own` is the test's peak."""
-        first = bisect_right(self._looks, end) - looks
-        start = min(end, max(start, self._looks[first] if first >= 0 else 0))
+    def usage(self, devices: list[Device], start: int, end: int, samples: int, own: int) -> Usage:
+        """Take the most that was in use in the last few `samples`. `own` is the test's peak."""
+        first = bisect_right(self._samples, end) - samples
+        start = min(end, max(start, self._samples[first] if first >= 0 else 0))
         found = [Usage()]
         for device in devices:
             series, size = self._series.get(TOTAL, {}).get(device.id), device.memory_bytes
@@ -178,7 +184,7 @@ class Trace:
 
         A test can fail between two samples, so the first one after `end` counts too.
         """
-        end = self.look_after(end)
+        end = self.sample_after(end)
         around = self.holders.get(lease, Holder()).around
         found = []
         for name, holder in self.holders.items():

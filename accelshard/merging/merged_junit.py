@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 from accelshard.merging import junit
 from accelshard.results.job import Job
 from accelshard.results.journal import Problem
-from accelshard.results.merged import Case, Merged
+from accelshard.results.merged import Merged, MergedCase
 from accelshard.results.merged_verdict import word_for
 from accelshard.results.outcome import ERROR, Outcome
 from accelshard.results.summary import LATER
@@ -37,8 +37,8 @@ def write(path: Path, merged: Merged, problems: list[Problem]) -> None:
     junit.write(path, suites)
 
 
-def _case(case: Case) -> Element:
-    """The schema gives a case no properties, so its place is in its output."""
+def _case(case: MergedCase) -> Element:
+    """Build a case's element. The schema gives it no properties, so its place is in its output."""
     standing, outcome = case.standing, case.standing.outcome
     lines = [f"accelshard: {'left out' if standing.left_out else 'ran'} on {standing.place}"]
     lines += [f"accelshard: {LATER}"] * (word_for(case) == LATER)

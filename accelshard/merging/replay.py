@@ -20,7 +20,10 @@ from accelshard.results.sessions import collected_by
 def replay(
     kind: str, path: Path, pytests: list[Journal], unwritten: dict[str, Outcome], **plan: float
 ) -> None:
-    """`unwritten` has results that a shard had no time to report. Raise ValueError on failure."""
+    """Write one report for all the shards, or raise ValueError.
+
+    `unwritten` has the results that a shard had no time to report.
+    """
     requests = {each: request for each in pytests if (request := each.last(Reports))}
     # The first shard's counts are used, so it must be one that has collected.
     pytests = sorted(requests, key=lambda each: each.selected is None)

@@ -51,6 +51,8 @@ NO_HINT = Hint()
 
 
 class Pool:
+    """Lists the devices that this process may use, and takes leases on them."""
+
     def __init__(self, settings: PoolSettings) -> None:
         self.settings = settings
         self.run, self.place = settings.run, settings.place

@@ -32,7 +32,7 @@ _ABANDONED_NS = 60 * 10**9
 
 
 class Entry(Record):
-    """The stored form of a lease or a ticket. Release 701dc07 knows the keys up to `parent`."""
+    """The stored form of a lease or a ticket. Release 0.1.0 knows the keys up to `parent`."""
 
     format: int = 0
     label: str = "a test that this release cannot identify"

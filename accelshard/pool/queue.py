@@ -31,6 +31,8 @@ _CROWD, _LOOK_PER_PLACE = 8, 0.25
 
 
 class Request:
+    """One process's attempts at a lease, and its ticket while it waits."""
+
     def __init__(
         self, ledger: Ledger, scope: Scope, label: str, sized: bool, for_worker: bool
     ) -> None:

@@ -31,7 +31,10 @@ _UNLISTED_ENTRY = Entry(label="a test whose files in the state directory were ju
 
 
 class Scope(Record):
-    """What a request draws on: the host, or the share of a lease that it is inside."""
+    """What a request draws on: the host, or the share of a lease that it is inside.
+
+    A request waits only for others in its scope, so no depth of nesting can deadlock.
+    """
 
     within: tuple[str, ...] = ()  # that lease, and then those around it; none for the host
     parent: Entry = Entry()

@@ -49,7 +49,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _is_outermost() -> bool:
-    """A pytest that a test starts must not shard again: that would drop cases in silence."""
+    """Say whether no other active pytest started this one. Sharding again would drop cases."""
     return "ACCELSHARD_PYTEST" not in os.environ
 
 

@@ -83,7 +83,7 @@ def runs_cases(config: pytest.Config) -> bool:
 
 class Journaling:
     def __init__(self, config: pytest.Config, writer: JournalWriter | None) -> None:
-        """With no `writer`, the outcomes are only given to `place`, which adds their devices."""
+        """Journal a session. With no `writer`, its outcomes are only passed to `place`."""
         self.writer = writer
         self.place: Callable[[Outcome, pytest.TestReport], Outcome] = lambda outcome, _: outcome
         self.running: dict[str, list[pytest.TestReport]] = {}
@@ -126,12 +126,12 @@ class Journaling:
         return outcome.replace(properties=properties, output=output[-_LONGEST_DETAILS:])
 
     def note_stop(self) -> None:
-        """After a signal, what fails outside a case has failed because of that."""
+        """Record a signal. What fails outside a case from now on has failed because of it."""
         self.is_stopped = True
         self.add(Stop())
 
     def close(self) -> None:
-        """A clean-up, which pytest runs even if a conftest has called sys.exit."""
+        """End the journal. As a clean-up, this runs even if a conftest has called sys.exit."""
         status = int(self._session.exitstatus or 0) if self._session else 0
         end = End(status=status, is_early=self.is_early)
         if isinstance(reason := sys.exc_info()[1], SystemExit):

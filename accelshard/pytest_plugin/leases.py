@@ -68,7 +68,7 @@ class Renewer:
 
 
 def hold(config: pytest.Config, state_dir: str, inherited: InheritedLease) -> None:
-    """A worker keeps its lease alive too, in case the controller is killed."""
+    """Keep a worker's lease open in the worker too, in case the main process is killed."""
     with suppress(OSError):
         state = StateDir(state_dir)
         config.add_cleanup(lambda: os.close(state.fd))
@@ -77,7 +77,7 @@ def hold(config: pytest.Config, state_dir: str, inherited: InheritedLease) -> No
 
 
 def _request_of(inherited: InheritedLease, before: dict[str, str]) -> tuple[Need, Settings]:
-    """How this process got its lease, from the environment `before` it did."""
+    """Give the need and settings behind this process's lease, from the environment `before` it."""
     # All of one vendor: a worker's environment can gain variables but not lose them.
     need = inherited.need().replace(vendor=inherited.leased_devices()[0].vendor)
     settings = read_surroundings(before, Rules())

@@ -13,7 +13,7 @@ from accelshard.wrapper.inherited import InheritedLease
 
 
 def refuse_or_warn(in_suite: bool, is_asked_for: bool) -> None:
-    """Under a wrapper, pytest can still run on its one lease, unless it must check every case."""
+    """Exit if the run depends on the plugin, or else warn that pytest goes on without it."""
     lease = InheritedLease.of(dict(os.environ)) or InheritedLease()
     if lease.journals and not lease.is_merged:  # or the wrapper would guess at another cause
         with suppress(Error):

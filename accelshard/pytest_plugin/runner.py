@@ -25,6 +25,8 @@ _SHARD_VARIABLES = (
 
 @dataclass(frozen=True)
 class Runner:
+    """The test runner's variables, read once into typed values."""
+
     shard_index: int
     total_shards: int
     status_file: str

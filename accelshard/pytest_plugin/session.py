@@ -20,7 +20,7 @@ from accelshard.pytest_plugin.runner import Runner
 from accelshard.pytest_plugin.session_failures import SessionFailures, SharedTeardowns
 from accelshard.pytest_plugin.sharding import Sharding
 from accelshard.pytest_plugin.shortfalls import ShortfallWarnings
-from accelshard.pytest_plugin.skipping import Excluding, Reasons, Shortfalls
+from accelshard.pytest_plugin.skipping import Excluding, LeaseCheck, Reasons
 from accelshard.pytest_plugin.warning_count import WarningCount, warning_limit
 from accelshard.pytest_plugin.worker_exit import WorkerExits
 from accelshard.results.journal import PYTEST, Header, JournalWriter
@@ -100,7 +100,7 @@ def _another_is_sharding(config: pytest.Config, runner: Runner) -> bool:
 
 
 def _keep_basetemp_off(config: pytest.Config, journal: Path) -> None:
-    """pytest empties its --basetemp, which may be the TMPDIR in which the journal lies."""
+    """Move --basetemp down a level if the journal lies in it, since pytest empties it."""
     basetemp = config.option.basetemp
     if basetemp and Path(basetemp).resolve() in journal.resolve().parents:
         config.option.basetemp = os.path.join(basetemp, "pytest")
@@ -130,7 +130,7 @@ def activate(config: pytest.Config, is_suites_worker: bool) -> None:
         if journaling and settings.under_bazel and settings.warnings_file:
             parts.append(ShortfallWarnings(settings.warnings_file, len(devices)))
         if not in_suite:
-            parts.append(Shortfalls(inherited, settings.rules.case_needs))
+            parts.append(LeaseCheck(inherited, settings.rules.case_needs))
         if inherited.root and is_worker and not in_suite:
             leases.hold(config, settings.pool.state_dir, inherited)
     if inherited and not _another_is_sharding(config, runner):

@@ -20,7 +20,10 @@ _IS_SHARED = "accelshard_shared_teardown"  # on a report: it may be of a fixture
 
 
 class SharedTeardowns:
-    """Where cases run. A shared fixture also ends in a set-up, when its parameter changes."""
+    """Marks a failure that may be of a fixture that cases share, in the process that runs them.
+
+    Such a fixture also ends during a set-up, when its parameter changes.
+    """
 
     def __init__(self) -> None:
         self._has_ended_one = False
@@ -57,7 +60,7 @@ class _Untouched(int):
 
 
 class SessionFailures:
-    """In the main process."""
+    """Journals the failures of a session as a whole, in the main process."""
 
     def __init__(self, config: pytest.Config, journaling: Journaling) -> None:
         self._journaling, self._failed_reports = journaling, 0

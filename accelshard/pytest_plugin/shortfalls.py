@@ -24,7 +24,7 @@ class ShortfallWarnings:
         self._note_own_skip(report)
 
     def _note_own_skip(self, report: pytest.TestReport | pytest.CollectReport) -> None:
-        """Only a run with more devices could tell whether a skip is for lack of them."""
+        """Note a case that skipped itself, perhaps for lack of devices."""
         if report.skipped and self._devices:
             shortfall = Shortfall(skipped_on=self._devices).encode()
             self._cases.setdefault(shortfall, []).append(report.nodeid)

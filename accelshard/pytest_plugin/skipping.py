@@ -25,7 +25,7 @@ from accelshard.rules import CaseNeed, Exclusion
 from accelshard.wrapper.inherited import InheritedLease
 
 # Keywords, since those reach xdist's main process.
-_CRAMPED, _UNCHECKED = "accelshard_only_one_device", "accelshard_memory_unchecked"
+_ONE_DEVICE, _UNCHECKED = "accelshard_only_one_device", "accelshard_memory_unchecked"
 _EXCLUDED = pytest.StashKey[str]()
 _MISFIT, _SHORTFALL = pytest.StashKey[Misfit](), pytest.StashKey[str]()
 
@@ -89,15 +89,15 @@ class Excluding:
             leave_out(item, Misfit(cause=CHOICE, reason=f"excluded: {item.stash[_EXCLUDED]}"))
 
 
-class Shortfalls:
-    """For a pytest that has one lease for all its cases."""
+class LeaseCheck:
+    """Leaves out, or warns of, the cases that need more than the one lease of their pytest."""
 
     def __init__(self, inherited: InheritedLease, rules: tuple[CaseNeed, ...]) -> None:
         self._rules, self._lease = rules, inherited
         self._devices = inherited.leased_devices()
         self._leased = inherited.need()
         self._requirements: dict[pytest.Item, Requirements] = {}
-        self._cases: dict[str, set[str]] = {_CRAMPED: set(), _UNCHECKED: set()}
+        self._cases: dict[str, set[str]] = {_ONE_DEVICE: set(), _UNCHECKED: set()}
         self._skipped: set[str] = set()
 
     @pytest.hookimpl(trylast=True)
@@ -132,19 +132,19 @@ class Shortfalls:
                 item, shortfall.replace(fewest=2, is_optional=not required.is_multi).encode()
             )
         if len(self._devices) == 1 and (required.is_multi or wants_all):
-            item.keywords[_CRAMPED] = True
+            item.keywords[_ONE_DEVICE] = True
         if self._lease.strict_memory and self._is_held_to_more_than(need):
             item.keywords[_UNCHECKED] = True
 
     def _is_held_to_more_than(self, need: Need) -> bool:
-        """Memory is measured for the lease as a whole, against the size that the run states."""
+        """Say whether --strict-memory, which judges the whole lease, allows more than `need`."""
         if not (need.states_memory and need.count):
             return False
         limit = self._leased.stated_bytes(self._devices)
         return not 0 < limit <= need.stated_bytes(self._devices)
 
     def _ticket(self, need: Need, devices: list[Device]) -> Ticket:
-        """A case is shown all of the lease's devices, so each of them must suit it."""
+        """Raise Error unless each of the lease's devices suits a case, since it sees them all."""
         fix = "ask for more"
         needed = 1 if need.gpus == ALL else need.count
         if len(devices) < needed:
@@ -169,8 +169,8 @@ class Shortfalls:
         parts = []
         if skipped := self._skipped:
             parts.append(f"{counted(len(skipped), 'case')} skipped for lack of devices")
-        if cramped := self._cases[_CRAMPED]:
-            parts.append(f"{counted(len(cramped), 'multi-device case')} had only one device")
+        if on_one_device := self._cases[_ONE_DEVICE]:
+            parts.append(f"{counted(len(on_one_device), 'multi-device case')} had only one device")
         if parts:
             terminalreporter.write_line(
                 f"accelshard: warning: {', and '.join(parts)}; "

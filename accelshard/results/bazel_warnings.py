@@ -24,7 +24,7 @@ class Shortfall(Record):
 
 
 def warn(warnings_file: str, lines: list[str]) -> None:
-    """Raises OSError."""
+    """Append lines to a test's warnings file, or raise OSError."""
     with open(warnings_file, "a") as file:
         file.write("".join(f"\n{line}\n" for line in lines))  # the test may have left half a line
 

@@ -24,7 +24,7 @@ _BAZEL_FOUND_NO_TESTS = 4
 
 class Job:
     def __init__(self, journals: list[Journal], path: str = "", size: int = 0) -> None:
-        """`journals` are in the order in which they began. The rest is of a results file."""
+        """Combine journals, oldest first. `path` and `size` are those of its results file."""
         self.path, self.size = path, size
         self.pytests = [each for each in journals if each.header.writer == PYTEST]
         commands = [each for each in journals if each.header.writer != PYTEST]

@@ -62,7 +62,7 @@ class JobFaults:
 
     @cached_property
     def owed(self) -> dict[Job, list[Key]]:
-        """By each job that failed outside its cases, those that no later attempt has run again.
+        """For each job that failed outside its cases, the cases that have not been run again.
 
         Any of them may be the cause, as of a crash when Python exits.
         """

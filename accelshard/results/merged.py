@@ -24,11 +24,13 @@ _DIFFERENT_CASES = "the shards collected different cases"
 
 
 class Key(NamedTuple):
+    """Names a case. `turn` tells apart the pytests of one script, whose cases may share names."""
+
     turn: int
     test: str
 
 
-class Case(NamedTuple):
+class MergedCase(NamedTuple):
     standing: Result  # the one that counts
     results: list[Result]
 
@@ -63,7 +65,9 @@ class Merged:
             collected.discard(old)
             results[new][:0] = results.pop(old, [])
         # A file that skipped itself on one host has had its cases collected on another.
-        self.cases = {k: Case(_standing(its), its) for k, its in results.items() if k not in files}
+        self.cases = {
+            k: MergedCase(_standing(its), its) for k, its in results.items() if k not in files
+        }
         self.unrun = sorted(collected - results.keys())
 
     def _renamings(self, results: dict[Key, list[Result]]) -> Iterator[tuple[Key, Key]]:
@@ -144,7 +148,7 @@ class Merged:
 
 
 def _standing(results: list[Result]) -> Result:
-    """A failure stands until a later attempt passes. Otherwise the fullest run of the case does."""
+    """Pick the result that counts: a failure that no later attempt mended, or the fullest run."""
     if len(results) == 1:
         return results[0]
     for failure in reversed([result for result in results if result.is_failure]):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from accelshard.base.errors import TESTS_FAILED, counted, some
 from accelshard.results.job_faults import JobFaults
 from accelshard.results.journal import BAZEL_DRIVER, Problem
-from accelshard.results.merged import MOST_NAMED, Case, Merged
+from accelshard.results.merged import MOST_NAMED, Merged, MergedCase
 from accelshard.results.outcome import EXPECTED_FAILURE, FLAKY, PASSED, TIMEOUT
 from accelshard.results.sessions import Session
 from accelshard.results.summary import LATER
@@ -53,7 +53,7 @@ def _lacking(merged: Merged) -> dict[str, list[str]]:
     return {reason: sorted(names) for reason, names in by_reason.items()}
 
 
-def word_for(case: Case) -> str:
+def word_for(case: MergedCase) -> str:
     standing, outcome = case.standing, case.standing.outcome
     if standing.left_out and standing.lack and not outcome.has_failed:
         return _LACKING

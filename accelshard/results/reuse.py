@@ -40,7 +40,10 @@ class Reuse:
     def result_for(
         self, test: str, fingerprint: str, uses_snapshots: bool = False
     ) -> Result | None:
-        """`fingerprint` tells the case from another of its name, as on a host with more devices."""
+        """Give an earlier result that may stand for a case, if there is one.
+
+        `fingerprint` tells the case from another of its name, as on a host with more devices.
+        """
         case = self._merged.cases.get(key := Key(0, test))
         if not case or test in self.failures or key in self._owed:
             return None

@@ -49,6 +49,8 @@ def collected_by(journal: Journal) -> frozenset[str] | None:
 
 
 class Result(NamedTuple):
+    """What became of one case in one session."""
+
     outcome: Outcome
     session: Session
     lack: str = ""  # why it did not have the hardware that it wanted
@@ -60,7 +62,7 @@ class Result(NamedTuple):
 
     @property
     def is_failure(self) -> bool:
-        """An error for lack of hardware is none, since another host may make it good."""
+        """Whether it failed, other than for lack of hardware that another host may have."""
         return self.outcome.has_failed and self.left_out != HARDWARE
 
     @property
@@ -81,7 +83,7 @@ class Result(NamedTuple):
 
 class Session:
     def __init__(self, job: Job, journal: Journal, turn: int, is_retry: bool) -> None:
-        """`turn` counts a script's pytests but for retries, since their cases may share names."""
+        """Read a session. `turn` is its place among a script's pytests, not counting retries."""
         self.job, self.journal, self.turn, self.is_retry = job, journal, turn, is_retry
         self.origin = journal.last(Origin)
         self.hardware = journal.last(Hardware)
@@ -96,7 +98,7 @@ class Session:
 
     @cached_property
     def warnings(self) -> Counter[str]:
-        """By case, under --max-warnings."""
+        """The number of warnings of each case, under --max-warnings."""
         return Counter(each.test for each in self.journal.entries(Warned))
 
     @cached_property

@@ -19,7 +19,7 @@ LATER = "passed on a later attempt"
 
 
 def counts(jobs: list[Job]) -> Iterator[str]:
-    """pytest prints its own counts, so for its cases only what we left out is added."""
+    """Give the closing lines. pytest counts its own cases, so only what it cannot know is added."""
     journals = [journal for job in jobs for journal in (*job.pytests, job.command)]
     yield from (remark.text for journal in journals for remark in journal.entries(Remark))
     for job in jobs:

@@ -27,7 +27,7 @@ class Verdict(Record):
 
 
 def verdict(jobs: list[Job]) -> Verdict:
-    """A command's own failure stands, and one that passed must account for every test. No I/O."""
+    """Judge a run, with no I/O. A command's failure stands, and a pass must account for all."""
     problems = [problem for job in jobs for problem in _problems_of(job)]
     problems += _left_out(jobs)
     if len(jobs) > 1 and not any(job.problem for job in jobs):
@@ -82,7 +82,7 @@ def _early_exit(job: Job) -> Problem:
 
 
 def _left_out(jobs: list[Job]) -> Iterator[Problem]:
-    """A faulty device always fails the run. Missing hardware does so under --require-all."""
+    """Give a problem for tests left out for a fault, or for hardware under --require-all."""
     tests: dict[tuple[str, str], dict[str, None]] = {}
     for journal in (journal for job in jobs for journal in (job.command, *job.pytests)):
         for entry in journal.left_out:

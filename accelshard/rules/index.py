@@ -9,25 +9,25 @@ from typing import Generic, TypeVar
 from accelshard.rules import labels
 from accelshard.rules.globs import glob_matches
 
-Bearer = TypeVar("Bearer")
+Item = TypeVar("Item")
 
 
-class NameIndex(Generic[Bearer]):
+class NameIndex(Generic[Item]):
     def __init__(self) -> None:
-        self.bearers: dict[str, list[Bearer]] = {}
+        self.items: dict[str, list[Item]] = {}
         self._names = ""
 
-    def add(self, name: str, bearer: Bearer) -> None:
-        self.bearers.setdefault(name, []).append(bearer)
+    def add(self, name: str, item: Item) -> None:
+        self.items.setdefault(name, []).append(item)
 
     def named(self, glob: str) -> Iterator[str]:
         """The names that match. Only those that hold the glob's longest plain part are tried."""
         piece = max(re.split(r"[*?]", glob), key=len)
         if piece == glob:
-            if glob in self.bearers:
+            if glob in self.items:
                 yield glob
             return
-        text = self._names = self._names or "\n".join(self.bearers) + "\n"
+        text = self._names = self._names or "\n".join(self.items) + "\n"
         found = text.find(piece)
         while 0 <= found < len(text):
             start, end = text.rfind("\n", 0, found) + 1, text.index("\n", found)
@@ -58,6 +58,6 @@ class LabelIndex:
         return [
             label
             for package in chosen
-            for name in (package.bearers if labels.is_wildcard(pattern) else package.named(glob))
-            for label in package.bearers[name]
+            for name in (package.items if labels.is_wildcard(pattern) else package.named(glob))
+            for label in package.items[name]
         ]

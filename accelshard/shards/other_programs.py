@@ -20,7 +20,7 @@ _FILTERS = ("GTEST_FILTER", "TESTBRIDGE_TEST_ONLY", "JAX_TEST_TARGETS", "JAX_EXC
 
 class OtherProgram:
     def __init__(self, results_file: str, command: list[str], environ: dict[str, str]) -> None:
-        """`command` is as it was typed, with any {shard} still in it."""
+        """Journal one shard. `command` is as it was typed, with any {shard} still in it."""
         self._file, self._command, self._environ = results_file, command, environ
         self._printed, self._has_origin = transcript.Transcript(), False
 
@@ -37,7 +37,7 @@ class OtherProgram:
         )
 
     def follow(self, output: bytes) -> None:
-        """In the process that copies the output. The XML will say more of a failure."""
+        """Journal the cases that this output shows as ended. The XML will say more of a failure."""
         if ended := self._printed.feed(output):
             with suppress(Error):  # `finish` will meet the same trouble
                 origin = [] if self._has_origin else [self._origin()]

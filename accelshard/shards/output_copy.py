@@ -14,7 +14,7 @@ from accelshard.base.errors import Error, write_whole
 
 @contextmanager
 def copying_output(log: Path, follow: Callable[[bytes], None] | None) -> Iterator[None]:
-    """What is written to stdout and stderr, unless it is for a terminal, also goes to these."""
+    """Copy stdout and stderr, unless they are a terminal, to `log` and to `follow`."""
     streams = [stream for stream in (1, 2) if not os.isatty(stream)]
     originals = {stream: os.dup(stream) for stream in streams}
     # One pipe for two streams that lead to one place, so that their order is kept.

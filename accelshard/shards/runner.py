@@ -183,7 +183,7 @@ class ShardRunner:
             launch.exit_like(status)
 
     def _admit(self, shard: Shard) -> None:
-        """A shard's last step before its test starts."""
+        """Mark a shard as started, or raise Error if the run was stopped while it waited."""
         shard.file("started").touch()
         if os.getppid() != self._top or self._stop_flag.exists():
             raise Error(f"{shard} was not started", "the run had been stopped")

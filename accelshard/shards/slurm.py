@@ -10,7 +10,7 @@ _TASKS = {"SLURM_STEP_NUM_TASKS": "SLURM_PROCID", "SLURM_ARRAY_TASK_COUNT": "SLU
 
 
 def warn_of_unsharded_tasks(environ: dict[str, str]) -> None:
-    """Only warn, since some suites are meant to run on every rank."""
+    """Warn, and do not fail, since some suites are meant to run on every rank."""
     for count, index in _TASKS.items():
         if (tasks := environ.get(count, "")).isdecimal() and int(tasks) > 1:
             say(

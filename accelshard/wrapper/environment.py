@@ -20,7 +20,11 @@ _TORCH_SETTINGS, _TORCH_FRACTION = "PYTORCH_ALLOC_CONF", "per_process_memory_fra
 def lease_variables(
     need: Need, lease: HeldLease | None, settings: Settings, environ: dict[str, str]
 ) -> dict[str, str]:
-    """Give the variables to add to `environ`, which the test inherits."""
+    """Give the variables to add to `environ`, which the test inherits.
+
+    They follow the need, even if an estimate or a retry has raised the lease's share. So on whole
+    devices too, JAX does not preallocate, which would hide the test's true peak.
+    """
     pool = settings.pool
     if lease:
         is_strict = settings.is_strict_with(need)

@@ -34,7 +34,7 @@ def header_for(writer: str, settings: Settings) -> Header:
 
 class JobFolder:
     def __init__(self, settings: Settings, environ: dict[str, str], expects_pytest: bool) -> None:
-        """Made just before the test starts. A folder in `settings` is for its owner to judge."""
+        """Name the folder, just before the test starts. One in `settings` is for its owner."""
         self._is_own, self._expects_pytest = not settings.journals, expects_pytest
         # Bazel 7 names this file but never looks for it. One that is there already is another's.
         flag = settings.premature_exit_file

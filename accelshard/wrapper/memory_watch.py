@@ -20,12 +20,12 @@ if TYPE_CHECKING:
     from accelshard.memory.exhaustion import Shortage
 
 # A process frees its memory as it exits, which takes some time after it has failed.
-_LAST_LOOKS = 20
+_LAST_SAMPLES = 20
 
 
 class MemoryWatch:
     def __init__(self, lease: HeldLease, settings: Settings, environ: dict[str, str]) -> None:
-        """Made just before the test starts. Where its run has no sampler, it starts one."""
+        """Begin to watch, just before the test starts. Start a sampler if its run has none."""
         self._lease, self._xml = lease, settings.xml_file
         self._strict_need = lease.need if settings.is_strict_with(lease.need) else None
         if self._strict_need and (warning := rival_of_torch_cap(environ)):
@@ -44,9 +44,9 @@ class MemoryWatch:
 
     def usage(self) -> Usage:
         trace, lease = self._whole_trace, self._lease
-        trace.await_look_after(now_in(self._folder))
+        trace.await_sample_after(now_in(self._folder))
         own = trace.peak(lease.own.name)
-        return trace.usage(lease.devices, self._start, trace.end, _LAST_LOOKS, own)
+        return trace.usage(lease.devices, self._start, trace.end, _LAST_SAMPLES, own)
 
     def finish(
         self, outcome: Outcome, shortage: Shortage | None = None, has_log: bool = False
@@ -75,7 +75,7 @@ class MemoryWatch:
 
     def _blame(self, end: int, shortage: Shortage | None) -> str:
         trace = self._whole_trace
-        trace.await_look_after(end)
+        trace.await_sample_after(end)
         own, devices = self._lease.own, self._lease.devices
         neighbours = trace.neighbours(own.name, list(own.entry.shares), self._start, end)
         user = own.entry.user

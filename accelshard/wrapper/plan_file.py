@@ -21,6 +21,8 @@ IN_PLAN = "in-accelshard-plan"  # in --test_env, stands for a value that the hea
 
 
 class Heading(Record):
+    """The plan's first line, which holds for every test."""
+
     run: str = ""  # the same for every run in this output base
     recorded_run: str = ""  # its name in history
     place: str = ""
@@ -35,6 +37,8 @@ class Heading(Record):
 
 
 class Assignment(Record):
+    """One test's line of the plan."""
+
     rules: str = ""  # encoded; they state this test's need
     slots_per_device: int = 0  # if the plan overrules the setting
     is_hidden: bool = False  # its env hides every device, whatever need it states

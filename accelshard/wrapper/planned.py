@@ -20,7 +20,7 @@ from accelshard.rules import RULES_VARIABLE, decode_rules, encode_rules
 from accelshard.wrapper import plan_file, xml_report
 from accelshard.wrapper.attempt import Attempt
 from accelshard.wrapper.bazel_shard import TEST_LOG, log_length
-from accelshard.wrapper.line_up import LineUp
+from accelshard.wrapper.queue_order import QueueOrder
 from accelshard.wrapper.settings import Settings, read_surroundings
 from accelshard.wrapper.shared_journal import SharedJournal
 from accelshard.wrapper.supervise import TimeLimit
@@ -69,7 +69,7 @@ class _PlannedAttempt(Attempt):
         pool = settings.pool.replace(
             masks=around.masks,
             within=around.within,
-            takes_share=True,
+            takes_share=True,  # as guests of a lease around the run, all would start at once
             run=heading.recorded_run,
             place=heading.place,
         )
@@ -96,7 +96,7 @@ class _PlannedAttempt(Attempt):
         hint = Hint(run=heading.run, seconds=assignment.milliseconds.get(shard, 0) / 1000)
         if self._is_retry:
             return hint.replace(rank=assignment.rank, reserve=EVERYTHING)
-        rank = LineUp(heading, assignment, self._journal).await_rank()
+        rank = QueueOrder(heading, assignment, self._journal).await_rank()
         return hint.replace(rank=rank, reserve=assignment.reserves.get(shard, 0))
 
     def _require_shared_pool(self) -> None:

@@ -34,7 +34,7 @@ def digest(rules: Rules) -> str:
 
 
 def main(folder: str, program: str, output: str, expected: str, recipe: str) -> None:
-    """The search starts in `folder` of the workspace. `expected` is the config's digest."""
+    """Fail unless the configuration file, searched for from `folder`, has the `expected` digest."""
     passed = Path(output).absolute()
     root = Path(os.fsdecode(_WORKSPACE_FILE.read_bytes()))
     os.chdir(root / folder if (root / folder).is_dir() else root)

@@ -16,7 +16,7 @@ INCOMPLETE = "some packages do not load, so their tests were not judged"
 
 
 class Querier:
-    """Bazel is started only by a question, and each question is asked once."""
+    """Asks Bazel about a workspace's targets: each question once, and only when it is needed."""
 
     def __init__(self, bazel: str, environ: dict[str, str]) -> None:
         self._bazel, self._environ = bazel, environ

@@ -8,7 +8,7 @@ from functools import cache, partial
 from accelshard.base.errors import some
 from accelshard.bazel import filters
 from accelshard.bazel.configs.querier import Querier
-from accelshard.bazel.driver.fit import Traits
+from accelshard.bazel.driver.fit import Requirements
 from accelshard.bazel.driver.plan import make_plan
 from accelshard.bazel.driver.targets import Target, Targets, set_of
 from accelshard.bazel.host import Host
@@ -30,7 +30,9 @@ def describe_unselected(host: Host, querier: Querier, most: int = 0) -> Iterator
         count = {"cpu": 0, "multi_gpu": host.width}.get(config, 1)
         for test in _selected_by(config, host, rules, tests):
             selected.add(test.label)
-            is_ruled = any(rule.need.gpus is not None for rule in plan.traits[test.label].rules)
+            is_ruled = any(
+                rule.need.gpus is not None for rule in plan.requirements[test.label].rules
+            )
             why = misfits.get(test.label)
             is_skipped = why and why.cause == HARDWARE and macro_need(test.tags).gpus
             if not is_skipped and (is_ruled or not gets_too_few(test, count, host.width)):
@@ -73,7 +75,7 @@ def gets_too_few(test: Target, count: int, width: int) -> bool:
 
     `count` is for a test that states none, and `width` is what `all` stands for.
     """
-    own = Traits(env=test.env).variable.gpus
+    own = Requirements(env=test.env).variable.gpus
     if own not in (None, ALL):
         return False
     asked = implied_need(test.tags, Need(gpus=ALL)).gpus or 0

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from accelshard.bazel.driver import scrubbing
 from accelshard.bazel.driver.events import Events
-from accelshard.bazel.driver.fit import Fit, Fitter, Traits
+from accelshard.bazel.driver.fit import Fit, Fitter, Requirements
 from accelshard.bazel.driver.plan import Plan
 from accelshard.bazel.host import Host, architectures
 from accelshard.devices import GIB
@@ -45,7 +45,7 @@ def salt_flags(host: Host, plan: Plan, request: Events, folder: Path) -> list[st
     """
     if not any(map(request.value, ("disk_cache", "remote_cache", "remote_executor"))):
         return []
-    untagged = Fitter(host).fit(Traits())
+    untagged = Fitter(host).fit(Requirements())
     ordinary = untagged.rules if isinstance(untagged, Fit) else ""
     labels: dict[str, list[str]] = {}
     for step in plan.steps:

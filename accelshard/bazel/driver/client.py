@@ -208,7 +208,7 @@ class Client:
 
 
 def _following(file: Path, follow: Callable[[Events], None]) -> Callable[[], None]:
-    """Until Bazel has begun the file anew, it may hold an earlier run's events."""
+    """Give a function that passes new events to `follow`, ignoring those of an earlier run."""
     earlier, events = file.exists() and file.stat().st_mtime_ns, None
 
     def tick() -> None:

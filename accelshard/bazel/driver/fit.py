@@ -22,8 +22,8 @@ SERIAL_TAGS = frozenset({"exclusive", "exclusive-if-local"})  # Bazel runs these
 
 
 @dataclass(frozen=True)
-class Traits:
-    """All of a test that bears on its need."""
+class Requirements:
+    """The tags, variables and rules that bear on one target's need."""
 
     tags: tuple[str, ...] = ()
     env: tuple[tuple[str, str], ...] = ()
@@ -42,6 +42,8 @@ class Traits:
 
 @dataclass(frozen=True, eq=False)
 class Fit:
+    """What a test that can run on this host will get."""
+
     rules: str  # encoded, as the wrapper gets them
     ticket: Ticket | None = None  # None: no lease
     devices: tuple[Device, ...] = ()  # those that it may get
@@ -50,16 +52,17 @@ class Fit:
     is_hidden: bool = False  # its env hides every device
 
 
+def is_about_hardware(tag: str) -> bool:
+    return bool(meaning_of(tag)) or implied_need([tag], UNSTATED) != UNSTATED
+
+
 def bears_on_need(tag: str) -> bool:
-    return bool(
-        tag in SERIAL_TAGS
-        or meaning_of(tag)
-        or implied_need([tag], UNSTATED) != UNSTATED
-        or macro_need([tag]) != UNSTATED
-    )
+    return tag in SERIAL_TAGS or is_about_hardware(tag) or macro_need([tag]) != UNSTATED
 
 
 class Fitter:
+    """Works out each target's need, and asks `pool.fit` whether this host can serve it."""
+
     def __init__(self, host: Host, on_bazels_clock: bool = False) -> None:
         self._host = host
         # Bazel's resources count in ordinary slots.
@@ -71,10 +74,10 @@ class Fitter:
             for entries in self._by_preset
         ]
 
-    def fit(self, traits: Traits) -> Fit | Misfit:
+    def fit(self, requirements: Requirements) -> Fit | Misfit:
         """Decide what a test runs on, or why it cannot run."""
         host = self._host
-        verdict = self._fit(traits)
+        verdict = self._fit(requirements)
         if isinstance(verdict, Fit) or verdict.cause == FAULT:
             return verdict
         if host.driver_fault:
@@ -117,37 +120,38 @@ class Fitter:
             return False
         return host.settings.need().count == 0 or not self._unmet_tag(host.devices, tags)
 
-    def is_hidden(self, traits: Traits) -> bool:
-        return self._host.is_hidden_by(masks_in(dict(traits.env)))
+    def is_hidden(self, requirements: Requirements) -> bool:
+        return self._host.is_hidden_by(masks_in(dict(requirements.env)))
 
-    def _declared(self, traits: Traits) -> Need:
-        stated = reduce(lambda lower, rule: rule.need.over(lower), traits.rules, UNSTATED)
-        if SERIAL_TAGS.intersection(traits.tags):
+    def _declared(self, requirements: Requirements) -> Need:
+        stated = reduce(lambda lower, rule: rule.need.over(lower), requirements.rules, UNSTATED)
+        if SERIAL_TAGS.intersection(requirements.tags):
             stated = stated.over(Need(exclusive=True))
-        implied = implied_need(traits.tags, self._host.multi_gpu_need())
-        return resolve(marker=macro_need(traits.tags), file=stated, tag=implied)
+        implied = implied_need(requirements.tags, self._host.multi_gpu_need())
+        return resolve(marker=macro_need(requirements.tags), file=stated, tag=implied)
 
-    def runs_need(self, traits: Traits) -> Need:
+    def runs_need(self, requirements: Requirements) -> Need:
         """Give what the run's variables state, less a count below what the test's tags ask for."""
         runs, width = self._host.settings.variable, self._host.width
-        if runs.gpus and implied_need(traits.tags, Need(gpus=ALL)).count not in (0, 1):
+        if runs.gpus and implied_need(requirements.tags, Need(gpus=ALL)).count not in (0, 1):
             given, own = (
-                width if n == ALL else n for n in (runs.gpus, self._declared(traits).count)
+                width if n == ALL else n for n in (runs.gpus, self._declared(requirements).count)
             )
             return runs if given > own else runs.replace(gpus=None)
         return runs
 
-    def need_of(self, traits: Traits) -> Need:
+    def need_of(self, requirements: Requirements) -> Need:
         """Give the need as the wrapper will see it: a target's variables beat the run's."""
-        variable = traits.variable.over(macro_need(traits.tags)).over(self.runs_need(traits))
-        rules = self._stating(self._declared(traits))
+        own = requirements.variable.over(macro_need(requirements.tags))
+        variable = own.over(self.runs_need(requirements))
+        rules = self._stating(self._declared(requirements))
         return self._host.settings.replace(variable=variable, rules=rules).need()
 
-    def _fit(self, traits: Traits) -> Fit | Misfit:
-        if self.is_hidden(traits):
+    def _fit(self, requirements: Requirements) -> Fit | Misfit:
+        if self.is_hidden(requirements):
             return Fit(encode_rules(self._stating(Need(gpus=0))), is_hidden=True)
-        host, tags = self._host, traits.tags
-        declared, need = self._declared(traits), self.need_of(traits)
+        host, tags = self._host, requirements.tags
+        declared, need = self._declared(requirements), self.need_of(requirements)
         slots = self._slots_by_preset(need)
         need = Need(slots_per_device=slots).over(need)
         devices = host.devices + [device for device in host.found if device.faulty]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from accelshard.bazel.driver.fit import SERIAL_TAGS, Fit, Fitter, Traits, bears_on_need
+from accelshard.bazel.driver.fit import SERIAL_TAGS, Fit, Fitter, Requirements, bears_on_need
 from accelshard.bazel.driver.limits import NO_LIMITS, Limits
 from accelshard.bazel.driver.targets import Target, Targets
 from accelshard.bazel.host import Host, architectures
@@ -28,6 +28,8 @@ _BY_TIMEOUT = {"short": 6, "moderate": 30, "long": 90, "eternal": 360}
 
 @dataclass(frozen=True)
 class Step:
+    """One test of a plan, with what it gets and what it is expected to take."""
+
     target: Target
     fit: Fit
     seconds: dict[str, float]  # estimates, by shard
@@ -72,7 +74,7 @@ class Plan:
     jobs: int
     in_view: int  # how many tests Bazel starts at once; some may wait
     most_deferred: int  # of those, how many wide tests may wait without leaving devices idle
-    traits: dict[str, Traits]  # of every test, by label
+    requirements: dict[str, Requirements]  # of every test, by label
     ordinary: Ticket | None  # for a test that states no need
     on_bazels_clock: bool  # Bazel holds tests back, so a wrapper must not
 
@@ -110,8 +112,8 @@ def make_plan(
     @cache
     def judged(
         tags: tuple[str, ...], env: tuple[tuple[str, str], ...], numbers: tuple[int, ...]
-    ) -> tuple[Traits, Fit | Misfit]:
-        found = Traits(tags, env, tuple(rules.needs[number] for number in numbers))
+    ) -> tuple[Requirements, Fit | Misfit]:
+        found = Requirements(tags, env, tuple(rules.needs[number] for number in numbers))
         return found, fitter.fit(found)
 
     def exclusion(label: str, devices: list[Device]) -> Misfit | None:
@@ -120,11 +122,11 @@ def make_plan(
         return Misfit(cause=CHOICE, reason=f"excluded: {rule.reason}") if rule else None
 
     steps: list[Step] = []
-    traits: dict[str, Traits] = {}
+    requirements: dict[str, Requirements] = {}
     left_out: dict[Misfit, list[str]] = {}
     for test in sorted(selection.tests, key=lambda test: test.label):
         tags, numbers = tuple(filter(matters, test.tags)), tuple(needs.get(test.label, ()))
-        traits[test.label], verdict = judged(tags, test.env, numbers)
+        requirements[test.label], verdict = judged(tags, test.env, numbers)
         verdict = after_filters(test.tags, verdict)
         if isinstance(verdict, Fit) or verdict.cause == FAULT:
             verdict = exclusion(test.label, list(verdict.devices)) or verdict
@@ -148,14 +150,16 @@ def make_plan(
         else:
             not_built.append(other.label)
 
-    plain = fitter.fit(Traits())
+    plain = fitter.fit(Requirements())
     ordinary = plain.ticket if isinstance(plain, Fit) else None
     if on_bazels_clock:
         jobs = host.jobs(ordinary, limits.test_jobs)
         concurrency = jobs, jobs, 0
     else:
         concurrency = _concurrency(host, steps, limits)
-    return Plan(steps, left_out, built, not_built, *concurrency, traits, ordinary, on_bazels_clock)
+    return Plan(
+        steps, left_out, built, not_built, *concurrency, requirements, ordinary, on_bazels_clock
+    )
 
 
 def _concurrency(host: Host, steps: list[Step], limits: Limits) -> tuple[int, int, int]:

@@ -40,7 +40,7 @@ def description(survey: Survey) -> Iterator[Record]:
     on_cpu = (
         step.target.label for step in plan.steps if not (step.fit.ticket or step.fit.is_hidden)
     )
-    if tests := tuple(label for label in on_cpu if need_of(plan.traits[label]).count):
+    if tests := tuple(label for label in on_cpu if need_of(plan.requirements[label]).count):
         yield Underserved(tests=tests, reason=ON_THE_CPU)
 
 

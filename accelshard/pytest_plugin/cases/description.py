@@ -55,7 +55,7 @@ def files_with_snapshots(items: Iterable[pytest.Item]) -> set[Path]:
 
 
 def _uses_snapshots(item: pytest.Item) -> bool:
-    """Snapshot plugins have a fixture or a function of that name, or keep a folder of them."""
+    """Say whether a case has a snapshot plugin's fixture, function or folder."""
     names = getattr(getattr(item, "module", None), "__dict__", {})
     has_fixture = any("snapshot" in name for name in getattr(item, "fixturenames", ()))
     return has_fixture or "snapshot" in names or item.path.stem in _snapshots_in(item.path.parent)

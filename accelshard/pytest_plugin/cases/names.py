@@ -27,7 +27,7 @@ class Names:
         if is_node_id(glob) or glob.endswith(".py"):
             indexes.append(self._by_node_id)
         return [
-            item for index in indexes for name in index.named(glob) for item in index.bearers[name]
+            item for index in indexes for name in index.named(glob) for item in index.items[name]
         ]
 
     @cached_property

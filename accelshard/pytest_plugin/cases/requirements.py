@@ -132,7 +132,10 @@ def read_markers(item: pytest.Item) -> Requirements:
 
 
 def _ours_nearest_first(item: pytest.Item) -> list[pytest.Mark]:
-    """pytest's own order has a parameter after its function, and a class after its bases."""
+    """List a case's accelerator markers, nearest first.
+
+    pytest's own order has a parameter after its function, and a class after its bases.
+    """
     marks = list(getattr(getattr(item, "callspec", None), "marks", ()))
     for node in reversed(item.listchain()):
         for cls in node.obj.__mro__ if isinstance(node, pytest.Class) else ():

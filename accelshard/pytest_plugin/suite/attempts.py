@@ -99,7 +99,7 @@ class Attempts:
         return need if need.states_memory else None
 
     def _replace_hoarders_beside(self, victim: Node) -> None:
-        """What a worker has cached is freed only by its end, and would fail case after case."""
+        """Retire the neighbours that exceed their shares: only a worker's end frees its cache."""
         for worker, node in self._nodes.live.items():
             is_beside = worker.is_ready and worker.shares.keys() & victim.worker.shares.keys()
             if (
@@ -148,7 +148,7 @@ class Attempts:
 
 
 def _call_in(reports: Reports) -> pytest.TestReport | None:
-    """The case's own comes after those of its subtests."""
+    """Give the report of the case's own call, which comes after those of its subtests."""
     return next((report for report in reversed(reports) if report.when == "call"), None)
 
 

@@ -15,6 +15,8 @@ _CAUSE = "accelshard_cause"  # on the report, since the case may be running in a
 
 
 class Cause(NamedTuple):
+    """The exception behind a failed report."""
+
     message: str
     is_assertion: bool = False  # if so, `message` is its own alone: it has handled any before it
     fixture: str = ""  # the wider one that failed, if any

@@ -37,6 +37,8 @@ _MOST_DEVICES = 64
 
 
 class WorkerInput(NamedTuple):
+    """What the main process tells a worker as it starts."""
+
     xdist_mode: str
     needs: list[Selector]
     exclusions: list[tuple[str, ...]]  # each one's cases
@@ -131,6 +133,8 @@ class OwnFiles:
 
 
 class Collector:
+    """Watches pytest collect, and describes the suite for the main process."""
+
     def __init__(self, config: pytest.Config, given: WorkerInput) -> None:
         self._config, self._given = config, given
         self._unfiltered: list[pytest.Item] = []

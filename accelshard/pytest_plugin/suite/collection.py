@@ -75,7 +75,7 @@ def repeats(keys: Iterable[object]) -> Iterator[int]:
 
 
 def node_id_of(name: str) -> str:
-    """pytest lets two cases have one node id, so a name may have a number after it."""
+    """Give a case's node id. Two cases may share one, so a name may have a number after it."""
     return name.partition("\0")[0]
 
 

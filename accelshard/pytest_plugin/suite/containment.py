@@ -66,7 +66,7 @@ class Containment:
         node.may_be_victim = bool(node.doubts) or self._health.has_lost(node.lease)
 
     def inspect(self, node: Node, case: str, findings: dict[str, Any]) -> None:
-        """The worker waits for this answer: to go on, or to make way for a new one."""
+        """Judge what a worker has found of its state after a case, and resume or replace it."""
         trouble, has_failed = "", "spoilt" in findings
         # Engines and caches keep their memory until the process ends.
         if node.is_short_of_memory and not findings.get("fails_when_new"):
@@ -115,7 +115,7 @@ class Containment:
                 node.deadline = now + _SECONDS_TO_LEAVE
                 node.limit = f"{duration(_SECONDS_TO_LEAVE)} that a worker with a fault is given"
             # An event that waits to be handled may be the case's end.
-            if node.deadline and now > node.deadline and node.is_heard_out:
+            if node.deadline and now > node.deadline and not node.has_pending_events:
                 node.is_overdue = True
                 node.end(f"outlasted the {node.limit}, and was ended", TERMINATING)
                 self._policy.retire(node.worker)
@@ -123,7 +123,7 @@ class Containment:
                 self._name_if_long(node, case, now)
 
     def _limit_start(self, node: Node) -> None:
-        """An import may hang on a device that an earlier hang has wedged."""
+        """Give a starting worker a deadline, since an import may hang on a wedged device."""
         timeout, cost = self._run.settings.case_timeout, self._policy.cost
         if timeout and cost.fixed and not self._run.takes_turns:
             usual = cost.fixed + cost.of_files(cost.by_file)

@@ -31,7 +31,7 @@ def _ask() -> str:
 
 
 def _ask_cuda(cuda: CDLL) -> str:
-    """PyTorch, JAX, CuPy and Triton all use the driver's primary contexts. This creates none."""
+    """Synchronize the primary contexts, which PyTorch, JAX, CuPy and Triton use. Create none."""
     count, device, context = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
     flags, is_active = ctypes.c_uint(), ctypes.c_int()
     cuda.cuDeviceGetCount(ctypes.byref(count))
@@ -49,7 +49,7 @@ def _ask_cuda(cuda: CDLL) -> str:
 
 
 def _ask_pytorch() -> str:
-    """For AMD's and Intel's GPUs."""
+    """Synchronize through PyTorch, which covers AMD's and Intel's GPUs."""
     for name in ("cuda", "xpu"):
         backend = getattr(sys.modules.get("torch"), name, None)
         try:

@@ -17,7 +17,7 @@ _SECONDS_TO_CLEAN_UP = 60.0
 
 class Deadlines:
     def __init__(self, case_timeout: float | None, tell: Callable[..., None]) -> None:
-        """With no `case_timeout` they follow pytest-timeout's, and with 0 there is none."""
+        """Report deadlines of `case_timeout`: none if it is 0, and pytest-timeout's if None."""
         self._case_timeout, self._tell = case_timeout, tell
         self.begin()
 

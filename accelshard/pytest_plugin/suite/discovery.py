@@ -197,7 +197,7 @@ class Discovery:
                 run.config.hook.pytest_collectreport(report=report)
 
     def close(self, was_stopped: bool) -> None:
-        """A misspelt name would leave its cases on too little. A part of the suite proves none."""
+        """Report errors in collecting and, after a whole suite, each [[need]] that matched none."""
         self._report_collectors()
         config, rules = self._run.config, self._run.settings.rules
         is_part = was_stopped or config.option.file_or_dir or config.getoption("lf", False)
@@ -230,6 +230,6 @@ class Discovery:
 
 
 def _start_cost(collection: Collection, seconds: float) -> StartCost:
-    """The slowest file is taken to have paid for the imports that every worker needs."""
+    """Estimate a worker's start. The slowest file is taken to have paid for common imports."""
     by_file = dict(sorted(collection.seconds.items(), key=lambda pair: pair[1])[:-1])
     return StartCost(max(0, seconds - sum(by_file.values())), by_file)

@@ -51,9 +51,10 @@ class Environment:
     def for_worker(
         self, need: Need, lease: HeldLease | None, settings: Settings, defaults: Environ
     ) -> tuple[WorkerSettings, Environ]:
-        """Also give what hooks may have counted here, for which the worker's own hooks go first.
+        """Give a worker's settings, and the variables to set only if its own hooks do not.
 
-        It gets each of the `defaults` that neither the user nor a hook has set.
+        Those are what hooks may have computed here from a count of devices. The worker also gets
+        each of the `defaults` that neither the user nor a hook has set.
         """
         withheld = self.withheld() if lease else set()
         counts = {"true", "false", *map(str, range(len(self._own.devices) + 1))}

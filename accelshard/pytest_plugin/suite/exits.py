@@ -46,7 +46,7 @@ class Exits:
         return self._false_starts[group] >= _MOST_FALSE_STARTS
 
     def _note_down(self, node: Node, error: str | None) -> None:
-        """Plugins take the first worker to end for one that has the whole suite, as under xdist."""
+        """Tell plugins of a worker's end, the collector's first: they take it for the suite's."""
         is_collector = node.worker.is_collector and not node.is_tentative
         self._down.insert(0 if is_collector else len(self._down), (node, error))
         self._is_collector_down |= is_collector
@@ -61,7 +61,7 @@ class Exits:
     # These three give what to end the run with, if anything.
 
     def errordown(self, node: Node, error: str) -> BaseException | None:
-        """Only a worker's plugins see --pdb, so only there can they refuse it."""
+        """Note a lost worker. Give its usage error, as when only its plugins can refuse --pdb."""
         node.error = node.error or error
         kind, _, message = error.rstrip().rpartition("\n")[2].partition(": ")
         if kind != "pytest.UsageError" or node.worker.is_ready or not _speaks_for_run(node):
@@ -70,7 +70,7 @@ class Exits:
         return pytest.UsageError(message)
 
     def exits(self, node: Node, reason: str, status: int) -> BaseException | None:
-        """A worker has called pytest.exit. With 0, that would hide the cases that have not run."""
+        """Handle a worker's pytest.exit. In a case, 0 becomes 1, or it would hide the rest."""
         node.error = f"pytest.exit: {reason}"
         if not _speaks_for_run(node):
             return None
@@ -97,7 +97,7 @@ class Exits:
         return None
 
     def gone(self, node: Node, status: int | None) -> bool:
-        """Its process has ended, and so have those that used its devices. Say whether it failed."""
+        """Handle the end of a worker and of all that used its devices. Say whether it failed."""
         worker, has_finished = node.worker, hasattr(node.xdists, "workeroutput")
         group, queue = worker.group, worker.queue
         how = node.error or "pytest ended" if has_finished else _death(status, node.error)
@@ -172,12 +172,12 @@ class Exits:
 
 
 def _speaks_for_run(node: Node) -> bool:
-    """Until it has collected, any worker but the collector may only be short of devices."""
+    """Say whether a worker's end may stop the run. One that has yet to collect may lack devices."""
     return node.worker.is_ready or (node.worker.is_collector and not node.is_tentative)
 
 
 def _death(status: int | None, error: str) -> str:
-    """xdist's error is the traceback, if Python lived to send one."""
+    """Describe how a worker died. xdist's `error` is the traceback, if Python lived to send one."""
     if status is None or "\n" in error or error.startswith("pytest.exit"):
         return error
     return outcome(status) if status else "exit 0"

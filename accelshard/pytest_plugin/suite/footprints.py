@@ -21,7 +21,7 @@ from accelshard.pytest_plugin.suite.spans import Span
 
 
 class Footprint(NamedTuple):
-    """Bytes on any one device. All are 0 if the sampler never looked while the case ran."""
+    """One case's memory in bytes, on any one device. All are 0 if no sample was taken meanwhile."""
 
     case: str
     span: Span
@@ -37,11 +37,14 @@ class Footprint(NamedTuple):
 
 
 def _own_peak(series: Series, span: Span, first_start: int) -> int:
-    """What a worker held before its first case, and in a case's fixtures, is no cache."""
+    """Give a case's peak, less what earlier cases left cached.
+
+    What a worker held before its first case, and in a case's fixtures, is no cache.
+    """
     in_use = series.at(first_start)
     in_use += sum(max(0, series.at(end) - series.at(start)) for start, end in span.fixtures)
     levels = series.between(span.start, span.end)
-    # The case may empty the cache, so at each look that is no more than the lowest level so far.
+    # The case may empty the cache, so the cache is at most the lowest level so far.
     caches = (max(0, lowest - in_use) for lowest in accumulate(levels, min))
     return max(level - cache for level, cache in zip(levels, caches, strict=True))
 
@@ -59,7 +62,7 @@ class Footprints:
         self._unchecked = 0
 
     def start_sampler(self) -> str:
-        """Gives its folder. There is one for the run, from its first lease on."""
+        """Start the run's one sampler, unless it is running, and give its folder."""
         if self._folder is None:
             run, folder = self._run, self._run.folder / "memory"
             devices = [device for device in run.groups.devices if device.usable]
@@ -71,7 +74,7 @@ class Footprints:
     def close(self) -> None:
         if self._victims:
             last_victim, *_ = self._victims[-1]
-            self._trace.await_look_after(last_victim.span.start)
+            self._trace.await_sample_after(last_victim.span.start)
         self._stack.close()
 
     def of_worker(self, lease: HeldLease | None) -> int:
@@ -92,7 +95,7 @@ class Footprints:
         span = span if earlier else span._replace(is_sharp=True)  # no other case can be meant
         found = Footprint(case, span, is_first=not earlier)
         first_start = earlier[0].span.start if earlier else span.start
-        was_seen = trace.look_after(span.start) <= span.end and name not in trace.unknown
+        was_seen = trace.sample_after(span.start) <= span.end and name not in trace.unknown
         if was_seen and (each := trace.series_of(name)):
             peak = max(_own_peak(series, span, first_start) for series in each)
             held = max(max(series.between(span.start, span.end)) for series in each)
@@ -105,9 +108,9 @@ class Footprints:
         return found
 
     def usage(self, found: Footprint, lease: HeldLease, moment: int) -> Usage:
-        """The worker asks for a look at a failure, but by then the case may have let go."""
+        """Give how full the devices were at a failure, or one sample earlier if that is more."""
         start, end = found.span.start, moment or found.span.end
-        return self._trace.usage(lease.devices, start, end, looks=2, own=found.peak)
+        return self._trace.usage(lease.devices, start, end, samples=2, own=found.peak)
 
     def judge(
         self, found: Footprint, lease: HeldLease, strict_need: Need | None, is_retry: bool
@@ -126,7 +129,7 @@ class Footprints:
         return judgement
 
     def note_victim(self, found: Footprint, lease: HeldLease, shortage: Shortage) -> None:
-        """Its neighbours are named at the end, when their own cases are known."""
+        """Note a case that ran out of memory. Its neighbours are named when the run ends."""
         self._victims.append((found, lease, shortage))
 
     def note(self, case: str, text: str) -> None:
@@ -152,7 +155,7 @@ class Footprints:
 
     def _blame(self, victim: Footprint, lease: HeldLease, shortage: Shortage) -> str:
         devices = [device.id for device in lease.devices]
-        # Its failure had a look of its own, and the next might show the worker that replaced it.
+        # Its failure had its own sample, and the next might show the worker that replaced it.
         start, end = victim.span.start, max(victim.span.start, victim.span.end - 1)
         found = self._trace.neighbours(lease.own.name, devices, start, end)
         neighbours = [self._by_its_case(neighbour, victim.span) for neighbour in found]
@@ -163,7 +166,7 @@ class Footprints:
         return text
 
     def _by_its_case(self, neighbour: Neighbour, during: Span) -> Neighbour:
-        """One of this run's workers is named by the case that accounts for most of its memory."""
+        """Name a neighbouring worker by the case that accounts for most of its memory."""
         suspects = []
         for each in self._by_lease.get(neighbour.holder.lease, ()):
             if each.span.start <= during.end and each.span.end >= during.start:

@@ -33,7 +33,7 @@ class Forecasting:
         pool: Pool,
         need: Need,
     ) -> None:
-        """`need` is what this process collects with."""
+        """Forecast the cases that this process collects, with a lease for `need`."""
         self._given, self._settings, self._need = (suite, settings, pool), settings, need
         config.known_args_namespace.cov_source = None  # or pytest-cov would erase its data
 

@@ -13,7 +13,10 @@ from execnet import gateway_bootstrap, gateway_io
 
 
 class Connection(gateway_io.Popen2IOMaster):
-    """execnet's own passes on no descriptor, and reads until every fork of the worker has ended."""
+    """Connects to a worker's parent.
+
+    execnet's own class passes on no descriptor, and reads until every fork of the worker has ended.
+    """
 
     def __init__(self, spec: Any, execmodel: Any, descriptors: Collection[int]) -> None:
         self._socket, theirs = socket.socketpair()

@@ -35,6 +35,8 @@ class Role(Enum):
 
 @dataclass(eq=False)
 class Group:
+    """The workers that serve one need, and the cases that are queued for them."""
+
     need: Need
     ticket: Ticket | None
     candidates: list[Device]
@@ -75,7 +77,7 @@ class Groups:
 
     @cached_property
     def devices(self) -> list[Device]:
-        """Not looked for until a need asks, so that a run on the CPU gets past a bad driver."""
+        """The host's devices, found only on demand, so that a CPU run gets past a bad driver."""
         return self._pool.devices()
 
     @cached_property
@@ -83,7 +85,7 @@ class Groups:
         return self.for_need(self._settings.need(), most=self._settings.max_gpus)
 
     def lose(self, device: Device, reason: str) -> None:
-        """A group that cannot do without the device keeps it, and is then refused its lease."""
+        """Take a lost device from each group. One that needs it keeps it, and gets no lease."""
         self.devices = [d.with_fault(reason) if d.id == device.id else d for d in self.devices]
         self.for_case.cache_clear()
         self.wider.cache_clear()
@@ -128,7 +130,7 @@ class Groups:
         return ticket if isinstance(ticket, Misfit) else self._group(need, ticket, is_serial)
 
     def _group(self, need: Need, ticket: Ticket | None, is_serial: bool) -> Group:
-        """Needs that come to the same lease and the same environment share their workers."""
+        """Give a need's group. Needs that come to the same lease and environment share one."""
         sizes = need.memory_bytes, need.memory_share, bool(need.exclusive)
         kind = ticket and (ticket.count, tuple(ticket.acceptable.items()), sizes, is_serial)
         if kind not in self._by_kind:
@@ -140,7 +142,7 @@ class Groups:
         return self._by_kind[kind]
 
     def for_collection(self, need: Need) -> Group:
-        """If the run's own need comes to the same, its first worker collects."""
+        """Give the collector's group: the run's default one, if its need comes to the same."""
         group = self.for_need(need)
         group = group if group is self.default else self.for_need(need, is_serial=True)
         assert isinstance(group, Group)

@@ -57,7 +57,7 @@ class MaskCheck:
         return changed
 
     def _note(self, change: Callable[..., None], name: Any, *value: Any) -> None:
-        """os.environ calls this, so a change is seen even if the case undoes it."""
+        """Stand in for putenv and unsetenv, to see a change even if the case undoes it."""
         change(name, *value)
         if name in self._encoded_names:
             self._is_touched = True
@@ -68,7 +68,7 @@ class MaskCheck:
                 self._tell_once(picked)
 
     def _watch_subprocesses(self) -> None:
-        """Cases often pick devices for a server or for ranks, in `env`."""
+        """Check each subprocess's `env`, in which cases pick devices for servers and ranks."""
         popen: Any = Popen
         execute = popen._execute_child
 
@@ -82,7 +82,7 @@ class MaskCheck:
 
     @contextmanager
     def around_fixture(self, fixturedef: Any, request: Any) -> Iterator[None]:
-        """For one that is wider than a case, or is used automatically."""
+        """Watch the set-up of a fixture that is wider than a case, or is used automatically."""
         before = self._changed()
         yield
         if (changed := self._changed()) == before:
@@ -101,7 +101,7 @@ class MaskCheck:
             self._tell_once(self._changed())
 
     def findings(self) -> dict[str, Any]:
-        """After a case."""
+        """Give the masks that the last case left changed, and start afresh for the next."""
         left = self._changed() if self._is_touched else {}
         self._told, self._is_touched = [], bool(left)
         return {"left_masks": left} if left and left != self._by_wider_fixture else {}

@@ -38,7 +38,7 @@ from accelshard.pytest_plugin.suite.groups import Group
 from accelshard.pytest_plugin.suite.policy import Worker
 from accelshard.pytest_plugin.suite.post_mortem import PostMortem
 from accelshard.pytest_plugin.suite.rendezvous import Ports
-from accelshard.pytest_plugin.suite.strays import Family, Strays
+from accelshard.pytest_plugin.suite.strays import ProcessTree, Strays
 from accelshard.pytest_plugin.suite.termination import INTERRUPTING, Steps, Termination
 from accelshard.pytest_plugin.suite.worker_loop import EVENT
 from accelshard.results import history
@@ -56,6 +56,8 @@ class Event(NamedTuple):
 
 
 class Nodes:
+    """The live workers' processes, and the queue of events that they send."""
+
     def __init__(self, config: pytest.Config, folder: Path) -> None:
         self.config, self.folder = config, folder
         self.events: SimpleQueue[Event | None] = SimpleQueue()  # None only wakes the main loop
@@ -83,7 +85,7 @@ class Nodes:
         return session.nodemanager
 
     def name_for(self, group: Group) -> str:
-        """Suites give jobs to gw0 and its like, so those are workers that are sure to run cases."""
+        """Name a new worker. Suites give jobs to gw0 and its like, so no serial one is named so."""
         names = (f"gw{number}" for number in count(len(self.specs) * group.is_serial))
         return next(name for name in names if name not in self._names)
 
@@ -97,7 +99,7 @@ class Nodes:
         return worker
 
     def tell_number(self) -> None:
-        """A plugin that adds up the workers' results counts them, to see that none is missing."""
+        """Set xdist's count of workers, by which plugins check that no result is missing."""
         self.config.option.numprocesses = len(self._names) or self.config.option.numprocesses
 
     def tend(self, now: float) -> None:
@@ -115,7 +117,7 @@ class Nodes:
         return event if event and event.node.worker in self.live else None
 
     def see_out(self) -> None:
-        """After an error in the main process. A lease is freed only when its worker has gone."""
+        """End any workers that an error has left, and free each lease when its worker has gone."""
         for node in list(self.live.values()):
             node.end("", INTERRUPTING)
             if not node.began:
@@ -129,13 +131,15 @@ class Nodes:
 
 
 class Node:
+    """One worker's process as the main process sees it. The name is xdist's."""
+
     def __init__(self, nodes: Nodes, name: str, worker: Worker, lease: HeldLease | None) -> None:
         self.name, self.worker, self.lease = name, worker, lease
         self.devices = lease.devices if lease else []
         self.allocation = allocation_of(lease).encode()
         self.masks: dict[str, str] = {}  # as it was started with
         self.ports: Ports | None = None
-        self.family = Family()
+        self.family = ProcessTree()
         self.stacks_file = str(nodes.folder / f"{name}.stacks")
         self.post_mortem = PostMortem(self.stacks_file)
         self.exit_file = str(nodes.folder / f"{name}.exit")
@@ -189,7 +193,7 @@ class Node:
         threading.Thread(target=self._live, args=arguments, name=self.name, daemon=True).start()
 
     def _live(self, spec: Any, descriptors: list[int]) -> None:
-        """In a thread, for as long as the worker's parent runs."""
+        """Start the worker's parent and wait for its end. This runs in a thread."""
         try:
             self._gateway = open_gateway(self._nodes.manager.group, spec, descriptors)
             self._pid = self._gateway._rinfo().pid
@@ -215,9 +219,8 @@ class Node:
         return self.has_fault and any(each.has_failed and each.is_final for each in self.outcomes)
 
     @property
-    def is_heard_out(self) -> bool:
-        """Whether all that it has said so far has been handled."""
-        return self.handled >= self._told
+    def has_pending_events(self) -> bool:
+        return self.handled < self._told
 
     def handle(self, event: Event) -> None:
         match event.name:
@@ -296,9 +299,9 @@ class Node:
         return Leaks.decode(self._leaks_file.read_text() if self._leaks_file.exists() else "")
 
     def begin_ending_helpers(self, status: int | None) -> bool:
-        """A crash has skipped the teardown of its case's fixtures, so their servers are in the way.
+        """After a crash, end the servers of the case's fixtures, and say whether there are any.
 
-        If there are any, "gone" is told again once they have ended.
+        If so, "gone" is told again once they have ended.
         """
         is_crash, self._pid = self._pid and self.is_in_case and not self.ending, 0
         if not (is_crash and (helpers := self.family.helpers_among(self._leaks().left))):

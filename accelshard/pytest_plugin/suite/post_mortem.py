@@ -26,7 +26,7 @@ _NOISE = re.compile(
 
 
 class Recorder:
-    """In the worker. Its file has what Python and pytest's plugins say of the running case."""
+    """In a worker, directs the stacks that Python and pytest's plugins dump to a file."""
 
     def __init__(self, config: pytest.Config, path: str) -> None:
         self._config = config
@@ -57,7 +57,7 @@ class Recorder:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, settings: Any) -> None:
-        """With this method, pytest-timeout writes its stacks to the terminal and exits."""
+        """Keep the stacks that pytest-timeout's thread method writes to the terminal."""
         if self._writer and settings.method == "thread":
             self._writer._file = self._file
 
@@ -85,7 +85,7 @@ def _stop_in_fork() -> None:
 
 
 class PostMortem:
-    """In the main process."""
+    """In the main process, reads a worker's stacks and captured output, even after its death."""
 
     def __init__(self, path: str) -> None:
         self._path, self._stacks = path, ""
@@ -97,25 +97,25 @@ class PostMortem:
         return os.path.exists(self._path)
 
     def keep_captured(self, entry: str, descriptors: dict[str, int]) -> None:
-        """Those files have no names, so they would go with the worker."""
+        """Open the worker's capture files, which have no names and so would go with it."""
         for name, descriptor in descriptors.items():
             with suppress(OSError):
                 self._captured[name] = os.open(f"/proc/{entry}/fd/{descriptor}", os.O_RDONLY)
 
     def stacks(self) -> str:
-        """The first that were seen stand, since a signal that ends the worker adds them again."""
+        """Give the stacks as first seen, since a signal that ends the worker adds them again."""
         with suppress(OSError), open(self._path, "rb") as file:
             self._stacks = self._stacks or _NOISE.sub("", _tail(file.fileno()))
         return self._stacks
 
     def printed(self) -> dict[str, str]:
-        """The first that is seen stands, since pytest drops it if a signal ends the case's wait."""
+        """Give the output as first seen, since pytest drops it if a signal ends the case's wait."""
         for name, descriptor in self._captured.items():
             self._printed[name] = self._printed.get(name) or _tail(descriptor)
         return self._printed
 
     def text(self, reports: list[pytest.TestReport]) -> str:
-        """`reports` are of the phases that the case has finished."""
+        """Give the stacks and output for a crash's report. `reports` are of finished phases."""
         parts = [("Where it was", self.stacks()), *(reports[-1].sections if reports else ())]
         parts += [(f"Captured {name}", text) for name, text in self.printed().items()]
         return "".join(

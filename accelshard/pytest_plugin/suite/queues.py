@@ -29,6 +29,8 @@ class QueuedCase:
 
 @dataclass(eq=False)
 class WorkerQueue:
+    """The cases that are set aside for one worker, and those that it has been sent."""
+
     free_at: float  # when it will have started, or when its running case began
     files: set[str] | None = None  # those that it collects, if not all
     sent: deque[QueuedCase] = field(default_factory=deque)  # the first is running
@@ -43,6 +45,8 @@ class WorkerQueue:
 
 
 class Queues:
+    """A group's cases, in a queue for each worker, with work stealing."""
+
     def __init__(self) -> None:
         self.unassigned: list[QueuedCase] = []
         self.members: list[WorkerQueue] = []  # of the workers that take more cases
@@ -206,7 +210,10 @@ class Queues:
         return sum(self.guess if case.estimate is None else case.estimate for case in cases)
 
     def _backlog(self, queue: WorkerQueue, now: float) -> float:
-        """A case that is overdue is expected to run on for as long as it is late."""
+        """Estimate the seconds until a worker has started, or has run what it was sent.
+
+        A case that is overdue is expected to run on for as long as it is late.
+        """
         if not queue.sent:
             return max(0, queue.free_at - now)
         running, *others = queue.sent

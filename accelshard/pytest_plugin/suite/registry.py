@@ -29,6 +29,8 @@ from accelshard.shards.split import blocks_of
 
 
 class Attempt(NamedTuple):
+    """One try at a case that has ended, with the reports that are held back."""
+
     node: Node
     reports: list[pytest.TestReport]  # none if the worker did not have the case
     wants: str  # what another try should give it, if there is to be one
@@ -136,7 +138,7 @@ class Registry:
             group.queues.remove(set(cases))
 
     def _join_tied(self, cases: list[SuiteCase]) -> None:
-        """What is only kept `within` a file or a class may be parted by need."""
+        """Put tied cases in one group. Those only kept within a file or a class may be parted."""
         for block in self._blocks(cases, "case", lambda key: not key.startswith("within ")):
             groups = list(dict.fromkeys(case.group for case in block))
             if len(groups) > 1 and isinstance(group := self._groups.for_all_of(groups), Group):

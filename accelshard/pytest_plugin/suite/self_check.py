@@ -25,7 +25,7 @@ def tick_now() -> int:
 
 
 def _words_of(report: pytest.TestReport) -> str:
-    """Its exceptions and its output. The source code in a traceback may only mention a message."""
+    """Give a report's exceptions and output, without the source, which may only quote an error."""
     chain = getattr(report.longrepr, "chain", None) or ()
     messages = [crash.message for _, crash, _ in chain if crash] or [report.longreprtext]
     return "\n".join([*messages, output_of(report)])
@@ -61,7 +61,7 @@ class SelfCheck:
         self._sticky_error = self._sticky_error or error
 
     def findings(self, following: pytest.Item | None) -> dict[str, Any]:
-        """After a case. If there are any, the worker waits to hear whether it may go on."""
+        """Give the worker's state after a failure. It then waits to hear if it may go on."""
         spoilt = self._sticky_error
         if (self._has_failed or self._is_suspect) and not spoilt:
             with suppress(Exception):  # the suite may have mocked anything

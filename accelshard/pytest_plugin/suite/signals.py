@@ -15,7 +15,7 @@ _SECONDS_FOR_REPORTS = 10.0
 
 
 class Signals:
-    """One that is ignored, as under nohup, or that a conftest handles, is left alone."""
+    """Passes SIGINT, SIGTERM and SIGHUP to `heed`, unless they are ignored or already handled."""
 
     def __init__(self, config: pytest.Config, heed: Callable[[int], None]) -> None:
         self._config, self._heed, self._pid = config, heed, os.getpid()
@@ -27,7 +27,7 @@ class Signals:
         config.add_cleanup(self._restore)
 
     def defer(self) -> None:
-        """Only the reports are left to write, so a signal now gives them some time."""
+        """Delay any later signal, since only the reports are left to write."""
         self._heed = self._raise_later
 
     def _raise_later(self, number: int) -> None:

@@ -1,6 +1,6 @@
 """In a worker: marking where in the sampler's trace each case begins and ends.
 
-A look at the very boundary tells what a case left cached from what the next one took, so the
+A sample at the very boundary tells what a case left cached from what the next one took, so the
 worker asks for one. Its files are opened before a case can mock anything, and forks share them.
 """
 
@@ -20,15 +20,17 @@ _PATIENCE_MILLISECONDS = 1000
 
 
 class Span(NamedTuple):
+    """Where one case begins and ends in the sampler's trace."""
+
     start: int = 0
     end: int = 0
-    is_sharp: bool = False  # whether the sampler has looked since the case before it ended
+    is_sharp: bool = False  # whether a sample was taken since the case before it ended
     fixtures: tuple[tuple[int, int], ...] = ()  # the set-ups of those shared with earlier cases
 
 
 class Spans:
     def __init__(self, folder: str, worker: str, always_asks: bool) -> None:
-        """Raises OSError if the sampler's `folder` cannot be used."""
+        """Open the sampler's files in `folder`, or raise OSError."""
         self._name, self._always_asks = worker, always_asks
         os.mkfifo(f"{folder}/{worker}")
         self._trace = FileIO(f"{folder}/{TRACE}")
@@ -40,14 +42,14 @@ class Spans:
         self._poll.register(self._answers, select.POLLIN)
         self._pause_ends = 0.0
         self._unanswered_at = self._start = 0
-        self._has_looked = False  # at the last mark
+        self._has_sampled = False  # at the last mark
         self._is_sharp = False
         self._setups: dict[Any, tuple[int, int]] = {}  # by the fixture's definition
         self._inherited: dict[Any, tuple[int, int]] = {}  # those that the running case finds built
 
     def begin(self, fixtures: list[Any]) -> None:
-        self._start = self._moment() if self._has_looked else self.mark()
-        self._is_sharp = self._has_looked
+        self._start = self._moment() if self._has_sampled else self.mark()
+        self._is_sharp = self._has_sampled
         built = (each for each in fixtures if each.cached_result and each in self._setups)
         self._inherited = {each: self._setups[each] for each in built}
 
@@ -63,8 +65,8 @@ class Spans:
         return Span(self._start, self.mark(), self._is_sharp, tuple(self._inherited.values()))
 
     def mark(self, insists: bool = False) -> int:
-        """Give the present moment, after a look if it `insists` or the sampler can afford one."""
-        self._has_looked = False
+        """Give the present moment, after a sample if it `insists` or the sampler can afford one."""
+        self._has_sampled = False
         is_wanted = insists or self._always_asks or now() >= self._pause_ends
         # A sampler that has written nothing since it failed to answer is not waited for again.
         if is_wanted and self._moment() > self._unanswered_at:
@@ -77,7 +79,7 @@ class Spans:
         self._asks.write(f"{self._name}\n".encode())
         if self._poll.poll(_PATIENCE_MILLISECONDS):
             self._pause_ends = now() + float((self._answers.read() or b"0").split()[-1])
-            self._has_looked = True
+            self._has_sampled = True
         else:
             self._unanswered_at = self._moment()
 

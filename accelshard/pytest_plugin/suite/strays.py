@@ -15,7 +15,7 @@ from accelshard.devices.users import has_node_open
 _WATCH_INTERVAL = 1.0
 
 
-class Family:
+class ProcessTree:
     """One worker's parent and its descendants, which include the worker's orphans."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Family:
 
 
 def is_fixtures_daemon(process: Process) -> bool:
-    """Such a process may be a server that other workers use."""
+    """Say whether a fixture started a process as a daemon, which other workers may be using."""
     return _is_detached(process) and _is_from_setup(process)
 
 

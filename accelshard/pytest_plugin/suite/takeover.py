@@ -39,7 +39,7 @@ _EXEC = "use `accelshard exec -- pytest` for that"
 
 
 def take_over(config: pytest.Config) -> None:
-    """Before any conftest is imported. Errors here have accelshard's exit statuses."""
+    """Take charge of pytest, before any conftest is imported. Errors have our exit statuses."""
     environment = Environment()
     suite = SuiteSettings.decode(os.environ.pop(SUITE_VARIABLE))
     own = InheritedLease.of(dict(os.environ)) or InheritedLease()
@@ -104,13 +104,13 @@ def _load_xdist(config: pytest.Config) -> None:
 
 
 def _give_workers(config: pytest.Config, *arguments: str) -> None:
-    """They are started with this process's arguments."""
+    """Add arguments for workers, which are started with those of this process."""
     given = config.invocation_params
     config.invocation_params = dataclasses.replace(given, args=(*arguments, *given.args))
 
 
 def _pool_for(settings: Settings) -> Pool:
-    """Raises Error if it can never serve the run's own need."""
+    """Give the pool, or raise Error if it can never serve the run's own need."""
     pool, need = Pool(settings.pool), settings.need()
     devices = pool.devices_for_test() if need.count or settings.pool.min_devices else []
     if not need.runs_on_cpu(devices):

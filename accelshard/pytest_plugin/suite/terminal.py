@@ -27,7 +27,7 @@ def reason_for_turns(option: Any) -> str:
 
 
 def save_streams() -> Streams:
-    """In the main process, before pytest captures them."""
+    """Duplicate the main process's standard input and output, before pytest captures them."""
     return tuple((number, os.dup(number)) for number in (0, 1))
 
 
@@ -38,7 +38,7 @@ def streams_to_lend(saved: Streams, option: Any, takes_turns: bool) -> Streams:
 
 
 def attach(config: pytest.Config, streams: Streams) -> None:
-    """In a worker, while capturing is suspended. execnet has put /dev/null in their place."""
+    """Connect a worker to the lent streams, in place of execnet's /dev/null."""
     manager: Any = config.pluginmanager.get_plugin("capturemanager")
     capturing = manager and manager._global_capturing
     if capturing and streams:
@@ -57,7 +57,7 @@ def attach(config: pytest.Config, streams: Streams) -> None:
 
 @contextmanager
 def hearing_ctrl_c() -> Iterator[None]:
-    """A worker that takes turns ignores it outside its cases, unless a conftest has a handler."""
+    """Let Ctrl-C interrupt a case. A worker that takes turns ignores it outside its cases."""
     if is_ignored := signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

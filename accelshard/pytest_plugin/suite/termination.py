@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from accelshard.base import processes
 from accelshard.base.processes import Process
 from accelshard.pytest_plugin.suite.post_mortem import STACKS_SIGNAL, PostMortem
-from accelshard.pytest_plugin.suite.strays import Family, is_fixtures_daemon
+from accelshard.pytest_plugin.suite.strays import ProcessTree, is_fixtures_daemon
 
 Steps = Sequence[tuple[float, int]]  # seconds from the start, and the signal to send then
 # faulthandler can crash on a thread that is running, and the worker has just been told to stop.
@@ -22,11 +22,11 @@ _SECONDS_TO_DIE = 20  # a process that is stuck in a driver may never
 
 
 class Termination:
-    def __init__(self, family: Family, post_mortem: PostMortem) -> None:
+    def __init__(self, family: ProcessTree, post_mortem: PostMortem) -> None:
         self._family, self._post_mortem = family, post_mortem
         self._due: list[tuple[float, int]] = []
-        self._hopeless_at = self._kill_case_at = float("inf")
-        self._doomed: set[str] = set()  # the case's processes, by their folders in /proc
+        self._give_up_at = self._kill_case_at = float("inf")
+        self._case_processes: set[str] = set()  # the case's processes, by their folders in /proc
 
     def begin(self, steps: Steps, now: float) -> None:
         self._post_mortem.printed()
@@ -34,7 +34,7 @@ class Termination:
 
     def end_processes(self, listed: list[Process], now: float) -> None:
         """End some of the case's processes, and not the worker."""
-        self._doomed.update(each.entry for each in listed)
+        self._case_processes.update(each.entry for each in listed)
         self.signal_case(signal.SIGTERM)
         self._kill_case_at = now + _SECONDS_TO_KILL
 
@@ -51,16 +51,20 @@ class Termination:
             if number in (signal.SIGTERM, signal.SIGKILL):
                 self._post_mortem.stacks()
                 started = self._family.of_case() if is_in_case else ()
-                self._doomed.update(each.entry for each in started if not is_fixtures_daemon(each))
+                self._case_processes.update(
+                    each.entry for each in started if not is_fixtures_daemon(each)
+                )
                 self.signal_case(number)
             if number != STACKS_SIGNAL:
                 processes.send(pid, number)
             elif self._post_mortem.is_recording:  # or else it has no handler yet
                 processes.send(self._family.runner_or(pid), number)
             if not self._due:
-                self._hopeless_at = min(self._hopeless_at, now + _SECONDS_TO_DIE)
-        return now < self._hopeless_at
+                self._give_up_at = min(self._give_up_at, now + _SECONDS_TO_DIE)
+        return now < self._give_up_at
 
     def signal_case(self, number: int) -> None:
-        for process in processes.descendants(of=self._doomed) if self._doomed else ():
+        for process in (
+            processes.descendants(of=self._case_processes) if self._case_processes else ()
+        ):
             processes.send(process.pid, number)

@@ -98,12 +98,12 @@ class WorkerLoop:
             self._send(event, details, False)
 
     def _tell_of_case(self, event: str, **details: Any) -> None:
-        """The case's own forks may say this too."""
+        """Send an event about the running case, even from one of its own forks."""
         if self._is_running:
             self._send(event, details, False)
 
     def _ask(self, event: str, **details: Any) -> None:
-        """In a case: go on only if the main process agrees."""
+        """Send an event during a case, and exit unless the main process says to go on."""
         if self._is_running and getpid() == self._case_pid and not self._send(event, details, True):
             pytest.exit("the run has stopped")
 
@@ -295,7 +295,7 @@ class WorkerLoop:
         return self._call_hook(hook, implementations, arguments, *rest)
 
     def _for_terminal(self, hook: str, implementations: Any, arguments: Any) -> list[Any]:
-        """The main process shows progress, and only the collector's errors in collecting count."""
+        """Hide a hook from the terminal's plugins, where the main process speaks instead."""
         hidden = {"terminalreporter"}
         is_collecting = isinstance(arguments.get("report"), pytest.CollectReport)
         if hook == "pytest_exception_interact" and is_collecting and not self._collector:

@@ -16,6 +16,8 @@ _TICKS_A_SECOND = 10_000
 
 
 class Case(NamedTuple):
+    """What the split knows of one pytest case."""
+
     name: str
     file: str
     owner: str  # its class, or else its file

@@ -18,7 +18,7 @@ _LOOK_INTERVAL = 0.1
 _DEFERRED = 1 << 24  # added to a rank, it is past every other
 
 
-class LineUp:
+class QueueOrder:
     def __init__(self, heading: Heading, assignment: Assignment, journal: SharedJournal) -> None:
         self._heading, self._assignment, self._journal = heading, assignment, journal
 
@@ -42,7 +42,7 @@ class LineUp:
         return not (queued >= set(range(self._assignment.leaders)) or self._have_shares_begun())
 
     def _should_defer(self) -> bool:
-        """A wide test that comes late goes last, when the devices drain in any case."""
+        """Say whether a wide test has come so late that it goes last, when devices drain anyway."""
         most = self._heading.most_deferred
         if not (most and self._assignment.whole_devices and self._have_shares_begun()):
             return False
