@@ -1,4 +1,7 @@
-"""`doctor --verify`: whether each lease shows the vendor's runtime just its own devices."""
+"""`doctor --verify`: whether each lease shows the vendor's runtime just its own devices.
+
+It asks the system's runtime, not a copy that a framework bundles, and outside Bazel's sandbox.
+"""
 
 from __future__ import annotations
 

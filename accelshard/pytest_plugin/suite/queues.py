@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 _GUESSED_SECONDS = 1.0
 _WORTH_CUTTING_A_FILE = 0.5  # seconds saved, beyond what its fixtures take to build again
+# Quick cases are sent to a worker in batches, from which no other worker can steal.
 _MOST_SENT, _BATCH_SECONDS = 16, 0.1
 
 

@@ -141,6 +141,7 @@ class Registry:
         """Put tied cases in one group. Those only kept within a file or a class may be parted."""
         for block in self._blocks(cases, "case", lambda key: not key.startswith("within ")):
             groups = list(dict.fromkeys(case.group for case in block))
+            # They are parted if no one worker can serve them all, as when they name two vendors.
             if len(groups) > 1 and isinstance(group := self._groups.for_all_of(groups), Group):
                 for case in block:
                     case.group = group

@@ -1,4 +1,7 @@
-"""Putting the controller in charge of pytest's main process."""
+"""Putting the controller in charge of pytest's main process.
+
+It starts and feeds the workers itself, so another scheduler for xdist, or --ramp, has no effect.
+"""
 
 from __future__ import annotations
 

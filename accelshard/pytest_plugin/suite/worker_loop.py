@@ -184,6 +184,7 @@ class WorkerLoop:
         self._has_run, self._is_used_up = True, assignment.is_fresh
         self._xdist.item_index = place = self._places[item]
         self._must_ask = not (self._queue or self._is_closed or self._is_used_up)
+        # The next case may be unknown until this one's teardown, so `nextitem` starts as a guess.
         neighbour = self._items[place + 1 - len(self._items)]
         guess = neighbour if self._must_ask and neighbour is not item else None
         self._next = self._guess = self._first_in_queue() if self._queue else guess
