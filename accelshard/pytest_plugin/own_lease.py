@@ -58,7 +58,7 @@ def _status_of(finish: Callable[[], Outcome]) -> int:
 
 
 class _InProcess:
-    """With no parent, the attempt is finished on each way out that Python offers.
+    """Finishes the attempt on each way out that Python offers, where no parent can.
 
     A C library's call of exit(0) is not among them, and ends the run with 0 as under plain pytest.
     """

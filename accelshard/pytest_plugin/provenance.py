@@ -39,7 +39,7 @@ _SHOWN = {"keyword": "-k", "markexpr": "-m", "deselect": "--deselect", "ignore":
 
 class Provenance:
     def __init__(self, journaling: Journaling, runner: Runner, lease: InheritedLease) -> None:
-        """Made before any conftest has changed the environment."""
+        """Note the environment. Call this before any conftest has changed it."""
         self._journaling, self._runner, self._lease = journaling, runner, lease
         # What these decide is compared as the settings, the packages and the selection.
         apart = {*SETTING_VARIABLES, *mask_variables(), "PYTHONPATH", "PYTEST_ADDOPTS"}

@@ -1,4 +1,8 @@
-"""The estimates file. Whatever is wrong with it costs time at worst, and never a run."""
+"""The estimates file. Whatever is wrong with it costs time at worst, and never a run.
+
+It is a JSON object with a `version` and a list of `estimates`. Each has `test`, `shard`, `arch` and
+`learned`, in seconds since the epoch, and may have `seconds` and the fields of `peaks.Peak`.
+"""
 
 from __future__ import annotations
 

@@ -41,6 +41,8 @@ def digest_of_variables(environ: Mapping[str, str], checkout: str) -> str:
 
 
 class Origin(Record):
+    """A session's sources, selection and environment."""
+
     KIND = "origin"
 
     # Results are merged only if these agree.

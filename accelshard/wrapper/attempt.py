@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Attempt:
-    """`run` takes all the steps. `pytest --accelshard` is its own test, and takes them singly."""
+    """One run of a test. `run` takes every step, and `pytest --accelshard` takes them singly."""
 
     def __init__(self, command: list[str], settings: Settings, environ: dict[str, str]) -> None:
         self.command, self.settings, self.environ = command, settings, environ
@@ -55,7 +55,7 @@ class Attempt:
         return self.supervise(self._supervisor, limit)
 
     def take_lease(self) -> None:
-        self.lease = take_lease(self.command, self.settings, self._line_up)
+        self.lease = take_lease(self.command, self.settings, self._await_turn)
 
     def prepare(self, environ: dict[str, str], expects_pytest: bool) -> dict[str, str]:
         """Get ready to watch the test. Give the variables to add to `environ`."""
@@ -92,7 +92,7 @@ class Attempt:
 
     # What a test of `accelshard bazel test` does otherwise.
 
-    def _line_up(self) -> Hint:
+    def _await_turn(self) -> Hint:
         return NO_HINT
 
     def _start_clock(self) -> TimeLimit | None:

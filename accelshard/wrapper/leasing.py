@@ -40,9 +40,9 @@ def announce_cpu(devices: list[Device], settings: Settings) -> None:
 
 
 def take_lease(
-    command: list[str], settings: Settings, line_up: Callable[[], Hint] = lambda: NO_HINT
+    command: list[str], settings: Settings, await_turn: Callable[[], Hint] = lambda: NO_HINT
 ) -> HeldLease | None:
-    """Wait for a lease and announce it. None for a test that runs on the CPU."""
+    """Wait for a lease and announce it. Give None for a test that runs on the CPU."""
     need = settings.need()
     if need.count == 0:
         if settings.pool.min_devices:
@@ -62,7 +62,7 @@ def take_lease(
     # Any argument may be a secret, so other users see only the program's name.
     label, private_label = label_for(command[:1], settings), label_for(command, settings)
     try:
-        lease = pool.lease(need, label, devices, line_up(), private_label)
+        lease = pool.lease(need, label, devices, await_turn(), private_label)
     except GaveUpError as error:
         history.record_wait(error)
         raise

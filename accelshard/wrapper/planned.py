@@ -89,7 +89,7 @@ class _PlannedAttempt(Attempt):
             own["TEST_TIMEOUT"] = str(assignment.timeout)
         super().__init__(command, settings, environ | own)
 
-    def _line_up(self) -> Hint:
+    def _await_turn(self) -> Hint:
         heading, assignment, shard = self._heading, self._assignment, self.settings.shard
         if self.settings.pool.state_dir == heading.state_dir:
             self._require_shared_pool()
