@@ -1,4 +1,4 @@
-"""The commands of docs/releasing.md, and the registry entry that the files in .bcr/ describe."""
+"""The commands of docs/contributing.md, and the registry entry that the files in .bcr/ describe."""
 
 import base64
 import difflib
@@ -20,7 +20,9 @@ PLACEHOLDERS = {"OWNER": "owner", "REPO": "repo", "TAG": f"v{VERSION}", "VERSION
 
 
 def checklist_commands():
-    blocks = re.findall(r"```sh\n(.*?) *```", (ROOT / "docs/releasing.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```sh\n(.*?) *```", (ROOT / "docs/contributing.md").read_text(), re.DOTALL
+    )
     return [textwrap.dedent(block) for block in blocks]
 
 
