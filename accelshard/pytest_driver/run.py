@@ -144,8 +144,8 @@ def _run_pytest(
         if not supervisor.fork():
             if suite.only_plans:  # standard output is for the plan
                 os.dup2(2, 1)
-            if suite.results_file:  # or it would run on beside the job that resumes it
-                processes.prctl(processes.PR_SET_PDEATHSIG, signal.SIGTERM)
+            # If we are killed, the suite must not run on with nobody to give its verdict.
+            processes.prctl(processes.PR_SET_PDEATHSIG, signal.SIGTERM)
             launch.become(
                 program, command, _main_environment(environ, suite, settings, lease), None
             )

@@ -16,7 +16,7 @@ from accelshard.pytest_plugin.journaling import Journaling
 from accelshard.pytest_plugin.reporting import reported
 from accelshard.pytest_plugin.runner import Runner
 from accelshard.results import sources
-from accelshard.results.origin import Origin, digest, digest_of_variables
+from accelshard.results.origin import Origin, digest, digest_of_variables, hints_of_variables
 from accelshard.wrapper.inherited import InheritedLease
 from accelshard.wrapper.results_entries import hardware_of
 from accelshard.wrapper.settings import SETTING_VARIABLES
@@ -44,7 +44,10 @@ class Provenance:
         # What these decide is compared as the settings, the packages and the selection.
         apart = {*SETTING_VARIABLES, *mask_variables(), "PYTHONPATH", "PYTEST_ADDOPTS"}
         variables = {k: v for k, v in lease.undo(dict(os.environ)).items() if k not in apart}
-        self.origin = Origin(variables=digest_of_variables(variables, os.getcwd()))
+        self.origin = Origin(
+            variables=digest_of_variables(variables, os.getcwd()),
+            variable_hints=hints_of_variables(variables, os.getcwd()),
+        )
         self.note_settings(lease.need(), bool(lease.strict_memory))
 
     def note_settings(self, need: Need, strict_memory: bool) -> None:

@@ -34,10 +34,19 @@ def digest(lines: Iterable[str]) -> str:
     return hashlib.sha256(ascii(sorted(lines)).encode()).hexdigest()
 
 
+def _lasting(environ: Mapping[str, str], checkout: str) -> dict[str, str]:
+    """Give the variables that a job's attempts share, even in checkouts at different paths."""
+    lasting = ((name, value) for name, value in environ.items() if not _VARYING.match(name))
+    return {name: f"{name}={value}".replace(f"{checkout}/", "./") for name, value in lasting}
+
+
 def digest_of_variables(environ: Mapping[str, str], checkout: str) -> str:
-    """Digest those that a job's attempts share, even in checkouts at different paths."""
-    lasting = (f"{name}={value}" for name, value in environ.items() if not _VARYING.match(name))
-    return digest(line.replace(f"{checkout}/", "./") for line in lasting)
+    return digest(_lasting(environ, checkout).values())
+
+
+def hints_of_variables(environ: Mapping[str, str], checkout: str) -> dict[str, str]:
+    """Digest each to a byte: enough to name most that change, and too little to show a secret."""
+    return {name: digest([line])[:2] for name, line in _lasting(environ, checkout).items()}
 
 
 class Origin(Record):
@@ -55,6 +64,7 @@ class Origin(Record):
     packages: str = ""
     variables: str = ""
     settings: str = ""
+    variable_hints: dict[str, str] = {}
 
     def difference(self, other: Origin) -> str:
         """Say why their results cannot be merged, or give ""."""
@@ -71,9 +81,11 @@ class Origin(Record):
         return f"different selections (`{self.arguments}` and `{other.arguments}`)"
 
     def difference_in_environment(self, other: Origin) -> str:
+        changed = {name for name, _ in self.variable_hints.items() ^ other.variable_hints.items()}
+        named = f" ({some(sorted(changed), 5)})" if changed else ""
         differences = {
             "different Python packages": self.packages != other.packages,
-            "different environment variables": self.variables != other.variables,
+            f"different environment variables{named}": self.variables != other.variables,
             "different settings for the devices": self.settings != other.settings,
         }
         return next((words for words, differs in differences.items() if differs), "")

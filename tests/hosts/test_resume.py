@@ -103,7 +103,7 @@ def test_a_variable_of_the_users_own_ends_reuse_and_one_of_a_new_attempt_does_no
     attempt = dict.fromkeys(["SLURM_RESTART_COUNT", "GITHUB_RUN_ATTEMPT", "BUILD_NUMBER"], "2")
     assert "goes on after 1 case" in suite.run(*RESUME, "--gpus=0", BUILD_TYPE="debug", **attempt)
     output = suite.run(*RESUME, "--gpus=0", BUILD_TYPE="release", status=1)
-    assert "different environment variables" in output
+    assert "different environment variables (BUILD_TYPE)" in output
 
 
 def test_after_a_kill_only_the_rest_runs_with_the_cases_that_it_depends_on(suite, machine):

@@ -57,6 +57,13 @@ def test_a_signal_leaves_reports_and_no_process_or_lease(suite, machine, send, n
     assert {c["label"][12:] for c in cases if c["result"] == "failed"} == {"test_bad", "test_stuck"}
 
 
+def test_the_run_stops_if_accelshard_alone_is_killed(suite, machine):
+    run, pids = start_stuck(suite, machine)
+    run.kill()
+    eventually(lambda: not (any(map(is_running, pids)) or machine.status()["leases"]))
+    assert "test_never" not in suite.ran()
+
+
 def test_a_second_signal_does_not_wait_for_a_worker_that_ignores_the_first(suite, machine):
     ignores = "import signal; signal.signal(2, lambda *_: open('heard', 'w')); "
     run, _ = start_stuck(suite, machine, stuck=f"{ignores}open('deaf', 'w'); time.sleep(600)")
