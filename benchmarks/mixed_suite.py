@@ -95,7 +95,7 @@ def configs(machine, workspace, seed):
 
 
 def measure(machine, workspace, suite, seed):
-    """Gives the time with learned durations."""
+    """Gives the suite's bound."""
     tests = suite(random.Random(seed))
     device_bytes = machine.devices()[0]["memory_bytes"]
     workspace.build_file(
@@ -114,7 +114,7 @@ def measure(machine, workspace, suite, seed):
         row(
             f"{suite.__name__}, seed {seed}, {run}", result, f"<= {limit}", seconds <= limit * bound
         )
-    return seconds
+    return bound
 
 
 def main():
@@ -125,9 +125,9 @@ def main():
             workspace = servers.workspace(machine)
             machine.write("accelshard.toml", f"slots-per-device = {SLOTS}\njobs = {JOBS}")
             for seed in SEEDS:
-                ours = measure(machine, workspace, mixed, seed)
+                bound = measure(machine, workspace, mixed, seed)
                 theirs = two_phases(machine, workspace, peer)
-                row("  the same in two phases", f"{theirs:.1f} s, {theirs / ours:.2f} x as long")
+                row("  the same in two phases", f"{theirs:.1f} s, {theirs / bound:.2f} x the bound")
                 configs(machine, workspace, seed)
                 measure(machine, workspace, sized, seed)
             timeline = bazel.CACHE / "mixed_suite.html"

@@ -10,9 +10,12 @@ import pytest
 
 from accelshard import pytest_plugin
 from accelshard.cli import accelshard
+from accelshard.results import history
+from accelshard.results.omissions import Listed
 from accelshard.wrapper.settings import SETTING_VARIABLES, variable_for
 
 from support.machine import ROOT
+from support.past import NOON, append, record, report
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("benchmarks/*.md")]
 REFERENCE = ROOT / "docs/reference.md"
@@ -168,6 +171,25 @@ def test_the_reference_has_the_keys_of_each_json_document(machine):
         for name in INLINE_CODE.findall(names)
     }
     assert listed == real
+
+
+def keys_in(value):
+    if isinstance(value, dict):
+        return set(value).union(*map(keys_in, value.values()))
+    return set().union(*map(keys_in, value)) if isinstance(value, list) else set()
+
+
+def test_the_reports_page_has_the_keys_of_its_json(machine):
+    times = {"started": NOON, "ended": NOON + 1}
+    record(machine, "t", 0, 1, name="l")
+    append(
+        machine,
+        history.PastCases(lease="l", count=1, notable=(history.PastCase(test="t").encode(),)),
+        history.PastWait(**times),
+        history.PastRun(status=0, left_out=(Listed(count=1).encode(),), run="r", **times),
+    )
+    section = prose_of(ROOT / "docs/report.md").partition("\n## JSON\n")[2]
+    assert set(INLINE_CODE.findall(section)) - {"--format json"} == keys_in(report(machine))
 
 
 def is_passed_on(command, option):

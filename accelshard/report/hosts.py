@@ -34,7 +34,8 @@ def history_of(jobs: list[Job]) -> History:
             if lease.is_sound():  # not one on the CPU
                 leases.append(lease)
                 cases[name] = [notable_cases(name, outcomes, lead)] if outcomes[0].lease else []
-        review = job.command.last(Review)
+        if (review := job.command.last(Review)) and review.is_sound():
+            ended = max(ended, started + review.seconds)  # pytest goes on after its last case
         runs[job] = PastRun(
             label=str(job) if job.header.shard else f"the suite on {job.header.host}",
             started=started,

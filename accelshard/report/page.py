@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from accelshard.base.errors import duration, printable
 from accelshard.report import bars, timeline
-from accelshard.report.opening import lists, names_in, what_to_change
+from accelshard.report.opening import lists, what_to_change
 from accelshard.report.tables import headline, tables
 from accelshard.report.usage import Summary
 
@@ -20,7 +20,7 @@ def render(summary: Summary) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(duration=duration, names=names_in, percent="{:.4%}".format)
+    templates.filters.update(duration=duration, percent="{:.4%}".format)
     return templates.get_template("page.html").render(
         width=bars.WIDTH,
         line_height=bars.LINE_HEIGHT,

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from accelshard.base.errors import printable
 from accelshard.report import display
-from accelshard.report.opening import lists, names_in, what_to_change
+from accelshard.report.opening import lists, what_to_change
 from accelshard.report.tables import Row, headline, tables
 from accelshard.report.usage import Summary
 
@@ -27,9 +27,9 @@ def show(summary: Summary, console: Console | None = None) -> None:
             write(line)
     for title, groups in lists(summary):
         console.print(Text(printable(title)), style="bold")
-        for group in groups:
-            write(f"- {group.count}: {group.reason}")
-            for name in names_in(group):
+        for heading, names in groups:
+            write(f"- {heading}")
+            for name in names:
                 write(f"    {name}")
         write("")
     write(headline(summary))
@@ -51,9 +51,8 @@ def markdown(summary: Summary) -> str:
         lines += [*(f"- {_escaped(each)}" for each in opening.lines), ""]
     for title, groups in lists(summary):
         lines += [f"### {_escaped(title)}", ""]
-        for group in groups:
-            lines.append(f"- {group.count}: {_escaped(group.reason)}")
-            lines += [f"  - {_escaped(name)}" for name in names_in(group)]
+        for heading, names in groups:
+            lines += [f"- {_escaped(heading)}", *(f"  - {_escaped(name)}" for name in names)]
         lines.append("")
     lines += ["### Leases", "", _escaped(headline(summary))]
     for title, headings, rows in tables(summary):

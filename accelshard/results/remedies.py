@@ -67,9 +67,11 @@ def remedy_for(cause: str, writer: str, capacity: Capacity, outcomes: list[Outco
 
 def _start_sooner(writer: str, capacity: Capacity) -> str:
     if writer == PYTEST_DRIVER:
+        start = f"a worker takes {duration(capacity.start_seconds)} to start"
+        if capacity.collect_seconds < capacity.start_seconds:
+            return f"{start}; load fewer plugins, and import less in conftests and test files"
         return (
-            f"a worker takes {duration(capacity.start_seconds)} to start, and the suite "
-            f"{duration(capacity.collect_seconds)} to collect; import less in conftests and at "
+            f"{start}, and the suite {duration(capacity.collect_seconds)} to collect; do less at "
             f"the top of test files, and {_KEEP_ESTIMATES}, so that cases start while the rest "
             "are collected"
         )

@@ -21,6 +21,7 @@ from accelshard.results.outcome import Outcome
 
 from support.junit_schema import parse_valid
 from support.kept import KILLED, LARGE, ORIGIN, ran
+from support.past import report
 from support.suites import outcomes_in
 
 B_FAILS, B_SKIPS = ran("b", "failed", message="boom"), ran("b", "skipped")
@@ -244,8 +245,15 @@ def test_a_report_has_a_track_for_each_hosts_devices_whatever_their_clocks(
         monkeypatch.setattr("time.time", lambda clock=clock: clock)
         results.job(f"{int(host == 'two')}/2", ran(host, seconds=1.0, lease="gw0"), host=host)
     monkeypatch.undo()
-    report = json.loads(machine.ok("report", results.path, "--format=json"))
-    assert [device["id"] for device in report["devices"]] == ["one/nvidia:0", "two/nvidia:0"]
-    assert report["end"] - report["start"] == 1
+    found = report(machine, results.path)
+    assert [device["id"] for device in found["devices"]] == ["one/nvidia:0", "two/nvidia:0"]
+    assert found["end"] - found["start"] == 1
     page = machine.ok("report", results.path, "--format=html")
     assert ("<h3>one/nvidia:0" in page, "<h3>two/nvidia:0" in page) == (True, True)
+
+
+def test_a_report_lists_as_left_out_only_what_no_job_ran(results, machine):
+    results.job("0/1", "a", *left_out(HARDWARE), host="small")
+    assert [each["tests"] for each in report(machine, results.path)["left_out"]] == [["b"]]
+    results.job("0/1", "b", resumes=True, hardware=LARGE, host="large")
+    assert report(machine, results.path)["left_out"] == []

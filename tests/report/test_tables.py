@@ -8,6 +8,7 @@ import pytest
 
 from accelshard.needs import WHOLE
 from accelshard.results import history
+from accelshard.results.omissions import Listed, abridged
 from accelshard.results.review import Review
 
 from support.machine import PATIENCE, assert_refused
@@ -61,13 +62,15 @@ def test_since_an_age(machine):
 def test_labels_stay_text_in_every_format(machine):
     record(machine, HOSTILE, 0, 10, name="l")
     case = history.PastCase(test=HOSTILE, ended=NOON + 9, seconds=8, result=HOSTILE)
-    review = Review(seconds=2, bound=1, limit=HOSTILE, changes=(HOSTILE,))
+    review = Review(seconds=9, bound=1, limit=HOSTILE, changes=(HOSTILE,), tail=8, remedy=HOSTILE)
+    listed = (Listed(reason=HOSTILE, count=1, tests=(HOSTILE,)).encode(),)
+    closing = {"review": review.encode(), "left_out": listed, "needed_more": listed, "status": 0}
     times = {"started": NOON, "ended": NOON + 10}
     append(
         machine,
         history.PastCases(lease="l", count=1, notable=(case.encode(),)),
         history.PastWait(label=HOSTILE, **times),
-        history.PastRun(label=HOSTILE, run=HOSTILE, review=review.encode(), **times),
+        history.PastRun(label=HOSTILE, run=HOSTILE, **closing, **times),
     )
     assert "\x1b" not in machine.ok("report")
     assert "<script>" not in machine.ok("report", "--format", "markdown")
@@ -80,6 +83,19 @@ def test_labels_stay_text_in_every_format(machine):
     assert not [tag for tag in tags if tag[0] == "script" or tag[1].keys() & {"src", "href"}]
     [bar] = [attributes for _, attributes in tags if attributes.get("class") == "bar passed"]
     assert bar["title"].startswith("<script>x")
+
+
+def test_a_long_list_of_tests_that_were_left_out_is_cut_but_counted_whole(machine):
+    names = tuple(f"//:t{number}" for number in range(1000))
+    groups = [Listed(reason=f"bug {number}", count=1000, tests=names) for number in range(30)]
+    run = history.PastRun(started=NOON, ended=NOON, run="r", status=0, left_out=abridged(groups))
+    append(machine, run)
+    found = report(machine)["left_out"]
+    assert (sum(group["count"] for group in found), found[-1]["reason"]) == (
+        30_000,
+        "other reasons",
+    )
+    assert "    //:t49\n    and 950 more\n" in machine.ok("report")
 
 
 def test_history_is_bounded_and_keeps_the_newest(machine):
@@ -156,6 +172,7 @@ def test_damaged_records_are_passed_over(machine, form):
         "waits": ["started=1;ended=1e300", "started=nan", "count=x"],
         "runs": [f"{times};run=r;review=bound=nan", f"{times};run=s;review=junk", "ended=-1"],
     }
+    lines["runs"].append(f"{times};run=t;status=0;left_out=count=x;review=tail=nan")
     for kind, bad in lines.items():
         (machine.state / f"{kind}.7").write_text("".join(f"format=1;{x}\n" for x in bad))
     assert "sound" in machine.ok("report", "--format", form)
