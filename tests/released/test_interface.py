@@ -10,7 +10,7 @@ import shutil
 import pytest
 
 from support.machine import assert_refused
-from support.samples import RELEASES, assert_includes, each_release
+from support.samples import RELEASES, assert_includes, each_release_with
 
 VARIABLES = {
     "0.1.0": "GPUS SLOTS_PER_DEVICE MEMORY EXCLUSIVE WAIT SIMULATE IDS VENDOR MIN_CAPABILITY "
@@ -93,7 +93,7 @@ def test_the_markers_keys_and_the_fixtures_fields(machine):
     assert "1 passed" in machine.ok("pytest", "-n1", "--strict-markers")
 
 
-@each_release
+@each_release_with("devices.json")
 @pytest.mark.parametrize("command", ["devices", "exclusions"])
 def test_json(machine, release, command):
     shutil.copy(release / "accelshard.toml", machine.cwd)

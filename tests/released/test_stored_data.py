@@ -10,10 +10,12 @@ from contextlib import ExitStack
 import pytest
 
 from support import suites
-from support.samples import SAMPLES, assert_includes, each_release
+from support.samples import SAMPLES, assert_includes, each_release_with
 from support.suites import cases_in
 
 SECOND = SAMPLES / "0.2.0"
+# The user is the files' owner, and the review's wording may change.
+MAY_DIFFER = ("user", "limit", "remedy", "changes")
 
 
 def variable(path):
@@ -36,13 +38,13 @@ def ledger(machine, release):
         yield
 
 
-@each_release
+@each_release_with("ledger")
 def test_ledger_entries(machine, release, ledger):
     assert_includes(machine.status(), document(release / "status.json"))
     assert machine.is_full(CUDA_VISIBLE_DEVICES="0")
 
 
-@each_release
+@each_release_with("ledger")
 def test_a_run_inside_its_lease(machine, release, ledger):
     lease = variable(release / "ACCELSHARD_LEASE")
     inside = {"ACCELSHARD_LEASE": lease, "CUDA_VISIBLE_DEVICES": "0"}
@@ -62,15 +64,24 @@ def test_its_nested_lease_takes_from_the_outer_share_and_offers_its_own(machine,
     assert seen["ACCELSHARD_SLOT"] == "4"  # its four leases have the lower ones
 
 
-@each_release
+@each_release_with("state")
 @pytest.mark.parametrize("suffix", ["", ".old"])
 def test_history(machine, release, suffix):
     machine.state.mkdir()
     for file in (release / "state").iterdir():
         shutil.copy(file, machine.state / f"{file.name}{suffix}")
     report = json.loads(machine.ok("report", "--format", "json"))
-    # The user is the files' owner, and the review's wording may change.
-    assert_includes(report, document(release / "report.json"), ("user", "limit", "changes"))
+    assert_includes(report, document(release / "report.json"), MAY_DIFFER)
+
+
+@each_release_with("results")
+def test_its_results_folder(machine, release):
+    result = machine.run("merge", "--junit-xml=all.xml", release / "results")
+    counts = "2 passed, 1 left out for lack of hardware, 1 passed on a later attempt"
+    assert (result.returncode, counts in result.stderr) == (0, True), result.stderr
+    assert "<flakyFailure" in (machine.cwd / "all.xml").read_text()
+    report = json.loads(machine.ok("report", "--format", "json", release / "results"))
+    assert_includes(report, document(release / "results-report.json"), MAY_DIFFER)
 
 
 def test_the_review_in_its_history(machine):
@@ -98,7 +109,7 @@ def rules_of(release, config):
     return flag.removeprefix("--test_env=ACCELSHARD_RULES=")
 
 
-@each_release
+@each_release_with("remote.bazelrc")
 @pytest.mark.parametrize(
     ("config", "target", "lease"),
     [
@@ -116,7 +127,7 @@ def test_the_needs_in_its_rules(machine, release, config, target, lease):
     assert (result.returncode, lease in result.stderr) == (0, True), result.stderr
 
 
-@each_release
+@each_release_with("remote.bazelrc")
 def test_the_exclusions_and_masks_in_its_rules(machine, release):
     rules = rules_of(release, "single_gpu").replace("|", r";masks=CUDA_VISIBLE_DEVICES=2\x2c3|", 1)
     result = machine.simulate("4xh100").run("/usr/bin/env", ACCELSHARD_RULES=rules)
@@ -177,7 +188,7 @@ def test_doctor_gives_the_command_that_regenerates_its_bazelrc(machine, file, op
     assert "1 generated file" in machine.ok("doctor")
 
 
-@each_release
+@each_release_with("durations.json")
 def test_its_durations_are_merged(machine, release):
     file = machine.cwd / ".accelshard-durations.json"
     shutil.copy(release / "durations.json", file)

@@ -1,7 +1,8 @@
 """What each release wrote and printed, in a folder of tests/released/samples/.
 
-0.1.0 is commit 701dc07, and 0.2.0 is f0f9512. The files are their own output, but for the
-installation's paths in ACCELSHARD_LEASE and local.bazelrc.in. Never edit them.
+0.1.0 is commit 701dc07, and 0.2.0 is f0f9512. 0.3.0 has only the formats that it added or extended.
+The files are the releases' own output, but for the installation's paths in ACCELSHARD_LEASE and
+local.bazelrc.in. Never edit them.
 """
 
 import pytest
@@ -10,7 +11,12 @@ from support.machine import ROOT
 
 SAMPLES = ROOT / "tests/released/samples"
 RELEASES = sorted(SAMPLES.iterdir())
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+
+
+def each_release_with(sample):
+    releases = [release for release in RELEASES if (release / sample).exists()]
+    assert releases, sample
+    return pytest.mark.parametrize("release", releases, ids=lambda release: release.name)
 
 
 def assert_includes(found, sample, any_value=(), path=""):
