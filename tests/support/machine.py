@@ -1,6 +1,7 @@
 """Running accelshard as a user does, on a host that the test describes."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -18,7 +19,14 @@ ROOT = Path(__file__).parents[2]
 ACCELSHARD = str(Path(sys.executable).with_name("accelshard"))
 PATIENCE = 120  # only a failing test waits this long
 PRINT_ENVIRONMENT = ["env", "-0"]
-_QUICK_EXIT = {"PYTHONPATH": str(ROOT / "tests/support/plugins"), "PYTEST_PLUGINS": "quick_exit"}
+_PLUGINS = ROOT / "tests/support/plugins"
+_QUICK_EXIT = {"PYTHONPATH": str(_PLUGINS), "PYTEST_PLUGINS": "quick_exit"}
+
+
+@functools.cache
+def _prepare_quick_start():
+    """Anew in each run, since a package may have been upgraded."""
+    subprocess.run([sys.executable, "-I", _PLUGINS / "sitecustomize.py"], check=True)
 
 
 def eventually(condition):
@@ -132,6 +140,7 @@ class Machine:
 
     def load_no_plugins(self):
         """A pytest loads none of those installed unless it is told to, and so starts sooner."""
+        _prepare_quick_start()
         self.env |= _QUICK_EXIT | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
     def load_plugins(self, *modules):
