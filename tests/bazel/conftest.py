@@ -39,6 +39,7 @@ def casd(machine):
             *(f"--runner-arg={argument}" for argument in runner),
             *(f"--runner-arg=--bind-mount={mount}" for mount in mounts),
             machine.folder / name,
+            TMPDIR=machine.state.parent,  # it is killed, and so leaves its folders behind
         )
         eventually(socket.exists)
         return f"unix://{socket}", machine.folder / name
