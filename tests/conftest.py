@@ -23,6 +23,13 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
 # Processes that do not preempt each other at every wake-up keep the processor's caches warm.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+JAVA_FLAGS = (
+    "-XX:TieredStopAtLevel=1",  # optimising would take a third of so brief a server's time
+    "-XX:+UseSerialGC",  # the default collector buys short pauses with processor time
+    "-Xmn256m",  # so that little outlives a collection
+    "-XX:+UseTransparentHugePages",
+)
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -36,10 +43,10 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
-    """More than the cores, since tests also wait. Too many would each start a Bazel."""
+    """More than the cores, since tests also wait. Too many would start too many Bazels."""
     if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ or config.option.collectonly:
         return None
-    return min(len(os.sched_getaffinity(0)) + 1, 12)
+    return min(2 * len(os.sched_getaffinity(0)), 12)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` and xdist read the markers
@@ -70,7 +77,7 @@ def server_count(config, version):
     """A server is slow to start, but the worker of a lone one would end long after the rest."""
     workers = getattr(config, "workerinput", {}).get("workercount", 1)
     has_few_tests = config.getoption("--bazel") == "marked" and version != bazel.VERSIONS[-1]
-    return max(workers // (6 if has_few_tests else 3), 1)
+    return max(workers // 6, 1) if has_few_tests else min(max(workers // 2, 1), 4)
 
 
 def shared_resource(item):
@@ -146,8 +153,7 @@ def bazel_version(request):
 
 @pytest.fixture(scope="session")
 def bazel_servers(bazel_version):
-    # Java's optimising compiler would take a third of the time of a server that lives so briefly.
-    servers = bazel.Servers(bazel_version, "--host_jvm_args=-XX:TieredStopAtLevel=1")
+    servers = bazel.Servers(bazel_version, *(f"--host_jvm_args={flag}" for flag in JAVA_FLAGS))
     yield servers
     servers.shut_down()
 
