@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from execnet import gateway_bootstrap, gateway_io
+from execnet import Gateway, gateway_bootstrap, gateway_io
 
 
 class Connection(gateway_io.Popen2IOMaster):
@@ -42,6 +42,12 @@ class Connection(gateway_io.Popen2IOMaster):
 
 def open_gateway(group: Any, spec: Any, descriptors: Collection[int]) -> Any:
     spec.execmodel = spec.execmodel or group.remote_execmodel.backend
-    gateway = gateway_bootstrap.bootstrap(Connection(spec, group.execmodel, descriptors), spec)
+    connection = Connection(spec, group.execmodel, descriptors)
+    try:
+        # Given a Python by name, execnet would send its own source for the worker to compile.
+        gateway_bootstrap.bootstrap_import(connection, spec)
+    except EOFError:  # it has died, as the gateway's first use will show
+        connection.wait()
+    gateway = Gateway(connection, spec)
     group._register(gateway)
     return gateway

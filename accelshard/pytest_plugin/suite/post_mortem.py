@@ -19,7 +19,7 @@ _MOST_BYTES = 50_000  # of each part, from its end
 # Of faulthandler's stacks: pytest's call of the case and all below it, and the worker's threads.
 _NOISE = re.compile(
     r'^  File ".*/_pytest/.*", line \d+ in pytest_\w+\n(  .*\n?)*'
-    r'|^Thread .*\n(  File "<string>".*\n)+\n'
+    r'|^Thread .*\n(  File "(<string>|.*/execnet/gateway_base\.py)".*\n)+\n'
     r"|^Thread .*\n(  .*\n)?  .* in _answer_forks\n\n",
     re.MULTILINE,
 )
