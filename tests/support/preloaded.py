@@ -6,6 +6,7 @@ cheap, so they are always started afresh, as is whatever `machine.call` or `mach
 """
 
 import functools
+import gc
 import importlib
 import json
 import os
@@ -18,7 +19,8 @@ import time
 import traceback
 
 COMMANDS = "bazel bazelrc devices doctor exclusions exec merge pytest report status tags"
-_USED_LATER = "filelock platformdirs accelshard.cli.shard_output accelshard.shards.run"
+_USED_LATER = """filelock platformdirs accelshard.bazel.driver.run accelshard.cli.shard_output
+    accelshard.devices.discovery accelshard.shards.run accelshard.wrapper.attempt"""
 # Only a new process obeys these. PYTHONPATH is meant for tests, and accelshard ignores it.
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_PRELOAD")
 
@@ -46,6 +48,7 @@ def run(command, environ, folder):
 def _serve():
     for name in [*(f"accelshard.cli.{name}" for name in COMMANDS.split()), *_USED_LATER.split()]:
         importlib.import_module(name)
+    gc.freeze()  # or a fork's collections would copy every page
     for request in sys.stdin:
         pipes = os.pipe(), os.pipe()
         if not (pid := os.fork()):
