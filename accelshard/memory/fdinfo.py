@@ -51,7 +51,7 @@ class FdinfoGauge:
         sysroot: str,
         processes: Callable[[], dict[int, Collection[str]]],
     ) -> None:
-        """`processes` gives those to look at, each with the devices of its lease."""
+        """Make a gauge for the processes that `processes` gives, each with its lease's devices."""
         self._places = places = amd.drm_places(sysroot) | intel.drm_places(sysroot)
         # Partitions of one GPU have its address, and each a render node of its own.
         self._by_place: dict[tuple[str, str], dict[str, str]] = {}

@@ -12,7 +12,7 @@ from accelshard.memory.owners import has_hosts_pids
 
 
 class KfdProcesses:
-    """KFD names a process's folder by its pid on the host, which a container cannot see."""
+    """Finds a process's folder in KFD, which is named by a pid that a container cannot see."""
 
     def __init__(self, sysroot: str) -> None:
         self._root = f"{sysroot}/sys/class/kfd/kfd/proc"
@@ -24,7 +24,7 @@ class KfdProcesses:
         self._folders = {key: folder for key, folder in self._folders.items() if key[0] in pids}
 
     def bytes_of(self, pid: int, pasid: str, file: str) -> int | None:
-        """`pasid` is from the process's fdinfo. Gives None if KFD does not say."""
+        """Give a process's bytes, or None if KFD does not say. `pasid` is from its fdinfo."""
         if (pid, pasid) not in self._folders:
             self._folders[pid, pasid] = self._find(pid, pasid)
         folder = self._folders[pid, pasid]

@@ -21,7 +21,7 @@ Cases = dict[tuple[str, Shortfall], set[str]]  # by target, and by what they lac
 
 
 def judge(host: Host, plan: Plan, warnings: dict[str, str], lost: set[str]) -> Iterator[Record]:
-    """`warnings` has each target's test.warnings, from all its shards, unless it is `lost`."""
+    """Give the journal entries for cases that went unserved, from each target's test.warnings."""
     if lost:
         yield Problem(
             text=f"cannot read the test.warnings of {some(sorted(lost))}, which may name skipped "

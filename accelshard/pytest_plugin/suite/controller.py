@@ -89,7 +89,7 @@ class Controller:
         finally:
             signals.defer()
             self._leasing.leave_other_queues()
-            self._nodes.see_out()
+            self._nodes.end_all()
             self._footprints.close()
         self._close()
         return True
@@ -109,7 +109,7 @@ class Controller:
 
     def _step(self) -> None:
         try:
-            self._leasing.mind_the_wait(any(not w.is_idle for w in self._policy.workers))
+            self._leasing.enforce_wait_limit(any(not w.is_idle for w in self._policy.workers))
             event = self._nodes.next_event(max(0, self._review_due - time.monotonic()))
             while self._signals:  # first, since the signal may be what has ended a worker
                 number = self._signals.pop(0)
@@ -219,7 +219,7 @@ class Controller:
                 self._containment.begin_case(node, now)
                 self._outcomes.start(sent[0], details["location"])
             case "testreport":
-                (report := details["rep"]).node = node.xdists
+                (report := details["rep"]).node = node.xdist_node
                 if sent and report.nodeid == node_id_of(sent[0].name):
                     node.reports.append(report)
                 else:
@@ -278,7 +278,7 @@ class Controller:
             self._containment.inspect(node, node_id_of(case.name), findings)
             self._review_due = 0
         node.deadline, node.family.fork, node.family.case_began = 0, 0, details["tick"]
-        _mind_session_timeout(self._session)
+        _enforce_session_timeout(self._session)
         self._feed(worker, now)
 
     def _gone(self, node: Node, status: int | None) -> None:
@@ -317,7 +317,7 @@ class Controller:
             self._session.testscollected = len(self._registry.cases)
         if self._discovery.collection:
             names = self._registry.names(self._registry.cases.values())
-            self._hook.pytest_xdist_node_collection_finished(node=node.xdists, ids=names)
+            self._hook.pytest_xdist_node_collection_finished(node=node.xdist_node, ids=names)
         self._review_due = 0
         self._containment.check_masks(node, details["masks"], "a conftest or a test file")
 
@@ -354,8 +354,8 @@ class Controller:
             raise self._stop
 
 
-def _mind_session_timeout(session: pytest.Session) -> None:
-    """pytest-timeout checks it in workers, each of which starts the clock anew."""
+def _enforce_session_timeout(session: pytest.Session) -> None:
+    """Enforce pytest-timeout's limit on a session, whose clock each worker would start anew."""
     key = getattr(sys.modules.get("pytest_timeout"), "SESSION_EXPIRE_KEY", None)
     if key and 0 < session.config.stash.get(key, 0) < time.time():
         session.shouldfail = session.shouldfail or "session-timeout exceeded"

@@ -56,7 +56,7 @@ class Exits:
     def announce(self) -> None:
         while self._down:
             node, error = self._down.pop(0)
-            self._run.config.hook.pytest_testnodedown(node=node.xdists, error=error)
+            self._run.config.hook.pytest_testnodedown(node=node.xdist_node, error=error)
 
     # These three give what to end the run with, if anything.
 
@@ -79,7 +79,7 @@ class Exits:
 
     def finished(self, node: Node) -> BaseException | None:
         self._note_down(node, None)
-        session, output = self._session, cast(dict[str, Any], node.xdists.workeroutput)
+        session, output = self._session, cast(dict[str, Any], node.xdist_node.workeroutput)
         status = output["exitstatus"]
         if status == pytest.ExitCode.USAGE_ERROR:
             unsaid = [f"{node.name} refused the arguments; add --collect-only to see why"]
@@ -98,10 +98,10 @@ class Exits:
 
     def gone(self, node: Node, status: int | None) -> bool:
         """Handle the end of a worker and of all that used its devices. Say whether it failed."""
-        worker, has_finished = node.worker, hasattr(node.xdists, "workeroutput")
+        worker, has_finished = node.worker, hasattr(node.xdist_node, "workeroutput")
         group, queue = worker.group, worker.queue
         how = node.error or "pytest ended" if has_finished else _death(status, node.error)
-        if node.xdists and not has_finished:
+        if node.xdist_node and not has_finished:
             self._note_down(node, how)
         if node.is_overdue and not worker.is_ready:
             how = f"it {node.ending}{node.post_mortem.text([])}"

@@ -62,7 +62,7 @@ class Leasing:
             for device in shares
         )
 
-    def mind_the_wait(self, is_running: bool) -> None:
+    def enforce_wait_limit(self, is_running: bool) -> None:
         """Raise Error once nothing has run for longer than --wait."""
         if is_running or not self._waiters:
             self._idle_since = None

@@ -116,7 +116,7 @@ class Nodes:
             event.node.handled += 1
         return event if event and event.node.worker in self.live else None
 
-    def see_out(self) -> None:
+    def end_all(self) -> None:
         """End any workers that an error has left, and free each lease when its worker has gone."""
         for node in list(self.live.values()):
             node.end("", INTERRUPTING)
@@ -143,7 +143,7 @@ class Node:
         self.stacks_file = str(nodes.folder / f"{name}.stacks")
         self.post_mortem = PostMortem(self.stacks_file)
         self.exit_file = str(nodes.folder / f"{name}.exit")
-        self.xdists: Any = None  # the node that xdist's hooks know
+        self.xdist_node: Any = None  # the node that xdist's hooks know
         self.began = self.collecting_since = 0.0
         self.is_partial = False  # it collects only some of the files
         self.is_tentative = False  # it is a collector with only some of the devices
@@ -229,8 +229,8 @@ class Node:
             case "workerready":
                 self.collecting_since = time.monotonic()
                 known = {"id": self.name, "spec": self._gateway.spec}
-                self.xdists.workerinfo = event.details["workerinfo"] | known
-                self._nodes.config.hook.pytest_testnodeready(node=self.xdists)
+                self.xdist_node.workerinfo = event.details["workerinfo"] | known
+                self._nodes.config.hook.pytest_testnodeready(node=self.xdist_node)
             case "collectreport":
                 self.collect_reports.append(event.details["rep"])
             case "deadline":
@@ -255,20 +255,20 @@ class Node:
             self.lease.assign(self._gateway._io.popen.pid)
         config = self._nodes.config
         config.hook.pytest_xdist_newgateway(gateway=self._gateway)
-        self.xdists = _Controller(self._nodes.manager, self._gateway, config, self._tell)
-        self.xdists.devices = self.devices
-        self.xdists.workerinput.update({WORKER_INPUT: self._input, EXIT_FILE: self.exit_file})
+        self.xdist_node = _Controller(self._nodes.manager, self._gateway, config, self._tell)
+        self.xdist_node.devices = self.devices
+        self.xdist_node.workerinput.update({WORKER_INPUT: self._input, EXIT_FILE: self.exit_file})
         with suppress(OSError):  # here and below: it has died, and "gone" will say so
-            self.xdists.setup()
+            self.xdist_node.setup()
             for name in self._early_commands:
                 self.command(name)
 
     def command(self, name: str, **details: Any) -> None:
-        if not hasattr(self.xdists, "channel"):
+        if not hasattr(self.xdist_node, "channel"):
             self._early_commands.append(name)
             return
         with suppress(OSError):
-            self.xdists.sendcommand(name, **details)
+            self.xdist_node.sendcommand(name, **details)
 
     def close(self) -> None:
         if self._gateway:

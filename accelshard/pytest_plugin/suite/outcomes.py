@@ -109,7 +109,7 @@ class Outcomes:
                     queues.add([each])
 
     def report_late(self, node: Node, report: pytest.TestReport) -> None:
-        """It is of a fixture that was torn down only after its last case had ended."""
+        """Pass on the report of a fixture that was torn down only after its last case ended."""
         if node.is_excused:
             cause = outcome_of([report]).message
             self._run.say(f"warning: {node.name} then failed to tear down a fixture: {cause}")
@@ -251,7 +251,7 @@ class Outcomes:
             self._run.fail(node.name, text)
             return
         details = text + node.post_mortem.text(reports)
-        report = _made_up(case, "failed", details, "???", node=node.xdists)
+        report = _made_up(case, "failed", details, "???", node=node.xdist_node)
         self._must_run_again = False
         if may_rerun:
             self._hook.pytest_handlecrashitem(crashitem=report.nodeid, report=report, sched=self)
@@ -325,7 +325,7 @@ def _measures(node: Node, seconds: float) -> Outcome:
 
 
 def _add_note(report: pytest.TestReport, text: str) -> None:
-    """In the failure's own text, since JUnit's schema gives a case no properties."""
+    """Add a note to a failure's own text, since JUnit's schema gives a case no properties."""
     if add_section := getattr(report.longrepr, "addsection", None):
         add_section("accelshard", text)
     else:

@@ -60,26 +60,28 @@ class StartCost:
         return sum(self.by_file.get(file, 0) for file in files)
 
 
-class Host(Protocol):
+class Executor(Protocol):
+    """What carries out the policy's decisions."""
+
     def lease(self, group: Group, rank: int) -> Worker | None:
         """Give a worker that has its devices, or else keep the group's place in the queue."""
 
     def start(self, worker: Worker) -> None: ...
 
     def send(self, worker: Worker, cases: list[QueuedCase]) -> None:
-        """With no cases, let it end its running one without knowing the next."""
+        """Send a worker cases. With none, let it end its running one without knowing the next."""
 
     def shut_down(self, worker: Worker) -> None:
         """Let it exit once it has run all that it was sent."""
 
 
 class Policy:
-    def __init__(self, groups: list[Group], cap: int, host: Host) -> None:
+    def __init__(self, groups: list[Group], cap: int, executor: Executor) -> None:
         self.workers: list[Worker] = []
         self.cost = StartCost()
         self.expects_more = False  # cases that have ended may yet be queued again
         self.awaits_all_workers = False  # the next case waits until those that start are ready
-        self._groups, self._cap, self._host = groups, cap, host
+        self._groups, self._cap, self._executor = groups, cap, executor
         self._causes: set[str] = set()  # why the last review started no more workers
 
     @property
@@ -110,7 +112,7 @@ class Policy:
             ):
                 present = [*self.workers, *promised]
                 if self._free_seats(group, present) and _room(group, present) is not None:
-                    if not (worker := self._host.lease(group, rank)):
+                    if not (worker := self._executor.lease(group, rank)):
                         self._causes.add(periods.OTHER_RUNS)
                         break
                     self.workers.append(worker)
@@ -127,7 +129,7 @@ class Policy:
         return list(set(self.workers).difference(gone_soon))
 
     def _free_seats(self, group: Group, workers: list[Worker]) -> int:
-        """A serial group's worker is mostly idle, so it takes a seat only while it runs a case."""
+        """Count the workers that a group may add. A serial one's are outside the cap."""
         if group.is_serial:
             return int(not any(worker.group is group for worker in workers))
         return self._cap - sum(not worker.group.is_serial for worker in workers)
@@ -175,7 +177,7 @@ class Policy:
                 queues.refill(worker.queue, now, 1 if group.is_single_use else None)
                 worker.queue.files = self._files_for(worker)
         for worker in workers:
-            self._host.start(worker)
+            self._executor.start(worker)
 
     def _files_for(self, worker: Worker) -> set[str] | None:
         group, own = worker.group, worker.queue.waiting
@@ -201,10 +203,10 @@ class Policy:
         wants_one = len(queue.sent) <= worker.is_asking
         was_asking, worker.is_asking = worker.is_asking and wants_one, False
         has_seat = self._has_seat(worker)
-        cases = group.queues.deal(queue, now, wants_one) if has_seat else []
+        cases = group.queues.next_batch(queue, now, wants_one) if has_seat else []
         if cases:
             self.awaits_all_workers = False
-            self._host.send(worker, cases)
+            self._executor.send(worker, cases)
         if cases or not has_seat or not wants_one:
             is_done = not (group.is_serial or group.queues)
         else:
@@ -212,7 +214,7 @@ class Policy:
         if is_done or (cases and group.is_single_use):
             self.retire(worker)
         elif was_asking and not cases:
-            self._host.send(worker, [])
+            self._executor.send(worker, [])
 
     def _has_seat(self, worker: Worker) -> bool:
         """Say whether it may run a case. Serial cases go first, since they cannot be shared out."""
@@ -236,8 +238,8 @@ class Policy:
         if not worker.is_leaving:
             worker.is_leaving = True
             if owed := worker.group.queues.close(worker.queue):
-                self._host.send(worker, owed)
-            self._host.shut_down(worker)
+                self._executor.send(worker, owed)
+            self._executor.shut_down(worker)
 
     def remove(self, worker: Worker) -> None:
         """Forget a worker that has gone. What it was sent, and did not run, goes to another."""

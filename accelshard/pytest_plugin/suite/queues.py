@@ -85,7 +85,7 @@ class Queues:
             self._move(self._to_steal(queue, now), queue)
         return bool(queue.waiting)
 
-    def deal(self, queue: WorkerQueue, now: float, wants_one: bool) -> list[QueuedCase]:
+    def next_batch(self, queue: WorkerQueue, now: float, wants_one: bool) -> list[QueuedCase]:
         """Give the cases to send now: one if it `wants_one`, and any that it will soon reach."""
         before = len(queue.sent)
         if not before:
@@ -98,9 +98,9 @@ class Queues:
                 if (room := room - self._length([queue.waiting[0]])) < 0:
                     break
                 queue.sent.append(queue.waiting.popleft())
-        dealt = list(queue.sent)[before:]
-        queue.begun.update(case.block for case in dealt)
-        return dealt
+        batch = list(queue.sent)[before:]
+        queue.begun.update(case.block for case in batch)
+        return batch
 
     def finish(self, queue: WorkerQueue, seconds: float, now: float) -> QueuedCase:
         case = queue.sent.popleft()
