@@ -8,7 +8,6 @@ from typing import Protocol
 from accelshard.base import processes
 from accelshard.devices import Device
 from accelshard.memory import trace
-from accelshard.memory.fdinfo import FdinfoGauge
 from accelshard.memory.nvml import NvmlGauge
 from accelshard.memory.owners import Amounts, Owner, Owners
 from accelshard.pool.ledger import Entry, Ledger
@@ -45,6 +44,8 @@ class Snapshots:
         if nvidia := [device for device in real if device.vendor == "nvidia"]:
             self._gauges.append(NvmlGauge(nvidia, sysroot))
         if with_drm := [device for device in real if device.vendor in _DRM_VENDORS]:
+            from accelshard.memory.fdinfo import FdinfoGauge  # a fifth of the sampler's start
+
             self._gauges.append(FdinfoGauge(with_drm, sysroot, self._owners.leased_processes))
         self.doubts = {id: doubt for gauge in self._gauges for id, doubt in gauge.doubts.items()}
 
