@@ -84,7 +84,7 @@ def test_an_empty_shard_passes_but_an_empty_or_broken_run_does_not(machine, work
 
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_a_matrix_runs_each_case_once_whatever_the_order_or_hash_seed(machine, workers):
-    machine.autoload_plugins()  # pytest-randomly needs it, with workers
+    machine.load_installed_plugins()  # pytest-randomly needs it, with workers
     for index in range(3):
         options = ["-n", workers, f"--randomly-seed={index}"]
         machine.ok(
@@ -159,7 +159,7 @@ def test_a_shard_leaves_the_file_alone_until_the_parts_are_merged(machine):
 
 @pytest.mark.parametrize("other", ["pytest-bazel", "pytest-shard"])
 def test_the_plugin_stands_down_where_another_is_sharding(machine, other):
-    machine.autoload_plugins()
+    machine.load_installed_plugins()
     for index in "01":
         shard = {"TEST_SHARD_INDEX": index, "TEST_TOTAL_SHARDS": "2", "BAZEL_TEST": "1"}
         command = ["-m", "pytest", f"--shard-id={index}", "--num-shards=2"]
@@ -173,14 +173,14 @@ def test_the_plugin_stands_down_where_another_is_sharding(machine, other):
     "start", ["subprocess.call(['pytest', 'test_suite.py'])", "pytest.main(['test_suite.py'])"]
 )
 def test_a_pytest_that_a_test_starts_is_not_sharded_again(machine, start):
-    machine.autoload_plugins()
+    machine.load_installed_plugins()
     machine.write("test_outer.py", f"import pytest, subprocess\ndef test_it(): assert {start} == 0")
     machine.ok("exec", "--shards", "2", "--", "pytest", "test_outer.py")
     assert ran(machine) == PYTEST_CASES
 
 
 def test_nor_is_a_pytest_that_another_frameworks_test_starts(machine):
-    machine.autoload_plugins()
+    machine.load_installed_plugins()
     machine.write(
         "outer.py",
         """
@@ -196,7 +196,7 @@ def test_nor_is_a_pytest_that_another_frameworks_test_starts(machine):
 
 
 def test_each_pytest_of_one_script_is_sharded(machine):
-    machine.autoload_plugins()
+    machine.load_installed_plugins()
     machine.ok("exec", "--shards", "2", "--", "sh", "-c", "pytest -k plain && pytest -k sort")
     assert ran(machine) == PYTEST_CASES
 

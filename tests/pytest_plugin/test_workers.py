@@ -54,7 +54,7 @@ def test_each_worker_has_a_slot_of_its_own(machine):
 
 
 def test_the_rocm_workflow(machine):
-    machine.autoload_plugins()
+    machine.load_installed_plugins()
     summary = machine.cwd / "summary.md"
     machine.simulate("4xmi210").env["GITHUB_STEP_SUMMARY"] = str(summary)
     run_steps(machine, "rocm_pytest.yml")

@@ -150,6 +150,11 @@ class Machine:
             ["", "accelshard.pytest_plugin", "xdist.plugin", *modules]
         )
 
+    def load_installed_plugins(self):
+        """A pytest loads all those installed, but otherwise starts and ends as quickly."""
+        self.load_no_plugins()
+        del self.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
+
     def autoload_plugins(self):
         """A pytest finds its plugins as a user's does. A machine begins like this."""
         for name in (*_QUICK_EXIT, "PYTEST_DISABLE_PLUGIN_AUTOLOAD"):

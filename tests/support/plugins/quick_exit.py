@@ -23,6 +23,11 @@ def _exit():
         os._exit(_status[-1])
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_sessionstart():
+    gc.freeze()  # the plugins that have loaded since
+
+
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_cmdline_main(config):
     result = yield
