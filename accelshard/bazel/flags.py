@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import accelshard
@@ -20,6 +21,7 @@ LABEL = "@accelshard"
 CONFIG_VARIABLE = "ACCELSHARD_CONFIG"  # the generated config in use, for its checks
 PATTERNS_DEFINE = "accelshard_patterns"  # and the negative patterns that it adds
 _OLD_SCRIPTS = ("parallel_accelerator_execute", "parallel_gpu_execute")
+_LONGEST_SCRIPT = 1 << 16
 
 
 def wrapper_of(host: Host) -> str:
@@ -92,6 +94,19 @@ def _without_old_script(run_under: str) -> str:
     return rest
 
 
+def _warn_if_it_sets_a_mask(run_under: str) -> None:
+    """A team's own script for picking devices runs inside our wrapper, and so has the last word."""
+    text = run_under
+    for path in filter(os.path.isfile, split_words(run_under)):
+        with suppress(OSError), open(path, errors="replace") as script:
+            text += f"\n{script.read(_LONGEST_SCRIPT)}"
+    if found := re.search(rf"\b({'|'.join(mask_variables())})=", text):
+        say(
+            f"warning: your --run_under sets {found[1]}, so tests may use devices that are not "
+            "leased to them; if it picks devices, drop it, since accelshard does that"
+        )
+
+
 def run_under_flag(host: Host, other: str) -> str:
     wrapper = wrapper_of(host)
     if is_old_script(other):
@@ -99,6 +114,7 @@ def run_under_flag(host: Host, other: str) -> str:
     if not split_words(other):
         return f"--run_under={shlex.quote(wrapper)}"
     if not split_words(other)[0].startswith(("//", "@")):
+        _warn_if_it_sets_a_mask(other)
         return f"--run_under={shlex.quote(wrapper)} exec -- {other}"
     if wrapper == LABEL:
         raise Error("Bazel takes one label in --run_under", f"give {other} as a command or path")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pwd
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -87,6 +88,7 @@ def command(
         past = past.only(lambda event: event.uid == uid)
     summary = Summary(past.only(lambda event: event.ended >= start), start)
     form = form or _FORMS_BY_SUFFIX.get(output.suffix.lower(), "text")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # a reader such as `head` has all that it wants
     if str(output) != "-":
         files.rewrite(output, lambda: f"{_FORMS[form](summary)}\n".encode())
         say(f"wrote {output}")

@@ -7,12 +7,13 @@ import signal
 from pathlib import Path
 
 from accelshard.base import processes
-from accelshard.base.errors import FAILED, NOT_FOUND, Error
+from accelshard.base.errors import FAILED, NOT_FOUND, Error, say
 from accelshard.base.run_folder import fill_closed_streams, run_folder
 from accelshard.base.statedir import host_time
 from accelshard.base.values import for_shard
 from accelshard.needs import Need
 from accelshard.pool.held import HeldLease
+from accelshard.pytest_driver import worker_defaults
 from accelshard.pytest_driver.first_lease import hold_until_started, take_first_lease
 from accelshard.pytest_driver.suite_settings import SUITE_VARIABLE, SuiteSettings
 from accelshard.results import history
@@ -97,6 +98,8 @@ def _run(
             learn(estimates, attempts)
             found = _review(journal, capacity, entry.began, waited, ended)
             entry.close_with(found, suite.results_file)
+        for hint in worker_defaults.hints(journal, environ):
+            say(hint)
     return verdict([job]).announce()
 
 

@@ -187,6 +187,13 @@ def test_but_the_script_that_accelshard_replaces_is_not(workspace, machine):
     assert_refused(machine.run("bazelrc", "--run-under", script), "replaces that script")
 
 
+@pytest.mark.parametrize(("line", "warns"), [("export CUDA_VISIBLE_DEVICES=$n", True), ("", False)])
+def test_a_teams_own_script_for_picking_devices_is_warned_of(machine, line, warns):
+    script = machine.write("lock.sh", f'#!/bin/sh\n{line}\necho $CUDA_VISIBLE_DEVICES; exec "$@"')
+    result = machine.simulate("1xh100").run("bazelrc", "--run-under", f"bash {script}")
+    assert (result.returncode, "sets CUDA_VISIBLE_DEVICES" in result.stderr) == (0, warns)
+
+
 def test_a_checker_that_is_chained_with_that_script_still_fails_the_test(workspace, machine):
     script = machine.write("parallel_gpu_execute.sh", "#!/bin/sh\nexit 0", 0o755)
     checker = machine.write("a checker.sh", '#!/bin/sh\n"$@"; exit 1', 0o755)

@@ -29,6 +29,18 @@ def test_workers_get_ports_of_their_own_and_a_part_of_the_cores(suite):
     assert all(0 < int(call.env["OMP_NUM_THREADS"]) <= int(threads) for call in suite.calls())
 
 
+def test_a_suite_that_forbids_one_of_those_is_told_how_to_go_without(suite):
+    suite.conftest("assert os.environ.get('MASTER_PORT') != ''")
+    suite.write("""
+        @pytest.mark.parametrize("n", range(5))
+        def test_it(n):
+            is_clean = not {"OMP_NUM_THREADS", "MASTER_PORT"} & os.environ.keys()
+            assert is_clean
+    """)
+    assert "`OMP_NUM_THREADS= accelshard pytest`" in suite.run("-n1", status=1)
+    assert "were given" not in suite.run("-n1", OMP_NUM_THREADS="", MASTER_PORT="")
+
+
 def test_what_the_user_set_stands(suite):
     suite.write("def test_it(): pass")
     given = {"MASTER_PORT": "1234", "PET_MASTER_PORT": "1235", "OMP_NUM_THREADS": "7"}

@@ -6,6 +6,7 @@ import os
 
 from accelshard.needs import Need
 from accelshard.pool.held import HeldLease
+from accelshard.pytest_driver.worker_defaults import DEFAULTED
 from accelshard.pytest_driver.worker_parent import WorkerSettings
 from accelshard.pytest_plugin.suite.rendezvous import PLACEHOLDERS
 from accelshard.wrapper.environment import lease_variables
@@ -35,12 +36,16 @@ class Environment:
     def __init__(self) -> None:
         self._own = InheritedLease.of(original_environment()) or InheritedLease()
         self._imported = self._before_hooks = dict(os.environ)
+        self._declined = [name for name in DEFAULTED if os.environ.get(name) == ""]
+        for name in self._declined:
+            del os.environ[name]
 
     def before_conftests(self) -> None:
         self._base = _replay(original_environment(), self._imported, dict(os.environ))
 
     def before_hooks(self) -> None:
-        os.environ.update({k: v for k, v in PLACEHOLDERS.items() if k not in os.environ})
+        for name in PLACEHOLDERS.keys() - self._declined:
+            os.environ.setdefault(name, PLACEHOLDERS[name])
         self._before_hooks = dict(os.environ)
 
     def withheld(self) -> set[str]:
@@ -69,7 +74,7 @@ class Environment:
             for each in (self._before_hooks, os.environ)
         )
         environ = self._own.undo(_replay(self._base, before, after))
-        environ = {name: value for name, value in defaults.items() if name not in late} | environ
+        environ = {n: v for n, v in defaults.items() if n not in (*late, *self._declined)} | environ
         environ |= lease_variables(need, lease, settings, environ)
         return WorkerSettings(
             variables=_changed(dict(os.environ), environ),

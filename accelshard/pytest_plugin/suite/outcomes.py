@@ -31,6 +31,7 @@ from accelshard.wrapper.results_entries import ON_THE_CPU
 
 _FILES = "files"  # what a case wants that a worker which collected only some did not have
 _MOST_NAMED = 5
+_DIFFERED = "missing, or with other parameters, in a worker with fewer devices"
 
 
 class Outcomes:
@@ -41,7 +42,8 @@ class Outcomes:
         self.missed: set[SuiteCase] = set()  # they were tried again without a held device
         self._not_passed: set[str] = set()
         self._unrepeatable: set[str] = set()  # they passed, but not when they were repeated
-        self._needed_more: dict[str, list[str]] = {DEVICES: [], MEMORY: []}
+        # By what each wanted, and by whether it had skipped or was missing.
+        self._needed_more: dict[tuple[str, bool], list[str]] = defaultdict(list)
         self._must_run_again = False
         self.awaiting_check = 0  # cases, which may yet have to run again
 
@@ -176,8 +178,9 @@ class Outcomes:
         for report in reports:
             self._check_dependency(report)
         outcome = outcome_of(reports)
-        if case.attempt and case.earlier and case.earlier.wants and outcome.result != SKIPPED:
-            self._needed_more[case.earlier.wants].append(node_id_of(case.name))
+        if case.attempt and case.earlier and case.earlier.wants and not _has_skipped(reports):
+            key = case.earlier.wants, bool(case.earlier.reports)
+            self._needed_more[key].append(node_id_of(case.name))
         self._report(case, reports)
         fields = {name: getattr(outcome, name) for name in ("result", "message", "details")}
         self._record(node, case, attempt.measures.replace(**fields))
@@ -299,13 +302,15 @@ class Outcomes:
             self.refuse(case, Misfit(cause=ERROR, reason="no worker ran it"))
 
     def needed_more(self) -> Iterator[NeededMore]:
-        for wants, names in self._needed_more.items():
-            reason = f"they needed more {wants}, and ran one at a time with every device"
+        for (wants, has_skipped), names in self._needed_more.items():
+            why = f"skipped for lack of {wants}" if has_skipped else _DIFFERED
+            reason = f"{why}, so ran one at a time with every device"
             yield NeededMore(tests=tuple(names), reason=reason)
 
     def remarks(self) -> Iterator[str]:
         for wants, setting in ((DEVICES, "gpus=N"), (MEMORY, 'memory="SIZE"')):
-            if names := sorted(self._needed_more[wants]):
+            lists = (its for (wanted, _), its in self._needed_more.items() if wanted == wants)
+            if names := sorted(name for its in lists for name in its):
                 yield (
                     f"{counted(len(names), 'case')} needed more {wants}, and so ran one at a time "
                     f"with every device: {some(names, 2)}. To run them side by side, write "
@@ -322,6 +327,11 @@ def _measures(node: Node, seconds: float) -> Outcome:
         allocation=node.allocation,
         is_retry=node.worker.group.role is Role.OUT_OF_MEMORY,
     )
+
+
+def _has_skipped(reports: Reports) -> bool:
+    """Say whether a case skipped, whatever became of its teardown."""
+    return outcome_of([r for r in reports if r.when != "teardown"] or reports).result == SKIPPED
 
 
 def _add_note(report: pytest.TestReport, text: str) -> None:

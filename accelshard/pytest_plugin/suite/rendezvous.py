@@ -6,9 +6,11 @@ import random
 import socket
 from contextlib import ExitStack, suppress
 
+from accelshard.pytest_driver.worker_defaults import PORTS
+
 # Below the ephemeral ports and PyTorch's defaults. Suites count upwards from their own.
 _BLOCKS = range(20000, 29000, 16)
-_OFFSETS = {"MASTER_PORT": 0, "PET_MASTER_PORT": 8}  # for torch.distributed, and for torchrun
+_OFFSETS = dict(zip(PORTS, (0, 8), strict=True))
 # As the main process's hooks see them, so that a `setdefault` there is not taken for a choice.
 PLACEHOLDERS = dict.fromkeys(_OFFSETS, "29500")
 

@@ -6,6 +6,7 @@ import os
 
 from accelshard.devices.masks import mask_variables
 from accelshard.pool.capacity import cores
+from accelshard.pytest_driver.worker_defaults import THREADS
 from accelshard.pytest_plugin.suite.collecting import WorkerInput
 from accelshard.pytest_plugin.suite.environment import Environment
 from accelshard.pytest_plugin.suite.footprints import Footprints
@@ -13,8 +14,6 @@ from accelshard.pytest_plugin.suite.nodes import Node
 from accelshard.pytest_plugin.suite.rendezvous import Ports
 from accelshard.pytest_plugin.suite.run import Run
 from accelshard.pytest_plugin.suite.terminal import Streams
-
-_THREADS = "OMP_NUM_THREADS"
 
 
 class Starter:
@@ -54,7 +53,7 @@ class Starter:
         if not node.ports.variables:
             run.say("warning: no port is free for a worker, so its ranks may meet another's")
         # It may be a conftest's default, which would give way to ours in the worker.
-        if run.takes_turns or _THREADS in os.environ:
+        if run.takes_turns or THREADS in os.environ:
             return node.ports.variables
         threads = max(1, cores(run.settings.pool.sysroot) // run.cap.number)
-        return node.ports.variables | {_THREADS: str(threads)}
+        return node.ports.variables | {THREADS: str(threads)}
