@@ -62,7 +62,8 @@ def test_a_run_that_failed_with_no_failed_lease_says_so(machine, suite, marker, 
 
 def test_a_case_that_crashed_counts_in_the_review(machine, suite):
     suite.write("def test_crash(): time.sleep(1); os._exit(3)\ndef test_quick(): pass")
-    assert "the longest test, test_it.py::test_crash" in suite.run("-n2", status=1)
+    suite.run("-n2", status=1)
+    assert report(machine)["review"]["limit"] == "the longest test, test_it.py::test_crash"
 
 
 def test_of_many_cases_the_longest_and_the_failed_are_kept(machine, suite):
