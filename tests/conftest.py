@@ -1,9 +1,11 @@
+import math
 import os
 import shutil
 import signal
 import subprocess
 import tempfile
 import zlib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -39,6 +41,11 @@ def pytest_addoption(parser):
         help="the Bazel to test with (default: the newest); `marked` adds the others for the tests "
         "marked every_bazel, and `all` for every test",
     )
+    parser.addoption(
+        "--every-parameter",
+        action="store_true",
+        help="run all the parameters of the tests marked `sampled`, even in a run of everything",
+    )
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -51,8 +58,12 @@ def pytest_xdist_auto_num_workers(config):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` and xdist read the markers
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if not has_chosen_bazel(item)])
-    items[:] = filter(has_chosen_bazel, items)
+    dropped = {item for item in items if not has_chosen_bazel(item)}
+    option = config.option
+    if not (option.every_parameter or option.file_or_dir or option.keyword or option.markexpr):
+        dropped.update(unsampled(item for item in items if item not in dropped))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
     # These install packages. One that came last would leave the other workers idle.
     items.sort(key=lambda item: "checkout" not in item.fixturenames)
     for item in items:
@@ -60,6 +71,17 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("bazel")
         if resource := shared_resource(item):
             item.add_marker(pytest.mark.xdist_group(resource))
+
+
+def unsampled(items):
+    """Give all but a fixed third of the parameters of each test that is marked `sampled`."""
+    by_function = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            by_function[item.function].append(item)
+    for cases in by_function.values():
+        cases.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
+        yield from cases[math.ceil(len(cases) / 3) :]
 
 
 def bazel_of(item):

@@ -14,6 +14,7 @@ from support.machine import ROOT
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.sampled
 def test_installed_elsewhere_it_runs_a_pytest_suite(machine, checkout, source):
     home = machine.folder / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True)

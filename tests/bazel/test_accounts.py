@@ -10,6 +10,7 @@ ONE_AND_TWO = 'test("one", tags = ["gpu"])\ntest("two", tags = ["multi_gpu"])\nt
 
 @pytest.mark.every_bazel
 @pytest.mark.parametrize("names", [["a#b", "a"], ["it's", 'say"so', "both'\"", "-x", "p+q=(r),@s"]])
+@pytest.mark.sampled
 def test_a_failure_is_found_under_any_legal_label(workspace, machine, names):
     script = 'echo "mask=$CUDA_VISIBLE_DEVICES"; test "$TEST_TARGET" = //:a'
     workspace.build_file(f'[test(name, tags = ["multi_gpu"]) for name in {names}]', script)

@@ -60,6 +60,7 @@ def test_a_macro_test_that_cannot_run_is_left_out_and_never_passes(workspace, ma
     ("spec", "served"),
     [("1xh100", {"hopper", "either"}), ("1xrtx5090", set()), ("1xmi300x", {"either", "cdna3"})],
 )
+@pytest.mark.sampled
 def test_a_macro_test_runs_only_on_the_architectures_that_it_names(workspace, spec, served):
     workspace.build_file(
         """gpu_test("hopper", arch = "SM_90a")

@@ -23,6 +23,7 @@ def test_repeating_or_choosing_other_targets_reruns_and_discards_nothing(workspa
 
 @pytest.mark.every_bazel
 @pytest.mark.parametrize("cache", ["none", "disk", "remote"])
+@pytest.mark.sampled
 def test_a_need_that_a_tag_changes_is_never_served_an_old_pass(workspace, machine, request, cache):
     flags = []
     if cache == "disk":

@@ -123,6 +123,7 @@ def test_a_need_covers_the_same_tests_for_the_check_as_for_the_wrapper(workspace
 
 @pytest.mark.every_bazel
 @pytest.mark.parametrize("options", [[], ["--remote"]], ids=["installed", "module"])
+@pytest.mark.sampled
 def test_a_stale_file_fails_with_the_command_that_mends_it(workspace, machine, options):
     workspace.build_file('test("t")')
     machine.simulate("2xh100")

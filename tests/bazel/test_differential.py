@@ -206,6 +206,7 @@ def observe(run, workspace, machine, casd, row, side):
 
 @pytest.mark.every_bazel
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.source)
+@pytest.mark.sampled
 def test_the_one_command_does_what_plain_bazel_does(workspace, machine, casd, row):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("on one core, plain Bazel runs one test at a time")

@@ -89,6 +89,7 @@ MIXED = """test("a", tags = ["mine"])
         ("--tags=manual //:d //:e", "d e"),
     ],
 )
+@pytest.mark.sampled
 def test_the_users_own_selection_is_kept_exactly(workspace, machine, arguments, expected):
     workspace.build_file(MIXED)
     machine.write(".bazelrc", "test:mine --test_tag_filters=mine,-slow\ntest:suite -- //... -//:d")
@@ -257,6 +258,7 @@ def test_no_test_runs_without_a_plan(machine):
         "-k //:a //nowhere/...",
     ],
 )
+@pytest.mark.sampled
 def test_bazel_explains_its_own_errors(workspace, machine, mistake):
     workspace.build_file(MIXED)
     machine.write("broken/BUILD", "no_such_rule()")

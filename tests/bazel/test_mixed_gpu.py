@@ -35,6 +35,7 @@ def results_in(file):
 
 @pytest.mark.every_bazel
 @pytest.mark.parametrize("is_plain", [True, False], ids=["plain", "one command"])
+@pytest.mark.sampled
 def test_the_build_events_have_no_waiting_and_a_true_timeout(workspace, machine, is_plain):
     workspace.build_file(SUITE, SCRIPT)
     machine.simulate("2xh100", slots=1).write("accelshard.toml", "jobs = 8")
@@ -92,6 +93,7 @@ def test_a_larger_test_runs_beside_as_many_others_as_it_leaves_devices(workspace
 
 
 @pytest.mark.parametrize(("spec", "jobs"), [("4xh100", 8), ("4xh100", 4), ("2xh100,2xl4", 8)])
+@pytest.mark.sampled
 def test_no_test_of_any_size_waits_for_another(workspace, machine, spec, jobs):
     needs = ["", "", "", "gpus = 2", "gpus = 3, exclusive = True", "memory = '60%'"]
     needs += ["gpus = 'all'", "gpus = 'all', exclusive = True"]

@@ -80,6 +80,7 @@ def test_tests_of_different_needs_run_side_by_side(workspace, machine):
     ("jobs", "flags", "tags"),
     [(1, [], []), (4, ["--local_test_jobs=1"], []), (4, [], ["resources:board:2"])],
 )
+@pytest.mark.sampled
 def test_the_job_count_and_resource_tags_make_tests_take_turns(
     workspace, machine, jobs, flags, tags
 ):

@@ -84,6 +84,7 @@ def test_each_spelling_of_a_limit_is_read(options, expected, tmp_path):
         "--local_resources=memory=1000 --default_test_resources=memory=800",
     ],
 )
+@pytest.mark.sampled
 def test_a_limit_on_tests_at_once_holds(workspace, machine, flags):
     busy = machine.state.parent / "busy"
     # No event says that Bazel has chosen not to start a test.

@@ -48,6 +48,7 @@ def test_a_sound_workspace_has_no_findings(project):
         ("build '--sandbox_tmpfs_path=/dev/shm", 1, "its own /dev/shm"),
     ],
 )
+@pytest.mark.sampled
 def test_flags_that_work_against_ours_are_found(project, line, status, words):
     with (project.cwd / ".bazelrc").open("a") as rc:
         rc.write(line)

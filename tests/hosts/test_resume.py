@@ -175,6 +175,7 @@ WHOLE_RUN_FAULTS = {
 
 
 @pytest.mark.parametrize("fault", WHOLE_RUN_FAULTS)
+@pytest.mark.sampled
 def test_a_flaky_case_does_not_hide_a_failure_of_the_whole_run(suite, machine, fault):
     suite.conftest(WHOLE_RUN_FAULTS[fault])
     suite.write(

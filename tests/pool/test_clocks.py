@@ -52,6 +52,7 @@ def test_the_queue_keeps_its_order(machine, set_clock, step):
 
 
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.sampled
 def test_a_stopped_waiter_is_passed_over(machine, set_clock, step):
     set_clock(step)
     holder = machine.simulate("1xh100", slots=1).hold()
@@ -71,6 +72,7 @@ def test_a_run_across_a_step_is_recorded_with_its_true_length(machine, set_clock
 
 
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.sampled
 def test_health_is_still_checked(machine, set_clock, step):
     uuids = machine.nvidia({}, {})
     machine.run("/bin/false")

@@ -110,6 +110,7 @@ def test_others_see_the_same_lease_under_its_public_name(
         "pytest --accelshard",
     ],
 )
+@pytest.mark.sampled
 def test_node_ids_are_private(machine, installed, command):
     machine.write("tests/test_it.py", SUITE)
     node = f"tests/test_it.py::test_load[postgres://ci:{SECRET}@db.invalid]"

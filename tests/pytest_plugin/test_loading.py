@@ -42,6 +42,7 @@ def _excluding(machine):
         (["pytest", "-p", "accelshard.pytest_plugin", "-Werror"], AUTOLOAD_OFF),
     ],
 )
+@pytest.mark.sampled
 def test_it_loads_with_autoload_off(machine, command, variables):
     result = machine.run("exec", "--exclusive", "--", *command, "-p", "xdist", "-n3", **variables)
     assert "1 passed, 1 skipped" in result.stdout, result.stderr

@@ -79,6 +79,7 @@ def run(machine, way, cases, *arguments, conftest="", **variables):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(("cases", "conftest", "variables", "status", "says"), SUITES)
+@pytest.mark.sampled
 def test_every_way_gives_one_answer(machine, way, cases, conftest, variables, status, says):
     (temporary := machine.folder / "tmp").mkdir()
     found, output = run(machine, way, cases, conftest=conftest, TMPDIR=str(temporary), **variables)

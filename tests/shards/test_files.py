@@ -32,6 +32,7 @@ def total(machine):
 
 @pytest.mark.usefixtures("covered")
 @pytest.mark.parametrize(("least", "status", "workers"), [(90, 0, 0), (90, 0, 1), (91, 1, 0)])
+@pytest.mark.sampled
 def test_coverage_is_judged_and_reported_as_a_whole(machine, least, status, workers):
     options = [f"--cov-fail-under={least}", "--cov-report=xml", "--cov-report=term-missing"]
     result = machine.run(*IN_TURN, "pytest", "--cov=lib", "-n", workers, *options)

@@ -121,6 +121,7 @@ def test_objects_in_different_orders_are_an_error_if_they_are_parted(machine, va
     machine.ok(*command, "--accelshard-shard-by=file")
 
 
+@pytest.mark.sampled
 def test_pytest_randomly_has_one_seed_in_all_shards(machine, plugins, run_shards):
     plugins("pytest_randomly")
     machine.write(
@@ -166,6 +167,7 @@ def last_failed(machine):
     ],
     indirect=["run_shards"],
 )
+@pytest.mark.sampled
 def test_a_retry_runs_each_failure_once(machine, run_shards, retry):
     machine.write("test_flaky.py", FLAKY)
     assert not has_passed(run_shards(2, "pytest"))
@@ -188,6 +190,7 @@ def test_a_matrix_job_retries_all_its_own_failures(machine, workers, shard, fail
     assert ran(machine) == failures
 
 
+@pytest.mark.sampled
 def test_a_script_may_retry_inside_each_shard(machine, run_shards):
     machine.write("test_flaky.py", FLAKY)
     script = "pytest || { touch healed1 healed2 healed6; pytest --lf; }"
@@ -323,6 +326,7 @@ def test_different_collections_are_not_hidden_by_the_next_pytest(machine):
         assert (result.returncode, "collected different cases" in result.stderr) == (125, True)
 
 
+@pytest.mark.sampled
 def test_each_pytest_of_a_script_is_in_the_report_and_the_durations(machine, run_shards):
     machine.write("test_suite.py", suites.PYTEST_SUITE)
     storing = "pytest --accelshard-store-durations"

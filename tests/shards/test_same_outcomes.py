@@ -70,6 +70,7 @@ def generate_file(chance, file):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sampled
 def test_each_case_has_the_same_outcome(machine, plugins, seed):
     plugins("pytest_dependency", "pytest_order.plugin")
     chance = random.Random(seed)

@@ -54,6 +54,7 @@ def shards_of(shards, *words):
     [("together", "abcd", [0]), ("matrix", "a", [0, 1, 2, 3]), ("bazel", "a", [0, 1, 2, 3])],
     indirect=["run_shards"],
 )
+@pytest.mark.sampled
 def test_a_module_fixture_is_built_once(machine, run_shards, files, params):
     for name in files:
         machine.write(f"test_{name}.py", COSTLY.format(params=params))
@@ -93,6 +94,7 @@ CLASSES = "".join(
         ("-n2 --dist=loadscope", 2, 1),
     ],
 )
+@pytest.mark.sampled
 def test_the_unit(machine, options, of_file, of_class):
     machine.write("test_a.py", CLASSES)
     shards = placed(machine, *options.split())
@@ -116,6 +118,7 @@ def test_the_unit(machine, options, of_file, of_class):
         ("order(before=['test_b.py::test_bound'])", "filterwarnings('default')", ""),
     ],
 )
+@pytest.mark.sampled
 def test_declared_cases_are_never_parted_and_the_rest_still_spread(
     machine, plugins, first, second, options
 ):
@@ -147,6 +150,7 @@ def test_reload(): assert False
 """
 
 
+@pytest.mark.sampled
 def test_a_case_that_depends_on_another_runs_and_fails(machine, plugins, run_shards):
     plugins("pytest_dependency")
     machine.write("test_chain.py", CHAINS)

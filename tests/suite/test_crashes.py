@@ -90,6 +90,7 @@ def test_a_crash_after_the_last_case_fails_the_run(suite):
         ("def pytest_sessionfinish(session):\n if SPOILT: session.exitstatus = 1", "status to 1"),
     ],
 )
+@pytest.mark.sampled
 def test_a_failure_as_a_worker_ends_fails_the_run_as_under_plain_pytest(suite, conftest, said):
     suite.write("import conftest\ndef test_it(): conftest.spoil()")
     suite.conftest(f"SPOILT = []\ndef spoil(): SPOILT.append(1)\n{conftest}")

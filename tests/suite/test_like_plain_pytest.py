@@ -95,6 +95,7 @@ def outcomes(machine):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.sampled
 def test_each_case_has_plain_pytests_outcome(suite, machine, seed):
     machine.simulate("4xh100", slots=4)
     machine.env["ACCELSHARD_ESTIMATES"] = "estimates.json"

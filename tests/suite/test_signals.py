@@ -37,6 +37,7 @@ def start_stuck(suite, machine, *options, stuck="time.sleep(600)"):
         (os.killpg, signal.SIGHUP, -signal.SIGHUP),
     ],
 )
+@pytest.mark.sampled
 def test_a_signal_leaves_reports_and_no_process_or_lease(suite, machine, send, number, status):
     run, pids = start_stuck(suite, machine)
     if number == signal.SIGHUP:
