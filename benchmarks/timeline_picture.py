@@ -55,7 +55,7 @@ def main():
         for _ in range(2):
             print(machine.run("pytest", "-q").stderr)
         machine.ok("report", "--run", "last", "-o", "report.html")
-        chromium(machine.cwd / "report.html", "--window-size=1140,1045", f"--screenshot={PICTURE}")
+        chromium(machine.cwd / "report.html", "--window-size=1140,1145", f"--screenshot={PICTURE}")
 
 
 if __name__ == "__main__":
