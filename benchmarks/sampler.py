@@ -50,7 +50,7 @@ def measure(name, gpus, run):
     before = so_far()
     time.sleep(SECONDS)
     cpu, looks = ((after - first) / SECONDS for first, after in zip(before, so_far(), strict=True))
-    row(name, f"{cpu:.2%} of a core, {looks:.1f} looks a second", "under 2%", cpu < 0.02)
+    row(name, f"{cpu:.2%} of a core, {looks:.1f} samples a second", "under 2%", cpu < 0.02)
     gpus.machine.stop_all()
     eventually(lambda: not any(each.is_running() and each.status() != "zombie" for each in family))
 
